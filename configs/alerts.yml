@@ -1,4 +1,4 @@
-# Prometheus alert rules for `hangwatch --metrics PORT`. Name this file under `rule_files`.
+# Prometheus alert rules for `hangwatch --metrics PORT`. List this file under `rule_files`.
 groups:
   - name: hangwatch
     rules:
@@ -9,7 +9,7 @@ groups:
         annotations:
           summary: The job on {{ $labels.instance }} hangs. `hangwatch status` names the rank.
 
-      # For a phase whose timeout is off, or is long.
+      # This catches a stall in a phase whose timeout is long or turned off.
       - alert: TrainingWithoutProgress
         expr: hangwatch_stall_age_seconds > 900 unless on (instance, job) hangwatch_hung == 1
         labels:
@@ -25,7 +25,8 @@ groups:
         annotations:
           summary: The job on {{ $labels.instance }} has a {{ $labels.kind }}.
 
-      # A job that ends takes its metrics along, so `up == 0` would fire after every job.
+      # The metrics disappear when a job ends, so Prometheus's own `up == 0` would fire after
+      # every job.
       - alert: HangwatchNotAnswering
         expr: hangwatch_up == 0
         for: 2m

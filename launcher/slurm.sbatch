@@ -1,5 +1,6 @@
 #!/bin/bash
-# One torchrun on each node of a Slurm job. Nothing in it knows of hangwatch. Submit it with:
+# Runs one torchrun on each node of a Slurm job. This is an ordinary batch script. To have the job
+# watched, submit it through hangwatch:
 #   hangwatch --on-hang requeue sbatch --gpus-per-node 8 slurm.sbatch train.py [ARGS...]
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
