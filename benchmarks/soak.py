@@ -25,7 +25,7 @@ from typing import NamedTuple
 import psutil
 
 from hangwatch.agent import layout
-from hangwatch.settings import parse_duration
+from hangwatch.runtime.settings import parse_duration
 
 HEALTHY = str(Path(__file__).with_name("healthy.py").absolute())
 KINDS = ("plain", "checkpoints", "join", "preprocessing", "asynchronous", "threads")

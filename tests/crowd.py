@@ -18,14 +18,25 @@ import time
 import zmq
 from msgspec.structs import replace
 
-from hangwatch import keys, link, wire
-from hangwatch.agent.whereabouts import helper_command, scratch_root
-from hangwatch.model import Beat, Call, Channel, Count, Frame, Gpu, Process, RankState, Step, Thread
+from hangwatch.agent.discovery import helper_command, scratch_root
+from hangwatch.model import (
+    Call,
+    Channel,
+    Count,
+    Frame,
+    Gpu,
+    Process,
+    RankHeartbeat,
+    RankState,
+    Step,
+    Thread,
+)
 from hangwatch.node import dialer
 from hangwatch.node.abridging import abridge
 from hangwatch.node.cadence import Cadence
-from hangwatch.rundir import Plan, RunDir
-from hangwatch.settings import Settings
+from hangwatch.runtime.rundir import Plan, RunDir
+from hangwatch.runtime.settings import Settings
+from hangwatch.transport import keys, link, wire
 
 PER_NODE = 8
 _NODES_A_PROCESS = 4096  # A connection takes two descriptors on this side.
@@ -83,7 +94,7 @@ class _Relay:
         for channel, count in issued.items():
             marks = (count << 32 | (odd and channel is last), count // 8 * 8 << 32)
             counts.append(Count(channel, count, marks=marks))
-        return Beat(
+        return RankHeartbeat(
             id=f"{self.name}/{1000 + rank % 8}-4711000000000",
             host=self.name,
             pid=1000 + rank % 8,
@@ -127,7 +138,7 @@ class _Relay:
             signs = (0, 0, 0xFF) if age_s > rhythm.pulse_s else (0xFF, 0xFF, 0)
             if age_s > rhythm.pulse_s and self.fault[2] in self.ranks:
                 signs = (0, 0, 0xFF ^ wire.bit(int(self.fault[2]) % 8))
-            return wire.Pulse(self.name, self.serial, signs, quiet, step, "train", now, steps)
+            return wire.Keepalive(self.name, self.serial, signs, quiet, step, "train", now, steps)
         beats = [self._beat(rank, step, age_s, stopped) for rank in self.ranks]
         whole = wire.Heartbeat(self.name, self.name, beats, steps=steps, sent_at=now, clock_s=now)
         message = self.cadence.choose(whole, True, now)
@@ -165,7 +176,9 @@ class _Relay:
             for one, rank in zip(ask.ids, self.ranks, strict=True):
                 tensor, data = (c.channel.key for c in self.cadence.told[one].counts[2:])
                 gpu = Gpu(f"GPU-{rank:032x}", rank % 8, utilisation=100, power_w=310.0)
-                glances.append(wire.Glance(one, None, (data, step + 1), {tensor: 0, data: 1}, gpu))
+                glances.append(
+                    wire.RankDelta(one, None, (data, step + 1), {tensor: 0, data: 1}, gpu)
+                )
             return wire.States(
                 self.name, ask.question, [], [wire.Alike(ready["likeness"], glances)]
             )

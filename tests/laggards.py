@@ -11,9 +11,9 @@ from hangwatch.agent.places import CodeMap
 from hangwatch.coordinator.trends import Trends
 from hangwatch.diagnosis import explain_trend
 from hangwatch.model import Step
-from hangwatch.node import records
-from hangwatch.node.frames import Framer
 from hangwatch.node.history import History
+from hangwatch.probes import records
+from hangwatch.probes.frames import Framer
 
 KINDS = ("slowdown", "fixed", "rotating")
 # Lines. All ranks work at 1, 2 and 3. A wait at ITEM looks like work, as on a GPU.

@@ -11,19 +11,19 @@ from states import C10D
 from hangwatch.diagnosis import diagnose
 from hangwatch.model import (
     INCIDENT_FORMAT,
-    Beat,
     Call,
     Channel,
     Count,
     Frame,
     Incident,
     Process,
+    RankHeartbeat,
     RankState,
     Snapshot,
     Stall,
     Thread,
 )
-from hangwatch.record import Point, Record
+from hangwatch.model.record import Point, Record
 
 PER_NODE = 8
 FLAGS = [
@@ -127,7 +127,7 @@ def stuck_job(size, stuck, scattered=False):
         if scattered:
             layers = (_user(rank + n, f"layer_{n}", f"x = block_{rank}(x)") for n in range(40))
             inner = (*layers, *inner)
-        beat = Beat(
+        beat = RankHeartbeat(
             id=str(rank),
             host=node(rank),
             pid=4100 + rank % PER_NODE,

@@ -11,13 +11,13 @@ from itertools import product
 from states import C10D
 
 from hangwatch.model import (
-    Beat,
     Call,
     Channel,
     Count,
     Ending,
     Frame,
     Process,
+    RankHeartbeat,
     RankState,
     Snapshot,
     Stall,
@@ -244,7 +244,7 @@ class Play:
 
     def _state(self, number, rank):
         dead = rank.ending is not None
-        beat = Beat(
+        beat = RankHeartbeat(
             id=str(number),
             host=f"n{number // 8}",
             pid=100 + number,

@@ -1,12 +1,12 @@
 """Heartbeats and snapshots made by hand, for the parts that have no I/O."""
 
 from hangwatch.model import (
-    Beat,
     Call,
     Channel,
     Count,
     Frame,
     Process,
+    RankHeartbeat,
     RankState,
     Snapshot,
     Stall,
@@ -25,7 +25,7 @@ def beat(rank, counts=(), **fields):
     """`counts` pairs a channel with the number of calls issued on it."""
     fields = {"phase": "train", "step": 5, "epoch": 1, "asked": ("a", rank), "key": "a", **fields}
     counts = [Count(on, issued) for on, issued in counts]
-    return Beat(
+    return RankHeartbeat(
         id=f"n1/{100 + rank}", host="n1", pid=100 + rank, rank=rank, counts=counts, **fields
     )
 

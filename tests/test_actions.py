@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from jobs import KILL, PATIENCE_S, QUICK, WORLD, torchrun, until
 
-from hangwatch import settings
+from hangwatch.runtime import settings
 
 RESTART = [*QUICK, "--on-hang=restart"]
 HANGS = """\

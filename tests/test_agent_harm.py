@@ -8,8 +8,9 @@ import pytest
 from jobs import blamed, torchrun, training_python, until
 
 from hangwatch.agent import layout
-from hangwatch.node import procfs, shelter
+from hangwatch.node import journal_guard
 from hangwatch.node.watched import Watched
+from hangwatch.probes import procfs
 
 TRAINING = """\
 import hashlib, os, sys, threading, time
@@ -215,7 +216,7 @@ def test_a_journal_that_is_truncated_and_overwritten_still_tells_of_a_hang(job):
 def test_a_journal_whose_very_pages_are_overwritten(job, filler):
     job.write(STEPPING, "sys.exit(3)\n")
     _, path = hidden_journal(job.start(options=["--on-hang=kill"]))
-    pages = shelter.locate(path)
+    pages = journal_guard.locate(path)
     pages.chmod(0o600)
     with open(pages, "r+b", buffering=0) as file:
         file.write(filler * layout.SIZE)

@@ -12,9 +12,9 @@ from jobs import blamed, torchrun
 from test_settings import hangwatch
 
 from hangwatch.diagnosis import diagnose
-from hangwatch.dumps import folder, reader
-from hangwatch.errors import HangwatchError
 from hangwatch.report import offline
+from hangwatch.runtime.errors import HangwatchError
+from hangwatch.sources.dumps import folder, reader
 
 SEED = int(os.environ.get("TEST_FUZZ_SEED", "0"))
 CASES = int(os.environ.get("TEST_FUZZ_CASES", "800"))

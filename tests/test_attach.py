@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 from jobs import PATIENCE_S, blamed, details, needs, torchrun, until
 
-from hangwatch.attach import command, ranks
-from hangwatch.errors import HangwatchError
-from hangwatch.node import procfs, spy
+from hangwatch.probes import procfs, spy
+from hangwatch.runtime.errors import HangwatchError
+from hangwatch.sources.attach import command, ranks
 
 # Importing torch is most of a small job's cost, so most of these ranks only stand in its frames.
 C10D = """\

@@ -9,7 +9,7 @@ from jobs import BIN, PATIENCE_S, needs
 from test_stacks import drop_ptrace_capability
 
 from hangwatch.doctor import python
-from hangwatch.node import spy
+from hangwatch.probes import spy
 
 NAMES = ["settings", "injection", "torch", "ptrace", "NVML", "key", "Slurm", "room"]
 

@@ -15,8 +15,8 @@ import pytest
 from jobs import PATIENCE_S, WORLD, Job, blamed, free_port, needs, until
 
 from hangwatch.launch.slurm import script
-from hangwatch.node import procfs
-from hangwatch.settings import Settings
+from hangwatch.probes import procfs
+from hangwatch.runtime.settings import Settings
 
 TIMEOUT_S = 4
 REPORT = ("--timeout", f"train={TIMEOUT_S}s")
@@ -481,7 +481,7 @@ def test_a_killed_submission_leaves_no_copy_of_the_script(job):
         ["hangwatch", "bin/sbatch", "-W", "jobs/a.sh"]
     )
     job.printed("waiting")
-    job.helper("launch.heir")
+    job.helper("launch.cleanup")
     job.process.kill()
     job.process.communicate(b"\n")
     until(lambda: not job.processes(), "every process to end")

@@ -12,15 +12,15 @@ from zlib import crc32
 import pytest
 from msgspec import msgpack
 
-from hangwatch import wire
 from hangwatch.agent import layout
 from hangwatch.agent.encode import encode, runs
 from hangwatch.agent.journal import Journal
-from hangwatch.model import MAX_RANKS, Beat, RankState, Step
+from hangwatch.model import MAX_RANKS, RankHeartbeat, RankState, Step
 from hangwatch.node import states
-from hangwatch.node.frames import Framer
 from hangwatch.node.journal import JournalReader
 from hangwatch.node.watched import Watched
+from hangwatch.probes.frames import Framer
+from hangwatch.transport import wire
 
 CHANNEL = {
     "key": "k",
@@ -261,7 +261,7 @@ def test_whatever_a_journal_holds_becomes_a_sound_message(tmp_path):
                 state.periods = [watched.history.period(0, 2**64, Framer(watched.identity))]
                 state.sightings = watched.history.by_step.sightings(Framer(watched.identity))
                 message = [beat, steps, state, watched.setup()]
-                kind = tuple[Beat, list[Step], RankState, dict[str, str]]
+                kind = tuple[RankHeartbeat, list[Step], RankState, dict[str, str]]
                 assert msgpack.decode(msgpack.encode(message), type=kind)[:2] == (beat, steps)
                 assert beat.pid == os.getpid()
                 assert all(count.channel.size <= MAX_RANKS for count in beat.counts)

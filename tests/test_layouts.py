@@ -5,7 +5,7 @@ import random
 import pytest
 from simulation import Layout, Play
 
-from hangwatch.diagnosis import diagnose, silent_faults
+from hangwatch.diagnosis import diagnose, wrong_data
 
 
 def play_a_fault(seed):
@@ -17,7 +17,7 @@ def play_a_fault(seed):
     for _ in play.run():
         pass
     snapshot = play.snapshot(overdue=play.hung)
-    verdicts = [diagnose(snapshot)] if play.hung or play.crashed else silent_faults(snapshot)
+    verdicts = [diagnose(snapshot)] if play.hung or play.crashed else wrong_data(snapshot)
     if not verdicts and fault == "order":
         return layout, fault, rank, None
     suspects = (s for verdict in verdicts if verdict is not None for s in verdict.suspects)
@@ -34,7 +34,7 @@ def test_no_moment_of_a_healthy_program_yields_a_verdict(backend):
             # Every moment of a small layout, and a sample of a large one's.
             if dice.random() < 16 / len(layout.places) ** 2.5:
                 snapshot = play.snapshot()
-                assert (diagnose(snapshot), silent_faults(snapshot)) == (None, []), seed
+                assert (diagnose(snapshot), wrong_data(snapshot)) == (None, []), seed
         assert not (play.hung or play.crashed), seed
 
 

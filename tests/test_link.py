@@ -7,11 +7,11 @@ import pytest
 import zmq
 from jobs import TRAINING, Job, blamed, free_port, until
 
-from hangwatch import keys, link, wire
 from hangwatch.coordinator.sockets import Sockets
-from hangwatch.errors import HangwatchError
 from hangwatch.node import dialer
-from hangwatch.rundir import RunDir
+from hangwatch.runtime.errors import HangwatchError
+from hangwatch.runtime.rundir import RunDir
+from hangwatch.transport import keys, link, wire
 
 
 @pytest.fixture

@@ -14,14 +14,14 @@ import zmq
 from jobs import KILL, free_port, until
 from states import channel, state
 
-from hangwatch import link, wire
 from hangwatch.coordinator.server import Server
 from hangwatch.coordinator.sockets import Route, Sockets
 from hangwatch.model import Step
 from hangwatch.node import dialer
 from hangwatch.node.abridging import abridge
-from hangwatch.rundir import Plan, RunDir
-from hangwatch.settings import Settings
+from hangwatch.runtime.rundir import Plan, RunDir
+from hangwatch.runtime.settings import Settings
+from hangwatch.transport import link, wire
 
 ODD_VALUES = (
     *(None, True, -1, 0, 1, 7, 2**16, 2**63, -(2**63), 0.0, 1e300, -5.0, math.nan, math.inf),
@@ -39,11 +39,11 @@ def messages(question):
     launch = wire.Launch(1, "torchrun", nodes=2, homes=[("n1", 2), ("n2", 1)])
     return [
         wire.Heartbeat("n1", "n1", [one.beat for one in states], launch=launch, steps=steps),
-        wire.Pulse("n1", 0, (0, 0, 1), True, 5, "train", 1.0, steps),
+        wire.Keepalive("n1", 0, (0, 0, 1), True, 5, "train", 1.0, steps),
         wire.States("n1", question, states),
         wire.States("n1", question, *abridge(states, [], {})),
         wire.States("n1", None, states),
-        *map(wire.Look, wire.LOOKS),
+        *map(wire.Query, wire.TOPICS),
     ]
 
 

@@ -7,7 +7,7 @@ from states import blamed, channel, snapshot, state
 
 from hangwatch.diagnosis import diagnose
 from hangwatch.model import Gpu
-from hangwatch.node.gpus import find
+from hangwatch.probes.gpus import find
 
 STUCK = """\
 import os, time, hangwatch

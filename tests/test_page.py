@@ -19,7 +19,6 @@ from pages import incident_of, record_of, stuck_job
 from simulation import Layout, Play
 from states import at, channel, snapshot, state
 
-from hangwatch import words
 from hangwatch.diagnosis import diagnose
 from hangwatch.model import (
     Frame,
@@ -34,9 +33,10 @@ from hangwatch.model import (
     Suspect,
     Trend,
 )
-from hangwatch.record import Point
+from hangwatch.model.record import Point
 from hangwatch.report import page
 from hangwatch.report.page.roles import named
+from hangwatch.runtime import words
 
 ROOT = Path(__file__).parent.parent
 LIMIT = 5_000_000
@@ -80,7 +80,7 @@ def slowdown():
         kind="slowdown",
         phase="train",
         step=110,
-        silent=True,
+        advisory=True,
         headline="steps have grown",
         suspects=[Suspect(rank=2, host="n1", file="/app/train.py", line=7, code="pass")],
     )
@@ -169,7 +169,7 @@ def test_a_rank_that_is_left_out_does_not_pass_for_absent_at_the_rendezvous():
 def test_a_lost_node_is_on_the_map():
     found = stuck_job(16, 12)
     beats = [found.ranks.pop(rank).beat for rank in range(8, 16)]
-    found.lost, found.silent = [Lost("gpu-0001", 40.0, beats)], [found.ranks.pop(7).beat.rank]
+    found.lost, found.unanswered = [Lost("gpu-0001", 40.0, beats)], [found.ranks.pop(7).beat.rank]
     ranks = said(page.render(incident_of(found), found, None), "ranks")
     assert "gpu-0001 blamed as a whole 8 (suspect)" in ranks and "node unknown 7 (unheard)" in ranks
 
@@ -409,7 +409,7 @@ def test_all_text_has_contrast_in_both_schemes_and_fits_a_phone(show):
 
 def test_roles_differ_without_colour(show):
     incident, found, record = hang(stuck_job(8, 0))
-    incident.waiting, found.silent, found.ranks[3].beat.dead = [1], [2], True
+    incident.waiting, found.unanswered, found.ranks[3].beat.dead = [1], [2], True
     shapes = show(incident, found, record).eval_on_selector_all(
         "#ranks .legend .chip",
         """chips => chips.map(chip => [

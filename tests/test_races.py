@@ -15,9 +15,9 @@ from hangwatch.coordinator.watch import Watch
 from hangwatch.coordinator.worlds import World
 from hangwatch.model import Ending, Error
 from hangwatch.node.meetings import Meetings
-from hangwatch.rundir import Plan, RunDir
-from hangwatch.settings import Settings
-from hangwatch.wire import Heartbeat, Launch
+from hangwatch.runtime.rundir import Plan, RunDir
+from hangwatch.runtime.settings import Settings
+from hangwatch.transport.wire import Heartbeat, Launch
 
 PLAN = Plan(Settings(), "out", "n1", os.getpid(), wrapped=True)
 

@@ -12,17 +12,18 @@ from jobs import blamed, until
 from msgspec.structs import replace
 from states import beat, channel
 
-from hangwatch import visit, wire, words
-from hangwatch.agent.whereabouts import helper_command
+from hangwatch.agent.discovery import helper_command
 from hangwatch.coordinator.course import Course
 from hangwatch.coordinator.sockets import Sockets
 from hangwatch.coordinator.worlds import Worlds
 from hangwatch.launch import injection
 from hangwatch.model import Step
+from hangwatch.model.record import MAX_POINTS
 from hangwatch.node.cadence import Cadence
-from hangwatch.record import MAX_POINTS
-from hangwatch.rundir import Plan, RunDir
-from hangwatch.settings import Settings
+from hangwatch.runtime import words
+from hangwatch.runtime.rundir import Plan, RunDir
+from hangwatch.runtime.settings import Settings
+from hangwatch.transport import queries, wire
 
 
 @pytest.mark.parametrize("mismatch", [False, True], ids=["a stuck rank", "a mismatch"])
@@ -30,7 +31,7 @@ def test_of_thousands_the_one_rank_is_named_and_few_are_heard_out(tmp_path, mism
     crowd = Crowd(2560, tmp_path, timeout="off" if mismatch else 15.0)
 
     def rows():
-        sight = visit.look(crowd.run_dir, wire.Look("status"), 10)
+        sight = queries.look(crowd.run_dir, wire.Query("status"), 10)
         worlds = sight.status.worlds if sight else []
         return [(row.state, len(row.ranks)) for world in worlds for row in world.rows]
 
@@ -52,7 +53,7 @@ def test_of_thousands_the_one_rank_is_named_and_few_are_heard_out(tmp_path, mism
 def test_pulses_keep_every_ranks_age_within_a_second_and_never_older_than_it_is():
     chance, group = random.Random(7), channel(range(8))
     cadence, worlds = Cadence(0.5), Worlds()
-    cadence.hear(wire.Ack(wire.Rhythm(every_s=64, quiet_s=3)))
+    cadence.hear(wire.Ack(wire.SendPolicy(every_s=64, quiet_s=3)))
     moved_at, calls, heartbeats = [0.0] * 8, [0] * 8, 0
     for now in range(1, 600):
         for rank in range(8):
@@ -64,7 +65,7 @@ def test_pulses_keep_every_ranks_age_within_a_second_and_never_older_than_it_is(
         ]
         sent = cadence.choose(wire.Heartbeat("n1", "n1", beats), False, now)
         message = wire.decode(wire.encode(sent))
-        if isinstance(message, wire.Pulse):
+        if isinstance(message, wire.Keepalive):
             worlds.hear_pulse(message, now)
         else:
             worlds.hear("n1", message.beats, now)
@@ -93,13 +94,13 @@ def test_a_real_relay_sends_pulses_and_merges_ranks_that_stand_alike(job, tmp_pa
             def found():
                 for route, message in sockets.receive(0.1):
                     heard[type(message)], heard["route"] = message, route
-                    sockets.send(route, wire.Ack(wire.Rhythm(every_s=600, quiet_s=1)))
+                    sockets.send(route, wire.Ack(wire.SendPolicy(every_s=600, quiet_s=1)))
                 return kind in heard and condition(heard[kind]) and heard.pop(kind)
 
             return until(found, kind.__name__)
 
         try:
-            hear(wire.Pulse, lambda pulse: pulse.quiet and pulse.signs == (0, 0, 0))
+            hear(wire.Keepalive, lambda pulse: pulse.quiet and pulse.signs == (0, 0, 0))
             last = hear(wire.Heartbeat, lambda sent: len(sent.beats) == 3)
             ids = [one.id for one in last.beats]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from jobs import KILL, PATIENCE_S
 
-from hangwatch import settings
+from hangwatch.runtime import settings
 
 ROOT = Path(__file__).parent.parent
 

@@ -12,9 +12,9 @@ from hangwatch.agent.places import CodeMap
 from hangwatch.coordinator.changes import Detector
 from hangwatch.coordinator.lateness import Lateness
 from hangwatch.model import Step
-from hangwatch.node import records
-from hangwatch.node.frames import Framer
 from hangwatch.node.history import MAX_SPANS, History
+from hangwatch.probes import records
+from hangwatch.probes.frames import Framer
 
 DONE = 'os.path.exists("out/incident-0001.json")'
 GROWS = f"""\

@@ -10,9 +10,9 @@ from states import blamed
 
 from hangwatch.agent.places import CodeMap
 from hangwatch.model import Step
-from hangwatch.node import records
-from hangwatch.node.frames import Framer
 from hangwatch.node.history import History
+from hangwatch.probes import records
+from hangwatch.probes.frames import Framer
 
 WORK_S = [0.02, 0.2, 0.03]
 

@@ -245,7 +245,7 @@ def test_a_step_that_was_told_to_stop_does_not_hide_the_next_ones_crash(job, slu
     slurm.submit("-N2", "--wrap", "srun python first.py; srun python train.py").printed("ready")
     # As Slurm does where it tracks processes by cgroup.
     until(lambda: job.stdout.count("ready") == 2)
-    keeper = until(lambda: job.find_helper("launch.keeper"))
+    keeper = until(lambda: job.find_helper("launch.node_daemon"))
     os.kill(keeper, signal.SIGTERM)
     slurm.run("scancel", "--signal=TERM", f"{slurm.id}.0")
     slurm.wait()

@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from hangwatch import hostlist
-from hangwatch.agent import layout, whereabouts
+from hangwatch.agent import discovery, layout
 from hangwatch.launch.slurm import options, script, srun
-from hangwatch.settings import Settings
+from hangwatch.model import hostlist
+from hangwatch.runtime.settings import Settings
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_where_the_options_end(program, line):
 
 
 OURS = f"{layout.JOB_VARIABLE},{layout.SITE_VARIABLE}"
-SITE = whereabouts.SITE_DIR
+SITE = discovery.SITE_DIR
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ SITE = whereabouts.SITE_DIR
     ],
 )
 def test_srun_exports_the_agent_and_nothing_more(args, inherited, expected):
-    job = whereabouts.describe("/no/such/folder", "")
+    job = discovery.describe("/no/such/folder", "")
     environ = {layout.JOB_VARIABLE: job, layout.SITE_VARIABLE: SITE, "SLURM_EXPORT_ENV": inherited}
     assert srun.adapt(args.split(), environ)[0] == expected.split()
 

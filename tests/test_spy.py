@@ -10,7 +10,7 @@ import msgspec
 from jobs import needs, until
 
 from hangwatch.agent.places import CodeMap
-from hangwatch.node import procfs, records, spy, stacks
+from hangwatch.probes import procfs, records, spy, stacks
 
 SLEEPER = """\
 import threading, time

@@ -12,11 +12,11 @@ import pytest
 from jobs import PATIENCE_S, TRAINING, WORLD, free_port, needs, torchrun, until
 from rich.cells import cell_len
 
-from hangwatch import wire
 from hangwatch.cli import cli
-from hangwatch.live import local
+from hangwatch.client import local
+from hangwatch.model.status import Notice, Row, Status, WorldStatus
 from hangwatch.report import board
-from hangwatch.status import Notice, Row, Status, WorldStatus
+from hangwatch.transport import wire
 
 ROOT = Path(__file__).parent.parent
 # Rank 1 sticks while the file `hang` exists.
@@ -276,8 +276,8 @@ def test_dumps_in_a_row_hide_no_checkpoints_bytes(job):
         """
     ).start(options=["--timeout=checkpoint=6s", "--on-hang=kill"]).printed("saving")
     [watched] = job.until(lambda: [j for j in local.jobs() if j.plan.owner == job.process.pid])
-    began = watched.look(wire.Look("status")).status.running_s
-    while watched.look(wire.Look("status")).status.running_s < began + 9:
-        watched.look(wire.Look("stacks"))
+    began = watched.look(wire.Query("status")).status.running_s
+    while watched.look(wire.Query("status")).status.running_s < began + 9:
+        watched.look(wire.Query("stacks"))
     (job.folder / "end").touch()
     job.assert_healthy()

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from jobs import KILL, WORLD, blamed, torchrun
 
-from hangwatch.rundir import RunDir
+from hangwatch.runtime.rundir import RunDir
 
 SOLO = "import os, signal, subprocess, sys, time, hangwatch\nhangwatch.step()\n"
 COUNTS_SIGNALS = """\

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import sys
 
-from . import layout, whereabouts
+from . import discovery, layout
 
 WRAPPER, LAUNCHER, WORKER, CHILD, RANK = "wrapper", "launcher", "worker", "child", "rank"
 DEEPSPEED_NODE = "deepspeed.launcher.launch"
@@ -54,7 +54,7 @@ def seat_from_environment() -> Seat | None:
         rank, size = number(rank_variable), number(size_variable)
         if rank_variable == "LOCAL_RANK" and number("NODE_RANK"):
             continue
-        if rank_variable == "SLURM_PROCID" and not whereabouts.slurm_step():
+        if rank_variable == "SLURM_PROCID" and not discovery.slurm_step():
             continue  # The batch script has it too.
         if rank is not None and size is not None and rank < size:
             return Seat(address(key_variables), rank, size, rank_variable)

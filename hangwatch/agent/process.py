@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from . import identity, layout, whereabouts
+from . import discovery, identity, layout
 from .card import Card
 from .safety import attempt, warn
 
@@ -51,7 +51,7 @@ def begin() -> bool:
     """Whether this process belongs to a watched job."""
     global run_dir
     role = identity.role()
-    run_dir = whereabouts.find_run_dir(needed=role in (identity.RANK, identity.LAUNCHER))
+    run_dir = discovery.find_run_dir(needed=role in (identity.RANK, identity.LAUNCHER))
     if not run_dir:
         return False
     if role == identity.WRAPPER:

@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 
-from . import identity, layout, whereabouts
+from . import discovery, identity, layout
 from .safety import warn
 
 
@@ -25,18 +25,18 @@ def _start() -> None:
         run_dir = _shared_run_dir()
         # The keeper detaches itself once it has checked the settings. All but the first then leave.
         keeper = subprocess.run(
-            whereabouts.helper_command("hangwatch.launch.keeper", run_dir, str(os.getpid())),
+            discovery.helper_command("hangwatch.launch.node_daemon", run_dir, str(os.getpid())),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            env=whereabouts.helper_environment(),
+            env=discovery.helper_environment(),
             timeout=60,
         )
         if keeper.returncode:
             return
         os.environ[layout.RUN_DIR_VARIABLE] = run_dir
         os.environ[layout.COLLECTIVES_VARIABLE] = keeper.stdout.decode().rpartition("\n")[2]
-    os.environ[layout.SITE_VARIABLE] = whereabouts.SITE_DIR
-    os.environ["PYTHONPATH"] = whereabouts.with_agent(os.environ.get("PYTHONPATH", ""))
+    os.environ[layout.SITE_VARIABLE] = discovery.SITE_DIR
+    os.environ["PYTHONPATH"] = discovery.with_agent(os.environ.get("PYTHONPATH", ""))
     sys.modules["_hangwatch_agent"] = agent
     agent.install()
     agent.claim()
@@ -50,6 +50,6 @@ def _shared_run_dir() -> str:
     else:
         spawned = getattr(sys.modules.get("multiprocessing"), "parent_process", lambda: None)()
         job = str(os.getppid() if spawned else os.getpid())
-    digest = hashlib.sha256(os.fsencode(f"{job} {whereabouts.node_name()}")).hexdigest()[:12]
-    folder = f"{whereabouts.scratch_root()}/hangwatch-{os.getuid()}-{digest}"
-    return whereabouts.private_folder(folder)
+    digest = hashlib.sha256(os.fsencode(f"{job} {discovery.node_name()}")).hexdigest()[:12]
+    folder = f"{discovery.scratch_root()}/hangwatch-{os.getuid()}-{digest}"
+    return discovery.private_folder(folder)

@@ -7,10 +7,11 @@ from typing import Any
 import click
 from click.shell_completion import CompletionItem
 
-from hangwatch import __version__, settings, words
+from hangwatch import __version__
 from hangwatch.cli import attach, doctor, live, reports
 from hangwatch.cli.options import a_path, chosen_settings, settings_options
-from hangwatch.errors import EXIT_OWN_ERROR, HangwatchError
+from hangwatch.runtime import settings, words
+from hangwatch.runtime.errors import EXIT_OWN_ERROR, HangwatchError
 
 LAUNCHERS = {
     "torchrun": "train.py",

@@ -4,9 +4,9 @@ import contextlib
 
 import click
 
-from hangwatch import settings
 from hangwatch.cli.options import chosen_settings
-from hangwatch.errors import HangwatchError
+from hangwatch.runtime import settings
+from hangwatch.runtime.errors import HangwatchError
 
 _LONGEST_S = 600
 
@@ -39,6 +39,6 @@ def attach(context: click.Context, pid: str, duration: str, as_json: bool) -> No
     if not (pid.isascii() and pid.isdecimal() and len(pid) < 10):
         raise HangwatchError(f"{pid!r} is no pid; give one number, as `pgrep -of torchrun` prints")
     duration_s, out = _seconds(duration), chosen_settings(context, {}).out
-    from hangwatch.attach import command
+    from hangwatch.sources.attach import command
 
     click.echo(command.attach(int(pid), duration_s, out, as_json), nl=False)

@@ -5,7 +5,7 @@ from click.shell_completion import CompletionItem
 
 
 def _complete_job(context: click.Context, _: click.Parameter, begun: str) -> list[CompletionItem]:
-    from hangwatch.live import local, slurm
+    from hangwatch.client import local, slurm
 
     names = [
         *(job.name for job in local.jobs()),
@@ -32,7 +32,7 @@ def status(job: str | None, watch: bool, as_json: bool) -> None:
     Example:
       hangwatch status --watch 48211
     """
-    from hangwatch.live import showing
+    from hangwatch.client import showing
 
     (showing.watch if watch else showing.status)(job, as_json)
 
@@ -51,6 +51,6 @@ def dump(job: str | None, native: bool) -> None:
     Example:
       hangwatch dump --native 48211
     """
-    from hangwatch.live import showing
+    from hangwatch.client import showing
 
     click.echo(showing.dump(job, native), nl=False)

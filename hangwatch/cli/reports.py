@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
-from hangwatch import words
 from hangwatch.cli.options import chosen_settings
+from hangwatch.runtime import words
 
 
 @click.command()
@@ -40,7 +40,7 @@ def report(context: click.Context, folder: Path, full: bool, html: bool) -> None
 
 
 def _write_pages(folder: Path, out: str | None) -> None:
-    from hangwatch.live import showing
+    from hangwatch.client import showing
     from hangwatch.report import pages
 
     latest = showing.record(str(pages.job_folder(folder).absolute())) if folder.is_dir() else None

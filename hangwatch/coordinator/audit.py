@@ -6,8 +6,8 @@ the journals are fetched, and the diagnosis decides.
 
 from hangwatch.coordinator.case import Case
 from hangwatch.coordinator.output import Output
-from hangwatch.diagnosis import silent_faults
-from hangwatch.model import Beat, Snapshot, Verdict
+from hangwatch.diagnosis import wrong_data
+from hangwatch.model import RankHeartbeat, Snapshot, Verdict
 
 _KEPT_MARKS = 64  # of each channel
 _MAX_CHANNELS = 2**16
@@ -25,7 +25,7 @@ class Audit:
         self._not_before, self._pause_s = 0.0, _FIRST_PAUSE_S
         self._cases: dict[frozenset[object], Case] = {}
 
-    def note(self, beat: Beat) -> None:
+    def note(self, beat: RankHeartbeat) -> None:
         for count in beat.counts:
             key = count.channel.key
             if not count.marks or self._last.get(key) == count.marks:
@@ -58,7 +58,7 @@ class Audit:
         self._looks = 0 if closing else self._looks - 1
         self._not_before = now + self._pause_s
         self._pause_s = min(2 * self._pause_s, _LONGEST_PAUSE_S)
-        for verdict in silent_faults(snapshot):
+        for verdict in wrong_data(snapshot):
             if _places(verdict) not in self._cases and len(self._cases) < _MAX_INCIDENTS:
                 case = self._cases[_places(verdict)] = Case(output)
                 case.record(verdict, snapshot, now)

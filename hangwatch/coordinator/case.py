@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from msgspec.structs import asdict, replace
 
-from hangwatch import words
-from hangwatch.clock import timestamp
 from hangwatch.coordinator.output import Filing, Output
-from hangwatch.model import INCIDENT_FORMAT, Beat, Incident, Snapshot, Verdict
+from hangwatch.model import INCIDENT_FORMAT, Incident, RankHeartbeat, Snapshot, Verdict
+from hangwatch.runtime import words
+from hangwatch.runtime.clock import timestamp
 
 
 def gist(verdict: Verdict) -> tuple[str, list[int]]:
@@ -47,7 +47,7 @@ class Case:
             stalled_for_s = before.stalled_for_s  # It says how soon the fault was found.
         self._found_at = taken_at
         self._began_at = self._began_at if before else taken_at - stalled_for_s
-        hangs = not (verdict.crashed or verdict.silent)
+        hangs = not (verdict.crashed or verdict.advisory)
         timing = [] if not hangs else [_timing(snapshot, verdict, stalled_for_s)]
         self.incident = Incident(
             **{**asdict(verdict), "evidence": [*verdict.evidence, *timing]},
@@ -57,7 +57,9 @@ class Case:
             stalled_for_s=round(stalled_for_s, 1) if hangs else None,
             notes=before.notes if before else [],
         )
-        news = before is None or gist(before) != gist(verdict) or before.silent != verdict.silent
+        news = (
+            before is None or gist(before) != gist(verdict) or before.advisory != verdict.advisory
+        )
         self._output.file(self.filing, self.incident, snapshot, show=news)
 
     def note(self, line: str, resolved: bool = False) -> None:
@@ -75,10 +77,10 @@ class Case:
     def resolve(self, now: float) -> None:
         self.note(f"the hang is resolved, after {words.duration(now - self._began_at)}", True)
 
-    def quiet_s(self, beats: Mapping[int, Beat]) -> float:
+    def quiet_s(self, beats: Mapping[int, RankHeartbeat]) -> float:
         return min((beats[rank].quiet_s for rank in self.ranks if rank in beats), default=0.0)
 
-    def collapsing(self, beats: Mapping[int, Beat]) -> bool:
+    def collapsing(self, beats: Mapping[int, RankHeartbeat]) -> bool:
         """Whether a rank has failed since. A later snapshot would then show less, not more."""
         was_sound = (
             self._live - {s.rank for s in self.incident.suspects} if self.incident else set()
@@ -86,11 +88,11 @@ class Case:
         died = any(beats[rank].dead and beats[rank].failed for rank in self._live & beats.keys())
         return died or any(beats[rank].failed for rank in was_sound & beats.keys())
 
-    def has_moved(self, beats: Mapping[int, Beat], now: float) -> bool:
+    def has_moved(self, beats: Mapping[int, RankHeartbeat], now: float) -> bool:
         """Whether every rank that it held up has since gone on, or finished."""
         since_s = now - self._found_at
 
-        def moved(beat: Beat) -> bool:
+        def moved(beat: RankHeartbeat) -> bool:
             age_s = beat.progress_age_s if self._looping else beat.quiet_s
             return not beat.failed and (beat.dead or age_s < since_s)
 

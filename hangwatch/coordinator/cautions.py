@@ -1,11 +1,12 @@
 """The one-line warnings about a world that is not hung. Each is given once."""
 
-from hangwatch import keys, link, words
 from hangwatch.coordinator import overrun
 from hangwatch.coordinator.job import Job
 from hangwatch.coordinator.worlds import World
 from hangwatch.diagnosis.waits import Graph
-from hangwatch.model import Beat
+from hangwatch.model import RankHeartbeat
+from hangwatch.runtime import words
+from hangwatch.transport import keys, link
 
 _STRANGERS_S = 2.0
 
@@ -23,16 +24,16 @@ class Cautions:
             self._given.add(topic)
             self._job.output.say(line)
 
-    def check(self, beats: dict[int, Beat], now: float) -> None:
+    def check(self, beats: dict[int, RankHeartbeat], now: float) -> None:
         self._give("unwatched", self._unwatched(beats, now))
         self._give("step 0", self._from_nothing(beats))
 
-    def check_waits(self, beats: dict[int, Beat], graph: Graph) -> None:
+    def check_waits(self, beats: dict[int, RankHeartbeat], graph: Graph) -> None:
         for wait in graph.waits:
             if wait.channel.key not in self._given:
                 self._give(wait.channel.key, overrun.warning(beats, graph, wait))
 
-    def _unwatched(self, beats: dict[int, Beat], now: float) -> str | None:
+    def _unwatched(self, beats: dict[int, RankHeartbeat], now: float) -> str | None:
         nodes, world = self._job.nodes, self._world
         if len(beats) > self._heard and any(beat.epoch for beat in beats.values()):
             self._joined_at, self._heard = now, len(beats)  # Thousands of nodes take a while.
@@ -47,7 +48,7 @@ class Cautions:
             remedy = f"their node shares no secret with this one; {keys.HOW_TO_SHARE}"
         return f"{words.ranks(missing, 'is', 'are')} not watched from here: {remedy}"
 
-    def _from_nothing(self, beats: dict[int, Beat]) -> str | None:
+    def _from_nothing(self, beats: dict[int, RankHeartbeat]) -> str | None:
         reruns = self._job.plan.reruns
         # Two steps, since some loaders of checkpoints take one to set the optimizer up.
         if not reruns.step or not any(beat.step >= 2 for beat in beats.values()):

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from hangwatch.model import Step
-from hangwatch.record import MAX_POINTS, Point
+from hangwatch.model.record import MAX_POINTS, Point
 
 
 @dataclass

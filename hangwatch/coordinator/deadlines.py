@@ -7,14 +7,14 @@ from msgspec.structs import replace
 
 from hangwatch.coordinator.pace import Pace
 from hangwatch.diagnosis.waits import Graph
-from hangwatch.model import Beat, Stall
-from hangwatch.settings import Settings
+from hangwatch.model import RankHeartbeat, Stall
+from hangwatch.runtime.settings import Settings
 
 MAX_STRETCH = 5
 _MAX_WORK = 2**18
 
 
-def timeout_of(beat: Beat, settings: Settings, pace: Pace) -> tuple[float, bool]:
+def timeout_of(beat: RankHeartbeat, settings: Settings, pace: Pace) -> tuple[float, bool]:
     """A rank's timeout in seconds, and whether the user has set it."""
     timeout = beat.timeout_s or settings.timeout_for(beat.phase)
     if timeout == "auto":
@@ -23,7 +23,11 @@ def timeout_of(beat: Beat, settings: Settings, pace: Pace) -> tuple[float, bool]
 
 
 def assess(
-    beats: Mapping[int, Beat], graph: Graph, settings: Settings, pace: Pace, idle_is_fine: bool
+    beats: Mapping[int, RankHeartbeat],
+    graph: Graph,
+    settings: Settings,
+    pace: Pace,
+    idle_is_fine: bool,
 ) -> tuple[Stall | None, float]:
     """The stall, and the time until the next deadline if nothing moves.
 
@@ -34,7 +38,7 @@ def assess(
     soonest_s = math.inf
     timeouts: dict[tuple[float | None, str, bool], tuple[float, bool]] = {}
 
-    def timeout(beat: Beat) -> tuple[float, bool]:
+    def timeout(beat: RankHeartbeat) -> tuple[float, bool]:
         key = (beat.timeout_s, beat.phase, beat.compiling)
         return timeouts.get(key) or timeouts.setdefault(key, timeout_of(beat, settings, pace))
 
@@ -63,17 +67,19 @@ def _waits(graph: Graph) -> Iterator[tuple[set[int], set[int]]]:
             return
 
 
-def _whole(beats: Mapping[int, Beat], idle_is_fine: bool) -> Iterator[tuple[set[int], set[int]]]:
+def _whole(
+    beats: Mapping[int, RankHeartbeat], idle_is_fine: bool
+) -> Iterator[tuple[set[int], set[int]]]:
     live = {rank for rank, beat in beats.items() if not beat.dead}
     if live and (not idle_is_fine or any(beats[r].phase in ("data", "checkpoint") for r in live)):
         yield set(beats), live
 
 
 def _judge(
-    beats: Mapping[int, Beat],
+    beats: Mapping[int, RankHeartbeat],
     ranks: set[int],
     ends: Collection[int],
-    timeout: Callable[[Beat], tuple[float, bool]],
+    timeout: Callable[[RankHeartbeat], tuple[float, bool]],
 ) -> tuple[Stall | None, float]:
     """The phase and the activity of `ends` count. The stall is yet without its ranks."""
     involved = [beats[rank] for rank in ranks if rank in beats]
@@ -93,7 +99,7 @@ def _judge(
     return Stall((), stalled_for_s, timeout_s, explicit, looping), 0.0
 
 
-def _still_s(beat: Beat, timeout_s: float) -> float:
+def _still_s(beat: RankHeartbeat, timeout_s: float) -> float:
     """A collective restarts the clock, but in a training step not for ever."""
     if beat.phase == "train" and not beat.shadowing:
         return max(beat.quiet_s, beat.progress_age_s - (MAX_STRETCH - 1) * timeout_s)

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Mapping
 from itertools import islice
 
 from hangwatch.diagnosis.waits import Graph
-from hangwatch.model import Beat
+from hangwatch.model import RankHeartbeat
 
 WHOLE_WORLD = 256  # Of up to this many ranks, all are heard out.
 _FEW = 32
 _SMALL_GROUP = 16
 
 
-def choose(beats: Mapping[int, Beat], graph: Graph, late: list[int]) -> set[int]:
+def choose(beats: Mapping[int, RankHeartbeat], graph: Graph, late: list[int]) -> set[int]:
     """`late` are the ranks that hold the others back."""
     ended = (rank for rank, beat in beats.items() if beat.dead or beat.left)
     first_ended = sorted(ended, key=lambda rank: -beats[rank].quiet_s)[:_FEW]
@@ -58,7 +58,7 @@ def _by_digest(graph: Graph) -> tuple[list[int], list[int]]:
     return dissenters, majority
 
 
-def _by_standing(beats: Mapping[int, Beat]) -> tuple[list[int], list[int]]:
+def _by_standing(beats: Mapping[int, RankHeartbeat]) -> tuple[list[int], list[int]]:
     alike: dict[object, list[int]] = {}
     for rank, beat in beats.items():
         standing = (beat.step, beat.phase, beat.place, *[count.issued for count in beat.counts])

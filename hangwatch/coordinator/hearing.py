@@ -1,10 +1,10 @@
 """Takes in the relays' heartbeats and pulses, and tells each relay that it is heard."""
 
-from hangwatch import wire
 from hangwatch.coordinator import rhythm
 from hangwatch.coordinator.job import Job
 from hangwatch.coordinator.nodes import Node
 from hangwatch.coordinator.sockets import Route, Sockets
+from hangwatch.transport import wire
 
 _ACK_S = 0.9
 _HELD_UP_S = 0.5
@@ -36,7 +36,7 @@ class Hearing:
         self._note(node, heartbeat, now)
         return node
 
-    def pulse(self, route: Route, pulse: wire.Pulse, now: float) -> None:
+    def pulse(self, route: Route, pulse: wire.Keepalive, now: float) -> None:
         node = self._job.nodes.all.get(pulse.node)
         if node is None or node.lost or node.heartbeat.serial != pulse.serial:
             self._sockets.send(route, wire.Ack(self._job.nodes.rhythm, again=True))
@@ -45,7 +45,7 @@ class Hearing:
         self._job.worlds.hear_pulse(pulse, self._sent(node, pulse, now))
         self._note(node, pulse, now)
 
-    def _sent(self, node: Node, message: wire.Heartbeat | wire.Pulse, now: float) -> float:
+    def _sent(self, node: Node, message: wire.Heartbeat | wire.Keepalive, now: float) -> float:
         """When thousands of nodes have news at once, a message waits for seconds."""
         delay_s = self._sockets.received_at - message.sent_at
         node.delays_s.append(delay_s)
@@ -53,7 +53,7 @@ class Hearing:
             return now
         return now - min(delay_s - min(node.delays_s), self._job.nodes.rhythm.patience_s)
 
-    def _note(self, node: Node, message: wire.Heartbeat | wire.Pulse, now: float) -> None:
+    def _note(self, node: Node, message: wire.Heartbeat | wire.Keepalive, now: float) -> None:
         nodes, name = self._job.nodes, message.node
         if message.quiet:
             nodes.quiet.add(name)

@@ -7,8 +7,8 @@ from hangwatch.coordinator.case import Case
 from hangwatch.coordinator.nodes import Nodes
 from hangwatch.coordinator.output import Output
 from hangwatch.coordinator.worlds import Worlds
-from hangwatch.rundir import Plan
-from hangwatch.settings import Settings
+from hangwatch.runtime.rundir import Plan
+from hangwatch.runtime.settings import Settings
 
 
 @dataclass

@@ -11,7 +11,7 @@ from hangwatch.coordinator.focus import WHOLE_WORLD
 from hangwatch.coordinator.nodes import Nodes
 from hangwatch.coordinator.worlds import World
 from hangwatch.diagnosis.waits import Graph
-from hangwatch.model import Beat, Snapshot, Verdict
+from hangwatch.model import RankHeartbeat, Snapshot, Verdict
 
 # A look is followed by a pause of this many times what it cost.
 _HEALTHY_PAUSE, _STILL_PAUSE, _CHANGED_PAUSE = 100, 20, 3
@@ -63,13 +63,15 @@ class Looks:
         self._needed_since = min(self._needed_since, now)
         return now - self._needed_since < _NEEDED_S
 
-    def have_settled(self, beats: Mapping[int, Beat], ranks: Iterable[int], now: float) -> bool:
+    def have_settled(
+        self, beats: Mapping[int, RankHeartbeat], ranks: Iterable[int], now: float
+    ) -> bool:
         """These have stood since before the snapshot was asked for, and another would be dear."""
         least_s = max(_SETTLED_S, now - self.at + self._nodes.rhythm.pulse_s)
         quiet_s = min((beats[rank].quiet_s for rank in ranks if rank in beats), default=0.0)
         return bool(self.lead_s) and quiet_s >= least_s
 
-    def is_imminent(self, beats: Mapping[int, Beat], now: float) -> bool:
+    def is_imminent(self, beats: Mapping[int, RankHeartbeat], now: float) -> bool:
         """Under a short timeout a deadline is always near, so the ranks must be quiet too."""
         left_s, rhythm = self.hung_at - now, self._nodes.rhythm
         if left_s > self.lead_s or not self.lead_s:
@@ -77,7 +79,7 @@ class Looks:
         least_s = max(left_s / 3, rhythm.quiet_s + rhythm.pulse_s)
         return any(beat.progress_age_s > least_s for beat in beats.values())
 
-    def quiet_ranks(self, aged: Mapping[int, Beat]) -> list[int]:
+    def quiet_ranks(self, aged: Mapping[int, RankHeartbeat]) -> list[int]:
         """A relay without pulses tells at once of a quiet rank. An aged beat only seems quiet."""
         rhythm = self._nodes.rhythm
         beats = aged if rhythm.every_s > 1 else {r: m.beat for r, m in self._world.seats().items()}

@@ -1,13 +1,12 @@
 """Counts the nodes that a launcher waits for. Until all have come, there is no rank to watch."""
 
-from hangwatch import hostlist
 from hangwatch.coordinator.case import Case
 from hangwatch.coordinator.job import Job
 from hangwatch.coordinator.pace import UNTIMED_S
 from hangwatch.coordinator.policy import may_strike
 from hangwatch.diagnosis import diagnose
-from hangwatch.model import Absence, Snapshot, Stall
-from hangwatch.wire import Launch
+from hangwatch.model import Absence, Snapshot, Stall, hostlist
+from hangwatch.transport.wire import Launch
 
 
 class Muster:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from hangwatch import link, wire
 from hangwatch.coordinator.sockets import Route
 from hangwatch.model import Lost
+from hangwatch.transport import link, wire
 
 _STALE_S = 3.0
 _DETAILED = 4
@@ -20,7 +20,7 @@ class Node:
     route: Route
     heartbeat: wire.Heartbeat
     heard_at: float
-    pulse: wire.Pulse | None = None  # the last since that heartbeat
+    pulse: wire.Keepalive | None = None  # the last since that heartbeat
     acked_at: float = -math.inf
     told_every_s: float = 1.0
     lost: bool = False
@@ -38,7 +38,7 @@ class Nodes:
         self.all: dict[str, Node] = {}
         self.home: Node | None = None  # the coordinator's own
         self.deaf = False  # it cannot listen for the others
-        self.rhythm = wire.Rhythm()
+        self.rhythm = wire.SendPolicy()
         self.quiet: set[str] = set()  # those with a rank that makes no progress
         self.mustering: set[str] = set()  # those whose launcher waits for other nodes
         self.detailed: set[str] = set()  # those that send everything, however large the job
@@ -60,7 +60,7 @@ class Nodes:
             self.detailed.discard(heartbeat.node)
         return node
 
-    def rhythm_of(self, node: str) -> wire.Rhythm:
+    def rhythm_of(self, node: str) -> wire.SendPolicy:
         return (
             replace(self.rhythm, every_s=1.0, stride=1, pulse_s=1.0)
             if node in self.detailed

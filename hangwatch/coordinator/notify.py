@@ -11,10 +11,10 @@ from collections.abc import Callable
 
 import msgspec
 
-from hangwatch.agent.whereabouts import helper_command
+from hangwatch.agent.discovery import helper_command
 from hangwatch.model import Incident
 from hangwatch.report import files, text
-from hangwatch.settings import Settings
+from hangwatch.runtime.settings import Settings
 
 LIMIT_S = 60
 # Slurm and containers end what a job leaves behind, so a message gets this head start.

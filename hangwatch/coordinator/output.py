@@ -11,13 +11,13 @@ from queue import SimpleQueue
 
 import msgspec
 
-from hangwatch import stderr, words
 from hangwatch.coordinator.notify import Notifier
 from hangwatch.model import Incident, Snapshot
-from hangwatch.record import Record
+from hangwatch.model.record import Record
+from hangwatch.model.status import Notice
 from hangwatch.report import files, standing, text
-from hangwatch.rundir import Plan
-from hangwatch.status import Notice
+from hangwatch.runtime import stderr, words
+from hangwatch.runtime.rundir import Plan
 
 _WHOLE_PAGE = 2**14  # Of more ranks, it would take seconds to draw them all.
 
@@ -147,7 +147,7 @@ class Output:
 
 
 def _notice(filing: Filing, incident: Incident) -> Notice:
-    hangs, over = not (incident.crashed or incident.silent), incident.resolved or filing.over
+    hangs, over = not (incident.crashed or incident.advisory), incident.resolved or filing.over
     return Notice(
         incident.kind, incident.headline, hangs, incident.resolved, filing.whole_path, not over
     )

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from hangwatch import words
 from hangwatch.diagnosis import advice
 from hangwatch.diagnosis.waits import Graph, Wait
-from hangwatch.model import Beat
+from hangwatch.model import RankHeartbeat
+from hangwatch.runtime import words
 
 _WORKING_S = 5.0
 # A bar's estimate is trusted after this share of the timeout. Without one, the wait itself warns.
@@ -13,7 +13,7 @@ _ESTIMATE_AFTER = 0.1
 _WARN_AFTER = 0.6
 
 
-def warning(beats: Mapping[int, Beat], graph: Graph, wait: Wait) -> str | None:
+def warning(beats: Mapping[int, RankHeartbeat], graph: Graph, wait: Wait) -> str | None:
     limit_s = wait.channel.timeout_s
     waited_s = max(beats[rank].quiet_s for rank in wait.waiters)
     if limit_s is None or not min(_ESTIMATE_AFTER * limit_s, 60.0) <= waited_s < limit_s:
@@ -39,6 +39,6 @@ def warning(beats: Mapping[int, Beat], graph: Graph, wait: Wait) -> str | None:
     )
 
 
-def _is_working(beat: Beat, waited_s: float) -> bool:
+def _is_working(beat: RankHeartbeat, waited_s: float) -> bool:
     ages = (beat.progress_age_s, beat.active_age_s)
     return any(age is not None and age < min(_WORKING_S, waited_s / 2) for age in ages)

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import TypeVar, get_args
 
-from hangwatch import words
 from hangwatch.coordinator.nodes import Nodes
 from hangwatch.coordinator.worlds import Member, World
 from hangwatch.diagnosis.reading import where
 from hangwatch.diagnosis.waits import Graph
-from hangwatch.model import Beat, Incident
-from hangwatch.status import JobWord, RankWord, Row, WorldStatus
+from hangwatch.model import Incident, RankHeartbeat
+from hangwatch.model.status import JobWord, RankWord, Row, WorldStatus
+from hangwatch.runtime import words
 
 _Number = TypeVar("_Number", int, float)
 
@@ -31,7 +31,7 @@ class _Seen:
     """A rank; or in a large job, all those of a node on which every rank moves."""
 
     ranks: list[int]
-    beat: Beat
+    beat: RankHeartbeat
     idle_s: float
     step: int
     fresh: bool  # its beat is not one of a large job's, since which the rank has moved on
@@ -162,7 +162,7 @@ def _row(state: RankWord, phase: str, seen: list[_Seen]) -> Row:
     )
 
 
-def _last_call(beat: Beat) -> tuple[str, int] | None:
+def _last_call(beat: RankHeartbeat) -> tuple[str, int] | None:
     """Without the hook, only its number is known."""
     if beat.last_call is not None:
         return beat.last_call[1:]

@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
-from hangwatch.model import Beat
+from hangwatch.model import RankHeartbeat
 
 UNTIMED_S = 300.0
 FACTOR = 10
@@ -26,7 +26,7 @@ class Pace:
         self._seen: dict[str, deque[tuple[int, float]]] = {phase: deque() for phase in _LEAST_S}
         self._pauses: dict[str, float] = {}
 
-    def note(self, beat: Beat, now: float) -> None:
+    def note(self, beat: RankHeartbeat, now: float) -> None:
         track = self._tracks.get(beat.id)
         if track is None:
             track = self._tracks[beat.id] = _Track(beat.step, beat.phase, now)

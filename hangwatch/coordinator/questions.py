@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from hangwatch import wire
 from hangwatch.coordinator.job import Job
 from hangwatch.coordinator.snapshots import Gathering
 from hangwatch.coordinator.sockets import Sockets
 from hangwatch.coordinator.worlds import World
 from hangwatch.model import Snapshot
+from hangwatch.transport import wire
 
 Answered = Callable[[Snapshot, float, float], None]  # with the time that it is of, and the present
 

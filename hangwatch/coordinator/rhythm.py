@@ -3,8 +3,8 @@
 import math
 
 from hangwatch.coordinator.worlds import World
-from hangwatch.settings import Settings
-from hangwatch.wire import Rhythm
+from hangwatch.runtime.settings import Settings
+from hangwatch.transport.wire import SendPolicy
 
 BEATS_PER_S = 2048  # So a job of up to this many ranks sends every heartbeat whole.
 _STEPS_PER_S = 4096
@@ -13,13 +13,13 @@ _LEAST_QUIET_S = 2.0
 _PATIENCE_S = 12.0  # at 131,072 ranks
 
 
-def of_job(worlds: list[World], settings: Settings) -> Rhythm:
+def of_job(worlds: list[World], settings: Settings) -> SendPolicy:
     largest = max(worlds, key=lambda world: world.size, default=None)
     if largest is None or largest.size <= BEATS_PER_S:
-        return Rhythm()
+        return SendPolicy()
     step_s = largest.pace.longest_step_s() or 1.0
     halves = (timeout / 2 for timeout in settings.timeout.values() if isinstance(timeout, float))
-    return Rhythm(
+    return SendPolicy(
         every_s=largest.size / BEATS_PER_S,
         stride=2 ** max(0, math.ceil(math.log2(largest.size / _STEPS_PER_S / step_s))),
         quiet_s=min([float(math.ceil(max(_LEAST_QUIET_S, 2 * step_s))), *halves]),

@@ -5,8 +5,6 @@ import os
 import time
 from functools import partial
 
-from hangwatch import wire, words
-from hangwatch.clock import WatchClock
 from hangwatch.coordinator import rhythm
 from hangwatch.coordinator.case import Case
 from hangwatch.coordinator.exporter import Exporter
@@ -21,10 +19,13 @@ from hangwatch.coordinator.summary import Summary
 from hangwatch.coordinator.visitors import Visitors
 from hangwatch.coordinator.watch import Watch
 from hangwatch.coordinator.worlds import World
-from hangwatch.errors import HangwatchError
-from hangwatch.hostlist import MAX_NODES
 from hangwatch.model import Snapshot
-from hangwatch.rundir import RunDir, mark, run_helper
+from hangwatch.model.hostlist import MAX_NODES
+from hangwatch.runtime import words
+from hangwatch.runtime.clock import WatchClock
+from hangwatch.runtime.errors import HangwatchError
+from hangwatch.runtime.rundir import RunDir, mark, run_helper
+from hangwatch.transport import wire
 
 TICK_S = 0.1
 _TICK_S_A_NODE = 0.5 / 2**14
@@ -117,7 +118,7 @@ class Server:
         return self._home_ended_at is not None and not (killing and now < self._kill[1])
 
     def _receive(self, route: Route, message: wire.Message, now: float) -> None:
-        if isinstance(message, wire.Pulse):
+        if isinstance(message, wire.Keepalive):
             self._hearing.pulse(route, message, now)
             if self._kill is not None and message.node in self._job.nodes.all:
                 self._send_kill(self._job.nodes.all[message.node], self._kill[0])
@@ -125,7 +126,7 @@ class Server:
             self._receive_from_node(route, message, now)
         elif isinstance(message, wire.Bye):
             self._guests.pop(message.node, None)
-        elif isinstance(message, wire.Look):
+        elif isinstance(message, wire.Query):
             self._visitors.receive(message, partial(self._sockets.send, route), now)
 
     def _receive_from_node(

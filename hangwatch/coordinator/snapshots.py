@@ -3,10 +3,10 @@
 import msgspec
 from msgspec.structs import replace
 
-from hangwatch import wire
 from hangwatch.coordinator.job import Job
 from hangwatch.coordinator.worlds import Member, World
-from hangwatch.model import Absence, Beat, Call, Lost, Process, RankState, Snapshot
+from hangwatch.model import Absence, Call, Lost, Process, RankHeartbeat, RankState, Snapshot
+from hangwatch.transport import wire
 
 _GRACE_S = 3.0
 _UNASKED = Process(0)
@@ -18,7 +18,7 @@ class Gathering:
         self._job, self._world, self._asked = job, world, asked
         self._states: dict[int, RankState] = {}
         # Each likeness, with its last calls so far. The ranks share these objects.
-        self._alike: dict[bytes, tuple[wire.Likeness | None, dict[object, list[Call]]]] = {}
+        self._alike: dict[bytes, tuple[wire.SharedState | None, dict[object, list[Call]]]] = {}
 
     def add(self, answer: wire.States, read_at: float) -> None:
         members = self._world.members
@@ -67,7 +67,7 @@ class Gathering:
             job.worlds.number(world),
             world.size,
             ranks,
-            silent=[] if job.ending else sorted(silent),
+            unanswered=[] if job.ending else sorted(silent),
             blind=job.nodes.blind(now),
             over=job.ending,
         )
@@ -84,9 +84,9 @@ class Gathering:
         return not self._job.ending and self._job.nodes.answers(member.node, now)
 
 
-def _read(raw: bytes) -> wire.Likeness | None:
+def _read(raw: bytes) -> wire.SharedState | None:
     try:
-        return msgspec.msgpack.decode(raw, type=wire.Likeness)
+        return msgspec.msgpack.decode(raw, type=wire.SharedState)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
 
@@ -108,7 +108,7 @@ def _remains(member: Member, now: float) -> RankState:
 
 
 def lost_nodes(
-    job: Job, world: World, members: list[Member], beats: dict[int, Beat], now: float
+    job: Job, world: World, members: list[Member], beats: dict[int, RankHeartbeat], now: float
 ) -> list[Lost]:
     """`beats` are those of the ranks that are still heard."""
     if not members and not job.nodes.lost_head:

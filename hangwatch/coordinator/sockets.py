@@ -11,9 +11,9 @@ from typing import NamedTuple
 import zmq
 from zmq.utils import z85
 
-from hangwatch import keys, link, wire
-from hangwatch.errors import HangwatchError
-from hangwatch.rundir import RunDir
+from hangwatch.runtime.errors import HangwatchError
+from hangwatch.runtime.rundir import RunDir
+from hangwatch.transport import keys, link, wire
 
 MAX_MESSAGES_PER_S = 500  # from one peer
 _MAX_QUEUED = 16  # from one peer, after which TCP holds it back

@@ -3,12 +3,12 @@
 import os
 from collections import Counter
 
-from hangwatch import words
 from hangwatch.agent.layout import PHASES
-from hangwatch.clock import timestamp
 from hangwatch.coordinator.job import Job
 from hangwatch.coordinator.worlds import World
-from hangwatch.record import Record
+from hangwatch.model.record import Record
+from hangwatch.runtime import words
+from hangwatch.runtime.clock import timestamp
 
 _SAVE_EVERY_S = 60.0
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from hangwatch import wire, words
 from hangwatch.coordinator import focus, overview
 from hangwatch.coordinator.job import Job
 from hangwatch.coordinator.questions import Questions, Want
@@ -12,9 +11,11 @@ from hangwatch.coordinator.watch import Watch
 from hangwatch.coordinator.worlds import World
 from hangwatch.diagnosis import merged_stacks
 from hangwatch.model import Snapshot
-from hangwatch.status import Dump, Status
+from hangwatch.model.status import Dump, Status
+from hangwatch.runtime import words
+from hangwatch.transport import wire
 
-Reply = Callable[[wire.Sight], None]
+Respond = Callable[[wire.Reply], None]
 
 _MAX_WAITING = 16  # for one dump
 _KEPT_S_A_RANK = 1 / 2**15  # A large job's status takes a while to make, so it is used again.
@@ -26,16 +27,16 @@ class Visitors:
     ) -> None:
         self._job, self._questions, self._summary, self._watches = job, questions, summary, watches
         self._status: tuple[Status, float] | None = None  # and until when it holds
-        self._waiting: dict[bool, list[Reply]] = {}  # by whether they want C frames
+        self._waiting: dict[bool, list[Respond]] = {}  # by whether they want C frames
 
-    def receive(self, look: wire.Look, reply: Reply, now: float) -> None:
+    def receive(self, look: wire.Query, reply: Respond, now: float) -> None:
         home = self._job.nodes.home
         if home is not None and home.heartbeat.head is not None:
-            reply(wire.Sight(head=home.heartbeat.head))
+            reply(wire.Reply(head=home.heartbeat.head))
         elif look.at == "status":
-            reply(wire.Sight(status=self._describe(now)))
+            reply(wire.Reply(status=self._describe(now)))
         elif look.at == "record":
-            reply(wire.Sight(record=self._summary.record()))
+            reply(wire.Reply(record=self._summary.record()))
         else:
             self._dump(look.at == "native stacks", reply, now)
 
@@ -80,7 +81,7 @@ class Visitors:
             notes.append(words.nodes(lost, "does not answer", "do not answer"))
         return notes
 
-    def _dump(self, native: bool, reply: Reply, now: float) -> None:
+    def _dump(self, native: bool, reply: Respond, now: float) -> None:
         """Those who ask while a dump is under way get that one."""
         waiting = self._waiting.setdefault(native, [])
         waiting += [reply][: _MAX_WAITING - len(waiting)]
@@ -92,7 +93,7 @@ class Visitors:
         def finish() -> None:
             if len(dumps) == len(worlds):
                 for tell in self._waiting.pop(native):
-                    tell(wire.Sight(dumps=sorted(dumps.values(), key=lambda dump: -dump.size)))
+                    tell(wire.Reply(dumps=sorted(dumps.values(), key=lambda dump: -dump.size)))
 
         def answered(world: World, snapshot: Snapshot, *times: float) -> None:
             dumps[world] = Dump(snapshot.size, *merged_stacks(snapshot, native))

@@ -19,7 +19,7 @@ from hangwatch.diagnosis.endings import was_told_to_stop
 from hangwatch.diagnosis.reading import is_unread
 from hangwatch.diagnosis.twins import TIE
 from hangwatch.diagnosis.waits import Graph
-from hangwatch.model import Beat, Lost, Snapshot, Stall, Verdict
+from hangwatch.model import Lost, RankHeartbeat, Snapshot, Stall, Verdict
 
 QUIET_S = 0.6
 _FEW_CALLS, _ALL_CALLS = 512, 2**16
@@ -145,10 +145,10 @@ class Watch:
     def _cancelled(self) -> bool:
         return self._job.plan.slurm and self.interrupted and not self._stood
 
-    def _lost(self, beats: dict[int, Beat], now: float) -> list[Lost]:
+    def _lost(self, beats: dict[int, RankHeartbeat], now: float) -> list[Lost]:
         return lost_nodes(self._job, self._world, self._world.lost_members(), beats, now)
 
-    def _close(self, beats: dict[int, Beat], now: float) -> bool | None:
+    def _close(self, beats: dict[int, RankHeartbeat], now: float) -> bool | None:
         case, job = self.case, self._job
         crashed = any(beat.failed for beat in beats.values())
         recovers = any(beat.recovers for beat in beats.values())
@@ -169,7 +169,7 @@ class Watch:
         self.finished = True
         return None
 
-    def _stall(self, beats: dict[int, Beat], graph: Graph, now: float) -> Stall | None:
+    def _stall(self, beats: dict[int, RankHeartbeat], graph: Graph, now: float) -> Stall | None:
         world, worlds = self._world, self._job.worlds
         self._looks.hung_at = math.inf
         if now < world.healing_until:
@@ -192,7 +192,7 @@ class Watch:
         return stall
 
     def _follow(
-        self, case: Case, beats: dict[int, Beat], stall: Stall | None, now: float
+        self, case: Case, beats: dict[int, RankHeartbeat], stall: Stall | None, now: float
     ) -> bool | None:
         # A node that is back has been cleared, even if the others go on waiting for its work.
         back = case.kind == "node_lost" and not self._lost(beats, now)
@@ -214,7 +214,7 @@ class Watch:
         return True if changed else None
 
     def _may_strike(
-        self, case: Case, beats: dict[int, Beat], stall: Stall | None, now: float
+        self, case: Case, beats: dict[int, RankHeartbeat], stall: Stall | None, now: float
     ) -> bool:
         proven = case.incident is not None and case.incident.proven
         if lost := self._lost(beats, now):
@@ -246,7 +246,7 @@ class Watch:
             return
         kept = self._looks.kept_graph
         graph = kept if kept is not None and kept.beats.keys() == beats.keys() else Graph(beats)
-        if not snapshot.silent and not closing:
+        if not snapshot.unanswered and not closing:
             hung_at, snapshot.stall = self._looks.hung_at, self._stall(beats, graph, now)
             self._looks.hung_at = hung_at if taken_at > now else self._looks.hung_at
         verdict = diagnose(snapshot, graph)
@@ -280,7 +280,7 @@ class Watch:
     def _open(self, verdict: Verdict, snapshot: Snapshot, taken_at: float, now: float) -> None:
         beats = snapshot.beats
         case = self.case = self.case or self._new_case(verdict)
-        if case.incident is None or case.incident.silent or not case.collapsing(beats):
+        if case.incident is None or case.incident.advisory or not case.collapsing(beats):
             case.record(verdict, snapshot, taken_at)
         self._examined, self._not_before = _counts(beats, case.ranks), now + _RETRY_S
         if self._may_strike(case, beats, snapshot.stall, now):
@@ -328,7 +328,7 @@ def _may_learn_more(verdict: Verdict, snapshot: Snapshot) -> bool:
     )
 
 
-def _counts(beats: dict[int, Beat], ranks: Iterable[int]) -> object:
+def _counts(beats: dict[int, RankHeartbeat], ranks: Iterable[int]) -> object:
     """The state that a verdict rests on: how far these ranks have called, and who has ended."""
     calls = {r: [count.issued for count in beats[r].counts] for r in ranks if r in beats}
     return calls, {rank for rank, beat in beats.items() if beat.dead or beat.left}

@@ -6,12 +6,12 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from hangwatch import wire
 from hangwatch.agent.encode import runs
 from hangwatch.coordinator.audit import Audit
 from hangwatch.coordinator.pace import Pace
 from hangwatch.coordinator.trends import Trends
-from hangwatch.model import MAX_RANKS, Beat, Channel, RankState, Step
+from hangwatch.model import MAX_RANKS, Channel, RankHeartbeat, RankState, Step
+from hangwatch.transport import wire
 
 # All of a beat that the wait-for graph or a deadline's length rests on.
 _facts = attrgetter("counts", "phase", "dead", "left", "epoch", "broken", "replaceable", "rank")
@@ -28,7 +28,7 @@ Signs = dict[tuple[int, int, int], float]
 @dataclass(slots=True)
 class Member:
     node: str
-    beat: Beat
+    beat: RankHeartbeat
     heard_at: float
     signs: Signs
     bit: int = 0  # its own, in the signs
@@ -51,7 +51,7 @@ class Member:
                 active_s = age_s
         return progress_s, call_s, active_s
 
-    def beat_at(self, now: float, beat: Beat | None = None) -> Beat:
+    def beat_at(self, now: float, beat: RankHeartbeat | None = None) -> RankHeartbeat:
         """The last heartbeat, or the given one, with the present ages."""
         progress_s, call_s, active_s = self.ages_at(now)
         return replace(
@@ -106,10 +106,10 @@ class World:
     def lost_members(self) -> list[Member]:
         return [member for member in self.members.values() if member.lost]
 
-    def beats(self, now: float) -> dict[int, Beat]:
+    def beats(self, now: float) -> dict[int, RankHeartbeat]:
         return {rank: member.beat_at(now) for rank, member in self.seats().items()}
 
-    def _any(self, test: Callable[[Beat], object]) -> bool:
+    def _any(self, test: Callable[[RankHeartbeat], object]) -> bool:
         return any(test(member.beat) for member in self.members.values())
 
     @property
@@ -147,7 +147,7 @@ class Worlds:
         self._numbered = 0
 
     def hear(
-        self, node: str, beats: Iterable[Beat], now: float, clock_s: float | None = None
+        self, node: str, beats: Iterable[RankHeartbeat], now: float, clock_s: float | None = None
     ) -> None:
         """These are all of the node's ranks, so any other is none any more.
 
@@ -184,7 +184,7 @@ class Worlds:
             self._remove(gone)
         self._by_node[node] = heard
 
-    def _share_channels(self, beat: Beat) -> None:
+    def _share_channels(self, beat: RankHeartbeat) -> None:
         """Each rank's own copies would be most of a large job's memory."""
         if len(self._channels) > _MAX_CHANNELS:
             self._channels.clear()
@@ -194,7 +194,7 @@ class Worlds:
     def _may_admit(self) -> bool:
         return len(self._of) < MAX_RANKS and len(self.all) < MAX_WORLDS
 
-    def hear_pulse(self, pulse: wire.Pulse, now: float) -> None:
+    def hear_pulse(self, pulse: wire.Keepalive, now: float) -> None:
         signs = self._signs[pulse.node]
         if len(signs) >= _MAX_SIGNS:
             signs.clear()
@@ -212,7 +212,7 @@ class Worlds:
     def _members(self, ids: Iterable[str]) -> list[Member]:
         return [self._of[one].members[one] for one in ids if one in self._of]
 
-    def refresh(self, beats: list[Beat], read_at: float) -> None:
+    def refresh(self, beats: list[RankHeartbeat], read_at: float) -> None:
         """Stacks take a while, so a heartbeat may have overtaken the beats that come with them."""
         for beat in beats:
             for member in self._members([beat.id]):
@@ -252,7 +252,7 @@ class Worlds:
             world.healing_until = now + min(2 * silent_s, _LONGEST_RETRY_S)
         return bool(worlds)
 
-    def _place(self, node: str, beat: Beat) -> World:
+    def _place(self, node: str, beat: RankHeartbeat) -> World:
         key = beat.id if beat.key is None else beat.key
         world = self._of.get(beat.id)
         if world is not None and (world.key, world.size) == (key, beat.size):
@@ -292,12 +292,12 @@ class Worlds:
         return world.numbers[world.epoch]
 
 
-def _differ(one: Beat, other: Beat) -> bool:
+def _differ(one: RankHeartbeat, other: RankHeartbeat) -> bool:
     """A new member is compared with itself."""
     return one is other or _facts(one) != _facts(other)
 
 
-def _has_room(world: World, node: str, beat: Beat) -> bool:
+def _has_room(world: World, node: str, beat: RankHeartbeat) -> bool:
     """A second process in the seat of one that has joined begins a new world: a restart."""
     seated = (world.members.get(other) for other in world.by_rank.get(beat.rank, ()))
     rivals = (member for member in seated if member and member.beat.rank == beat.rank)

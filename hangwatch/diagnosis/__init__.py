@@ -6,7 +6,7 @@ from hangwatch.diagnosis.verdict import (
     explain_trend,
     may_prove,
     merged_stacks,
-    silent_faults,
+    wrong_data,
 )
 
-__all__ = ["diagnose", "early_exit", "explain_trend", "may_prove", "merged_stacks", "silent_faults"]
+__all__ = ["diagnose", "early_exit", "explain_trend", "may_prove", "merged_stacks", "wrong_data"]

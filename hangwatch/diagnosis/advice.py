@@ -3,10 +3,10 @@
 import signal
 from collections.abc import Collection, Iterable, Mapping
 
-from hangwatch import words
 from hangwatch.diagnosis.reading import own_frames, passes, place, where
 from hangwatch.diagnosis.suspects import stuck_children, waits_for_workers
 from hangwatch.model import Call, Ending, RankState, Snapshot
+from hangwatch.runtime import words
 
 # The first framework that the rank has imported decides. Each builds on those after it.
 _SETTINGS = {

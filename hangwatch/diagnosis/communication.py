@@ -1,12 +1,12 @@
 """Every member has made the call, and it does not finish: the network, or a GPU."""
 
-from hangwatch import words
 from hangwatch.diagnosis import advice, phrases, suspects
 from hangwatch.diagnosis.finding import Finding
 from hangwatch.diagnosis.reading import call_at, in_last_call, is_finished, signature
 from hangwatch.diagnosis.sequences import minority, sides
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import Call, Channel, RankState, Snapshot, Suspect
+from hangwatch.runtime import words
 
 
 def stall(snapshot: Snapshot, graph: Graph, ranks: set[int]) -> Finding:

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 
-from hangwatch import words
 from hangwatch.diagnosis import parting, phrases, suspects, twins
 from hangwatch.diagnosis.finding import Finding
 from hangwatch.diagnosis.reading import call_at, in_last_call, is_blocked, passes, place, where
 from hangwatch.diagnosis.sequences import Sequences, sides
 from hangwatch.diagnosis.waits import Graph, Wait
 from hangwatch.model import Call, CallTable, RankState, Snapshot
+from hangwatch.runtime import words
 
 Ring = list[tuple[Wait, list[int]]]  # each wait, with those in it that the one before waits for
 

@@ -1,10 +1,10 @@
 """A job that has ended with status 0, and without its planned work done."""
 
-from hangwatch import words
 from hangwatch.diagnosis import suspects
 from hangwatch.diagnosis.finding import Finding
 from hangwatch.diagnosis.reading import where
 from hangwatch.model import Snapshot
+from hangwatch.runtime import words
 
 _CALLED = ("sys.exit", "exit", "os._exit")
 _ENOUGH = 0.9

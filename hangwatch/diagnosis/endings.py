@@ -3,13 +3,13 @@
 import re
 import signal
 
-from hangwatch import words
 from hangwatch.diagnosis import advice, parting, phrases, suspects, twins
 from hangwatch.diagnosis.finding import Finding
 from hangwatch.diagnosis.reading import is_blocked, place
 from hangwatch.diagnosis.sequences import sides
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import Call, Ending, RankState, Snapshot
+from hangwatch.runtime import words
 
 _PEER_ERROR = re.compile(
     r"^Dist(Backend|Network|Store)?Error|/gloo/|monitoredBarrier|NCCL (error|comm)|Watchdog caught"
@@ -73,7 +73,7 @@ class Deaths:
         stopped = {rank for rank, ending in self.endings.items() if was_told_to_stop(ending)}
         # Who waited when the trouble began: those that the launcher then ended count too.
         self.graph = of_the_living if whole else Graph(beats, waiting=live | self.victims | stopped)
-        self.over = snapshot.over or not (live or snapshot.silent)
+        self.over = snapshot.over or not (live or snapshot.unanswered)
         self._began_s = max((self.endings[rank].age_s for rank in self.victims), default=0.0)
         self._causes = {
             rank: ending

@@ -1,9 +1,9 @@
 """Adds what NVML says to a finding. A GPU is only blamed for a fault that it has reported."""
 
-from hangwatch import words
 from hangwatch.diagnosis import suspects
 from hangwatch.diagnosis.finding import Finding
 from hangwatch.model import Gpu, RankState, Snapshot
+from hangwatch.runtime import words
 
 _HARDWARE_XIDS = {
     **dict.fromkeys((46, 54, 62, 110, 136, 142, 143, 151, 156, 158), ""),

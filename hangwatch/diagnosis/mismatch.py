@@ -6,7 +6,6 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from hangwatch import words
 from hangwatch.diagnosis import advice, parting, phrases, suspects, twins
 from hangwatch.diagnosis.finding import Finding
 from hangwatch.diagnosis.reading import (
@@ -20,6 +19,7 @@ from hangwatch.diagnosis.reading import (
 from hangwatch.diagnosis.sequences import Sequences, sides, table
 from hangwatch.diagnosis.waits import Graph, issued_by_member
 from hangwatch.model import Call, CallTable, Channel, RankState, Snapshot
+from hangwatch.runtime import words
 
 _MAX_SIDES = 3
 

@@ -1,10 +1,10 @@
 """What can be said when not every node is heard: one is lost, never came, or is out of sight."""
 
-from hangwatch import words
 from hangwatch.diagnosis import phrases
 from hangwatch.diagnosis.finding import Finding
 from hangwatch.diagnosis.reading import is_blocked
-from hangwatch.model import Absence, Beat, Lost, RankState, Snapshot, Suspect
+from hangwatch.model import Absence, Lost, RankHeartbeat, RankState, Snapshot, Suspect
+from hangwatch.runtime import words
 
 _UNHEARD = "whether it is down, or only cannot reach the coordinator"
 
@@ -66,7 +66,7 @@ def _suspects(node: Lost) -> list[Suspect]:
     return [last_seen(beat) for beat in sorted(node.beats, key=lambda beat: beat.rank)] or silent
 
 
-def last_seen(beat: Beat) -> Suspect:
+def last_seen(beat: RankHeartbeat) -> Suspect:
     frame = beat.place
     return Suspect(
         rank=beat.rank,

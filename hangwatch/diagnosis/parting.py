@@ -8,12 +8,12 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
-from hangwatch import words
 from hangwatch.diagnosis import phrases
 from hangwatch.diagnosis.finding import Finding
 from hangwatch.diagnosis.reading import place, where
 from hangwatch.diagnosis.sequences import Sequences, minority, sides, table
 from hangwatch.model import Call, Channel, Snapshot
+from hangwatch.runtime import words
 
 Row = tuple[int, dict[int, Call]]
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection
 
-from hangwatch import words
 from hangwatch.diagnosis.reading import call_at, place, signature, where
 from hangwatch.diagnosis.waits import Graph, Wait
 from hangwatch.model import Channel, Snapshot
+from hangwatch.runtime import words
 
 
 def group_name(channel: Channel) -> str:

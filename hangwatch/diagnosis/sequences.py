@@ -3,9 +3,9 @@
 from collections.abc import Hashable, Mapping
 from functools import cached_property
 
-from hangwatch import words
 from hangwatch.diagnosis.reading import place, signature, where
 from hangwatch.model import Call, CallTable, Channel, Snapshot
+from hangwatch.runtime import words
 
 _MAX_COLUMNS = 3
 

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 from statistics import median
 
-from hangwatch import words
 from hangwatch.diagnosis import advice, lines
 from hangwatch.diagnosis.finding import Finding
 from hangwatch.diagnosis.reading import where
 from hangwatch.model import Frame, Lag, Parts, RankState, Snapshot, Suspect, Trend
+from hangwatch.runtime import words
 
 _time = words.brief_duration
 

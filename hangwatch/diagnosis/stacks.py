@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
 
-from hangwatch import words
 from hangwatch.diagnosis.reading import is_blocked, own_frames, place
 from hangwatch.diagnosis.suspects import child_name, fate, stuck_children
 from hangwatch.model import Process, RankState, Snapshot, Stack, StackGroup
+from hangwatch.runtime import words
 
 # What the stack is of, its state, its frames, and whether it is main and notable.
 _Entry = tuple[str, str, Stack, bool, bool]

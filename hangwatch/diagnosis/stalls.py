@@ -2,12 +2,12 @@
 
 from collections.abc import Collection
 
-from hangwatch import words
 from hangwatch.diagnosis import advice, communication, cycles, parting, phrases, replay, suspects
 from hangwatch.diagnosis.finding import Finding
 from hangwatch.diagnosis.reading import is_blocked
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import RankState, Snapshot
+from hangwatch.runtime import words
 
 
 def behind(snapshot: Snapshot, graph: Graph, roots: set[int]) -> Finding:

@@ -3,7 +3,6 @@
 import signal
 from collections.abc import Iterable
 
-from hangwatch import words
 from hangwatch.diagnosis.reading import (
     library_frames,
     own_frames,
@@ -13,6 +12,7 @@ from hangwatch.diagnosis.reading import (
     where,
 )
 from hangwatch.model import Call, Ending, Error, Process, RankState, Snapshot, Stack, Suspect
+from hangwatch.runtime import words
 
 _LOADER = "/torch/utils/data/dataloader.py"
 _LOADER_WORKER = "/torch/utils/data/_utils/worker.py"

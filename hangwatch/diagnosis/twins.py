@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from hangwatch import words
 from hangwatch.diagnosis.sequences import minority
 from hangwatch.model import RankState, Snapshot
+from hangwatch.runtime import words
 
 TIE = "which side is at fault: neither has a majority, so each is named"
 _MAX_CANDIDATES = 64

@@ -2,7 +2,6 @@
 
 from collections import Counter
 
-from hangwatch import words
 from hangwatch.diagnosis import (
     cycles,
     early,
@@ -19,6 +18,7 @@ from hangwatch.diagnosis.finding import Finding
 from hangwatch.diagnosis.suspects import stuck_children
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import RankState, Snapshot, StackGroup, Verdict
+from hangwatch.runtime import words
 
 
 def may_prove(snapshot: Snapshot) -> bool:
@@ -34,20 +34,20 @@ def may_prove(snapshot: Snapshot) -> bool:
     return any(map(mismatch.may_hang, mismatch.find_all(snapshot, graph)))
 
 
-def silent_faults(snapshot: Snapshot) -> list[Verdict]:
+def wrong_data(snapshot: Snapshot) -> list[Verdict]:
     """The mismatches after which the job has gone on, with wrong data."""
-    return [_complete(snapshot, found, False, silent=True) for found in mismatch.passed(snapshot)]
+    return [_complete(snapshot, found, False, advisory=True) for found in mismatch.passed(snapshot)]
 
 
 def explain_trend(snapshot: Snapshot) -> Verdict | None:
     if snapshot.trend is None or not any(state.periods for state in snapshot.ranks.values()):
         return None
-    return _complete(snapshot, slowness.explain(snapshot, snapshot.trend), False, silent=True)
+    return _complete(snapshot, slowness.explain(snapshot, snapshot.trend), False, advisory=True)
 
 
 def early_exit(snapshot: Snapshot) -> Verdict | None:
     finding = early.explain(snapshot)
-    return None if finding is None else _complete(snapshot, finding, False, silent=True)
+    return None if finding is None else _complete(snapshot, finding, False, advisory=True)
 
 
 def merged_stacks(snapshot: Snapshot, native: bool) -> tuple[list[StackGroup], list[str]]:
@@ -155,7 +155,9 @@ def _hung(snapshot: Snapshot) -> bool:
     return (any if replay.uses_nccl(snapshot) else all)(state.in_flight for state in states)
 
 
-def _complete(snapshot: Snapshot, finding: Finding, crashed: bool, silent: bool = False) -> Verdict:
+def _complete(
+    snapshot: Snapshot, finding: Finding, crashed: bool, advisory: bool = False
+) -> Verdict:
     gpus.explain(snapshot, finding)
     blamed = {suspect.rank for suspect in finding.suspects if suspect.rank is not None}
     known = snapshot.ranks.keys()
@@ -163,7 +165,7 @@ def _complete(snapshot: Snapshot, finding: Finding, crashed: bool, silent: bool 
     beats = [snapshot.ranks[rank].beat for rank in subjects]
     phases = Counter(_phase_of(snapshot.ranks[rank]) for rank in subjects)
     phase = finding.phase or phases.most_common(1)[0][0]
-    phase = "train" if silent and phase == "shutdown" else phase  # It was found at the end.
+    phase = "train" if advisory and phase == "shutdown" else phase  # It was found at the end.
     step = min((beat.step for beat in beats), default=0)
     step = step if finding.step is None else finding.step
     return Verdict(
@@ -174,17 +176,17 @@ def _complete(snapshot: Snapshot, finding: Finding, crashed: bool, silent: bool 
         suspects=finding.suspects,
         step=step if (step or phase == "train") and not snapshot.offline else None,
         crashed=crashed,
-        silent=silent,
+        advisory=advisory,
         waiting=sorted(finding.waiting),
         calls=finding.calls,
         parting=finding.parting,
         evidence=finding.evidence,
         stacks=[]
-        if snapshot.offline or silent
+        if snapshot.offline or advisory
         else stacks.merge(snapshot, finding.waiting, blamed),
         unknown=[
             *finding.unknown,
-            *_blind_spots(snapshot, blamed, not silent),
+            *_blind_spots(snapshot, blamed, not advisory),
             *gpus.unknown(snapshot),
         ],
         advice=finding.advice,
@@ -200,7 +202,7 @@ def _phase_of(state: RankState) -> str:
 def _blind_spots(snapshot: Snapshot, blamed: set[int], with_stacks: bool) -> list[str]:
     states = snapshot.ranks
     lost = {beat.rank for node in snapshot.lost for beat in node.beats} - blamed
-    unwatched = set(range(snapshot.size)) - set(states) - set(snapshot.silent) - blamed - lost
+    unwatched = set(range(snapshot.size)) - set(states) - set(snapshot.unanswered) - blamed - lost
     stackless = {
         rank
         for rank, state in states.items()
@@ -220,7 +222,7 @@ def _blind_spots(snapshot: Snapshot, blamed: set[int], with_stacks: bool) -> lis
             unwatched,
             "everything about {}: " + ("no dump" if snapshot.offline else "no agent has reported"),
         ),
-        (set(snapshot.silent) | lost, "the state of {}: no answer came in time"),
+        (set(snapshot.unanswered) | lost, "the state of {}: no answer came in time"),
         (stackless, "a stack in {}: the process does not answer, and py-spy could not read it"),
         ({r for r, s in states.items() if s.beat.broken}, "some collectives of {}: not recorded"),
     ]

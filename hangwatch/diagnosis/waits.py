@@ -7,7 +7,7 @@ go through the channel, so the graph grows with the ranks and not with their squ
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
-from hangwatch.model import Beat, Channel, Count
+from hangwatch.model import Channel, Count, RankHeartbeat
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,7 +18,7 @@ class Wait:
     laggards: tuple[int, ...]
 
 
-def counts_by_channel(beats: Mapping[int, Beat]) -> dict[Channel, dict[int, Count]]:
+def counts_by_channel(beats: Mapping[int, RankHeartbeat]) -> dict[Channel, dict[int, Count]]:
     channels: dict[str, Channel] = {}
     counts: dict[str, dict[int, Count]] = {}
     for rank in sorted(beats):
@@ -32,7 +32,7 @@ def counts_by_channel(beats: Mapping[int, Beat]) -> dict[Channel, dict[int, Coun
 
 
 def issued_by_member(
-    channel: Channel, counts: Mapping[int, Count], beats: Mapping[int, Beat]
+    channel: Channel, counts: Mapping[int, Count], beats: Mapping[int, RankHeartbeat]
 ) -> dict[int, int]:
     """Leaves out the members of which nothing can be said."""
     issued, distrusted = {}, any(count.distrusted for count in counts.values())
@@ -59,7 +59,9 @@ def _is_level(channel: Channel, counts: Mapping[int, Count]) -> bool:
 
 
 class Graph:
-    def __init__(self, beats: Mapping[int, Beat], waiting: Collection[int] | None = None) -> None:
+    def __init__(
+        self, beats: Mapping[int, RankHeartbeat], waiting: Collection[int] | None = None
+    ) -> None:
         """`waiting` are the ranks that count as waiters: by default those that live."""
         if waiting is None:
             waiting = {rank for rank, beat in beats.items() if not beat.dead}

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from hangwatch import words
 from hangwatch.doctor import machine, python
 from hangwatch.doctor.check import Check
-from hangwatch.errors import HangwatchError
-from hangwatch.settings import Settings
+from hangwatch.runtime import words
+from hangwatch.runtime.errors import HangwatchError
+from hangwatch.runtime.settings import Settings
 
 _OF_MACHINE = {
     "ptrace": machine.ptrace,

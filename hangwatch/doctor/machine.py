@@ -6,13 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-from hangwatch import keys
 from hangwatch.agent import layout
-from hangwatch.agent.whereabouts import helper_environment, scratch_root
+from hangwatch.agent.discovery import helper_environment, scratch_root
 from hangwatch.diagnosis.gpus import faults
 from hangwatch.doctor.check import PATIENCE_S, Check, Failed, output_of
-from hangwatch.errors import HangwatchError
-from hangwatch.node import gpus, spy
+from hangwatch.probes import gpus, spy
+from hangwatch.runtime.errors import HangwatchError
+from hangwatch.transport import keys
 
 _NVML_PATIENCE_S = 10.0
 _SLURM_PATIENCE_S = 10.0

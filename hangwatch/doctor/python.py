@@ -8,13 +8,13 @@ import tempfile
 
 from msgspec import Struct
 
+from hangwatch.agent.discovery import scratch_root
 from hangwatch.agent.hooks import groups
-from hangwatch.agent.whereabouts import scratch_root
 from hangwatch.doctor.check import Check, Failed, output_of
 from hangwatch.launch import injection
 from hangwatch.node.journal import decode
-from hangwatch.rundir import Plan, RunDir
-from hangwatch.settings import Settings
+from hangwatch.runtime.rundir import Plan, RunDir
+from hangwatch.runtime.settings import Settings
 
 _MARK = "hangwatch-doctor "
 # For any Python, however old. It does not import torch, which may take a minute.

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from hangwatch import words
-from hangwatch.errors import EXIT_HUNG, HangwatchError
 from hangwatch.launch import wrapper
-from hangwatch.settings import Settings
-from hangwatch.stderr import say
+from hangwatch.runtime import words
+from hangwatch.runtime.errors import EXIT_HUNG, HangwatchError
+from hangwatch.runtime.settings import Settings
+from hangwatch.runtime.stderr import say
 
 KINDS = {
     "mismatch": "one rank runs out of batches, and calls a barrier while the others train",

@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from hangwatch.agent.whereabouts import helper_command, helper_environment, private_folder
-from hangwatch.launch.heir import Heir
-from hangwatch.rundir import Plan, RunDir, mark
-from hangwatch.stderr import say
-from hangwatch.wire import Kill
+from hangwatch.agent.discovery import helper_command, helper_environment, private_folder
+from hangwatch.launch.cleanup import Cleanup
+from hangwatch.runtime.rundir import Plan, RunDir, mark
+from hangwatch.runtime.stderr import say
+from hangwatch.transport.wire import Kill
 
 _COORDINATOR, _RELAY = "hangwatch.coordinator.server", "hangwatch.node.relay"
 _FAREWELL_S = 15.0
@@ -61,7 +61,7 @@ class Helpers:
         self._orders, self._to_relay = os.pipe()
         os.set_blocking(self._to_relay, False)
         self._coordinator, self._relay = self._both = (_Helper(_COORDINATOR), _Helper(_RELAY))
-        self._heir: Heir | None = None
+        self._heir: Cleanup | None = None
         self._said: set[str] = set()
         self.revive()
         run_dir.sweep_neighbours()
@@ -115,7 +115,7 @@ class Helpers:
             self._heir.dismiss()
         self._heir = None
         with contextlib.suppress(OSError):
-            self._heir = Heir(self._leftovers)
+            self._heir = Cleanup(self._leftovers)
 
     def _start(self, helper: _Helper) -> bool:
         try:

@@ -10,11 +10,11 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from hangwatch import keys
-from hangwatch.agent import layout, whereabouts
+from hangwatch.agent import discovery, layout
 from hangwatch.launch.slurm import srun
-from hangwatch.node import procfs
-from hangwatch.rundir import Plan, RunDir
+from hangwatch.probes import procfs
+from hangwatch.runtime.rundir import Plan, RunDir
+from hangwatch.transport import keys
 
 _SHELL = Path(__file__).with_name("shell")
 _MAX_SCRIPT_BYTES = 2**20
@@ -57,9 +57,9 @@ def _environment(run_dir: RunDir, plan: Plan) -> dict[str, str]:
     described = msgspec.json.encode(replace(plan, settings=public, meeting=None)).decode()
     return environment | {
         layout.RUN_DIR_VARIABLE: str(run_dir.path),
-        layout.JOB_VARIABLE: whereabouts.describe(str(run_dir.path), described, public.collectives),
-        layout.SITE_VARIABLE: whereabouts.SITE_DIR,
-        "PYTHONPATH": whereabouts.with_agent(os.environ.get("PYTHONPATH", "")),
+        layout.JOB_VARIABLE: discovery.describe(str(run_dir.path), described, public.collectives),
+        layout.SITE_VARIABLE: discovery.SITE_DIR,
+        "PYTHONPATH": discovery.with_agent(os.environ.get("PYTHONPATH", "")),
     }
 
 

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from hangwatch import hostlist
 from hangwatch.agent import identity
-from hangwatch.agent.whereabouts import node_name, slurm_step
-from hangwatch.errors import HangwatchError
-from hangwatch.rundir import Plan
-from hangwatch.settings import Settings
-from hangwatch.stderr import say
-from hangwatch.wire import Meeting
+from hangwatch.agent.discovery import node_name, slurm_step
+from hangwatch.model import hostlist
+from hangwatch.runtime.errors import HangwatchError
+from hangwatch.runtime.rundir import Plan
+from hangwatch.runtime.settings import Settings
+from hangwatch.runtime.stderr import say
+from hangwatch.transport.wire import Meeting
 
 # The disk's state, and no mistake in the name. It may have passed by the time of an incident.
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.ESTALE)

@@ -12,7 +12,7 @@ import time
 from collections.abc import Collection
 
 from hangwatch.launch.spawning import Bystander
-from hangwatch.node import procfs
+from hangwatch.probes import procfs
 
 ENDING = frozenset((signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM))
 FORWARDED = ENDING | {signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGURG, signal.SIGXCPU}

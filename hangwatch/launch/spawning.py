@@ -9,8 +9,8 @@ import signal
 import subprocess
 from collections.abc import Iterable, Sequence
 
-from hangwatch.agent.whereabouts import helper_environment
-from hangwatch.errors import EXIT_CANNOT_RUN, EXIT_NOT_FOUND, HangwatchError
+from hangwatch.agent.discovery import helper_environment
+from hangwatch.runtime.errors import EXIT_CANNOT_RUN, EXIT_NOT_FOUND, HangwatchError
 
 
 def spawn(command: Sequence[str], environment: dict[str, str], mask: Iterable[int]) -> int:

@@ -12,17 +12,17 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from hangwatch.agent.whereabouts import scratch_root
-from hangwatch.clock import INTERRUPT_LASTS_S
-from hangwatch.errors import EXIT_HUNG, HangwatchError
+from hangwatch.agent.discovery import scratch_root
 from hangwatch.launch import injection, signals, spawning
 from hangwatch.launch.helpers import Helpers
 from hangwatch.launch.plan import make_plan
 from hangwatch.node.killing import GRACE_S
-from hangwatch.rundir import Plan, Reruns, RunDir, mark
-from hangwatch.settings import Settings
-from hangwatch.stderr import hold_closed_streams, say
-from hangwatch.wire import Kill
+from hangwatch.runtime.clock import INTERRUPT_LASTS_S
+from hangwatch.runtime.errors import EXIT_HUNG, HangwatchError
+from hangwatch.runtime.rundir import Plan, Reruns, RunDir, mark
+from hangwatch.runtime.settings import Settings
+from hangwatch.runtime.stderr import hold_closed_streams, say
+from hangwatch.transport.wire import Kill
 
 _PR_SET_CHILD_SUBREAPER = 36
 _AWAITED = signals.FORWARDED | {signal.SIGCHLD}

@@ -5,19 +5,19 @@ from collections.abc import Collection, Mapping
 import msgspec
 from msgspec.structs import replace
 
-from hangwatch import wire
 from hangwatch.diagnosis import gpus
 from hangwatch.diagnosis.suspects import stuck_children
-from hangwatch.model import Beat, RankState
+from hangwatch.model import RankHeartbeat, RankState
 from hangwatch.node.cadence import standing
+from hangwatch.transport import wire
 
 
 def abridge(
-    states: list[RankState], whole: Collection[str], told: Mapping[str, Beat]
+    states: list[RankState], whole: Collection[str], told: Mapping[str, RankHeartbeat]
 ) -> tuple[list[RankState], list[wire.Alike]]:
     """The states that go as they are, and the rest. `told` is what the coordinator knows."""
     kept = []
-    alike: dict[bytes, list[wire.Glance]] = {}
+    alike: dict[bytes, list[wire.RankDelta]] = {}
     for state in states:
         beat = state.beat
         if beat.id in whole:
@@ -26,13 +26,13 @@ def abridge(
             kept.append(replace(state, children=stuck_children(state), abridged=True))
         else:
             call = state.calls[-1] if state.calls else None
-            likeness = wire.Likeness(
+            likeness = wire.SharedState(
                 replace(state.process, pid=0, parent=None, last_place=()),
                 call and replace(call, channel="", seq=0),
                 state.no_gpu_because,
             )
             news = None if told.get(beat.id) == standing(beat) else beat
-            glance = wire.Glance(
+            glance = wire.RankDelta(
                 beat.id,
                 news,
                 (call.channel, call.seq) if call else None,

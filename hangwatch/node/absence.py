@@ -1,10 +1,10 @@
 """Says once why no rank has registered, so that nobody believes an unwatched job to be watched."""
 
 from hangwatch.agent import layout
-from hangwatch.agent.whereabouts import SITE_DIR
-from hangwatch.node import procfs
-from hangwatch.rundir import RunDir, mark
-from hangwatch.stderr import say
+from hangwatch.agent.discovery import SITE_DIR
+from hangwatch.probes import procfs
+from hangwatch.runtime.rundir import RunDir, mark
+from hangwatch.runtime.stderr import say
 
 _SCAN_S = 2.0
 _SURE_S = 10.0  # a Python process without an agent that lives this long is taken for the job

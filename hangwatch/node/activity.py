@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from hangwatch.node import procfs, records
 from hangwatch.node.journal import read_file
+from hangwatch.probes import procfs, records
 
 # Above the level of polling: a hung `datasets.map` takes 1% of a core, a rendezvous 3 KB/s.
 BUSY_CPU_SHARE = 0.1

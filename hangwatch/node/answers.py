@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
-from hangwatch import wire
-from hangwatch.model import Beat, RankState
+from hangwatch.model import RankHeartbeat, RankState
 from hangwatch.node import states
 from hangwatch.node.abridging import abridge
-from hangwatch.node.frames import Framer
-from hangwatch.node.gpus import Gpus
 from hangwatch.node.roster import Roster
 from hangwatch.node.watched import Watched
+from hangwatch.probes.frames import Framer
+from hangwatch.probes.gpus import Gpus
+from hangwatch.transport import wire
 
 _LAST_CALLS, _ALL_LAST_CALLS = 64, 2**16
 _UNASKED = wire.Ask(0, [], stacks=False)
@@ -30,7 +30,7 @@ class Answers:
         self.pending = 0
         self.gpus = Gpus()
 
-    def answer(self, ask: wire.Ask, told: Mapping[str, Beat], now: float) -> None:
+    def answer(self, ask: wire.Ask, told: Mapping[str, RankHeartbeat], now: float) -> None:
         """`told` is how the ranks stood in the last heartbeat."""
         self._roster.poll(now)
         readings = [
@@ -52,7 +52,10 @@ class Answers:
             self._begin(None, [states.read(w, now, calls) for w in fresh], {})
 
     def _begin(
-        self, ask: wire.Ask | None, readings: list[states.Reading], told: Mapping[str, Beat]
+        self,
+        ask: wire.Ask | None,
+        readings: list[states.Reading],
+        told: Mapping[str, RankHeartbeat],
     ) -> None:
         pids = self._roster.live_rank_pids()
 

@@ -4,13 +4,13 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from hangwatch import wire
-from hangwatch.model import Beat
+from hangwatch.model import RankHeartbeat
+from hangwatch.transport import wire
 
 _QUIET_SHARE = 8  # Ranks that call on without progress are told of this much more often.
 
 
-def standing(beat: Beat) -> Beat:
+def standing(beat: RankHeartbeat) -> RankHeartbeat:
     """All of a beat that stays the same for as long as its rank is stuck."""
     ageless = replace(beat, progress_age_s=0.0, call_age_s=None, active_age_s=None)
     return replace(ageless, place=None, bar=None, gpu=None)
@@ -19,8 +19,8 @@ def standing(beat: Beat) -> Beat:
 class Cadence:
     def __init__(self, spread: float) -> None:
         """`spread`, from 0 to 1, keeps the nodes from all sending their heartbeats at once."""
-        self.rhythm = wire.Rhythm()
-        self.told: dict[str, Beat] = {}  # how each rank stood in the last heartbeat
+        self.rhythm = wire.SendPolicy()
+        self.told: dict[str, RankHeartbeat] = {}  # how each rank stood in the last heartbeat
         self._spread = spread
         self._serial = 0
         self._sent_at = 0.0
@@ -33,7 +33,7 @@ class Cadence:
 
     def choose(
         self, heartbeat: wire.Heartbeat, news: bool, now: float
-    ) -> wire.Heartbeat | wire.Pulse:
+    ) -> wire.Heartbeat | wire.Keepalive:
         rhythm, beats = self.rhythm, heartbeat.beats
         since_s, self._sent_at = now - self._sent_at, now
         quiet = any(beat.progress_age_s >= rhythm.quiet_s for beat in beats)
@@ -57,7 +57,9 @@ class Cadence:
             _mask((beat.active_age_s for beat in beats), since_s),
         )
         node, sent_at, first = heartbeat.node, heartbeat.sent_at, beats[0]
-        return wire.Pulse(node, self._serial, signs, quiet, first.step, first.phase, sent_at, steps)
+        return wire.Keepalive(
+            node, self._serial, signs, quiet, first.step, first.phase, sent_at, steps
+        )
 
     def _may_tell_quiet(self, now: float) -> bool:
         pause_s = self.rhythm.every_s / _QUIET_SHARE

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import zmq
 
-from hangwatch import keys, link, wire
-from hangwatch.agent.whereabouts import host_name, node_name
-from hangwatch.errors import HangwatchError
+from hangwatch.agent.discovery import host_name, node_name
+from hangwatch.runtime.errors import HangwatchError
+from hangwatch.transport import keys, link, wire
 
 # A fresh connection is made after this silence, since TCP itself retries ever more slowly.
 _REDIAL_S = 5.0

@@ -12,10 +12,10 @@ from pathlib import Path
 from hangwatch.agent import phases
 from hangwatch.agent.places import CodeMap
 from hangwatch.model import Gpu, Period, Share
-from hangwatch.node import procfs, records
-from hangwatch.node.frames import Framer
 from hangwatch.node.journal import read_file
 from hangwatch.node.sightings import SamplesByStep, Spot
+from hangwatch.probes import procfs, records
+from hangwatch.probes.frames import Framer
 
 MAX_SPANS = 96
 _KEPT_ENDS = 24

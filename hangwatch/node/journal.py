@@ -14,7 +14,7 @@ import msgspec
 from hangwatch.agent import layout
 from hangwatch.agent.journal import replace_file
 from hangwatch.model import Count, Step
-from hangwatch.node import records
+from hangwatch.probes import records
 
 T = TypeVar("T")
 

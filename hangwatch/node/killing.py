@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from hangwatch.agent import layout
-from hangwatch.node import procfs
+from hangwatch.probes import procfs
 
 GRACE_S = 5.0
 _PATIENCE_S = 5.0  # for processes that sit in the kernel, where even SIGKILL must wait

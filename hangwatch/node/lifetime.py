@@ -6,7 +6,7 @@ import select
 import struct
 import time
 
-from hangwatch.node import procfs
+from hangwatch.probes import procfs
 
 # Linux 6.15 keeps the status for the holder of a pidfd, even once the process has been reaped.
 _PIDFD_GET_INFO = 0xC040FF0B

@@ -5,14 +5,14 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from hangwatch import link
-from hangwatch.agent.whereabouts import host_name
-from hangwatch.node import procfs
+from hangwatch.agent.discovery import host_name
 from hangwatch.node.journal import read_file
-from hangwatch.node.records import Identity
-from hangwatch.rundir import Plan, RunDir
-from hangwatch.settings import split_address
-from hangwatch.wire import Launch, Meeting
+from hangwatch.probes import procfs
+from hangwatch.probes.records import Identity
+from hangwatch.runtime.rundir import Plan, RunDir
+from hangwatch.runtime.settings import split_address
+from hangwatch.transport import link
+from hangwatch.transport.wire import Launch, Meeting
 
 _PARTIAL_S = 2.0  # Ranks of one node start a little apart.
 # A rank that has one of these came from a launcher that hands the wrapper's variables on.

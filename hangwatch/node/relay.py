@@ -8,10 +8,8 @@ import zlib
 
 import zmq
 
-from hangwatch import wire
 from hangwatch.agent import layout
-from hangwatch.clock import INTERRUPT_LASTS_S, WatchClock
-from hangwatch.node import killing, procfs
+from hangwatch.node import killing
 from hangwatch.node.absence import Absence
 from hangwatch.node.answers import Answers
 from hangwatch.node.cadence import Cadence
@@ -19,8 +17,11 @@ from hangwatch.node.meetings import Meetings
 from hangwatch.node.roster import Roster
 from hangwatch.node.suspension import is_suspended
 from hangwatch.node.uplink import Uplink
-from hangwatch.rundir import RunDir, mark, run_helper
-from hangwatch.stderr import say
+from hangwatch.probes import procfs
+from hangwatch.runtime.clock import INTERRUPT_LASTS_S, WatchClock
+from hangwatch.runtime.rundir import RunDir, mark, run_helper
+from hangwatch.runtime.stderr import say
+from hangwatch.transport import wire
 
 POLL_S = 0.2
 _FAREWELL_S = 3.0  # for a coordinator that does not answer the last heartbeat

@@ -3,9 +3,10 @@
 import os
 from pathlib import Path
 
-from hangwatch.node import procfs, shelter
+from hangwatch.node import journal_guard
 from hangwatch.node.watched import Watched
-from hangwatch.rundir import discard
+from hangwatch.probes import procfs
+from hangwatch.runtime.rundir import discard
 
 _SWEEP_INTERVAL_S = 10.0
 _CHILD_FILES = (".card", ".dump", ".answer", ".trace", ".new")
@@ -58,7 +59,7 @@ class Roster:
             elif other.identity.parent == new.pid:
                 new.launcher = True
         self._watched[name] = new
-        shelter.hide(new.path)
+        journal_guard.hide(new.path)
 
     def forget(self, ids: list[str]) -> None:
         for name, watched in list(self._watched.items()):

@@ -7,8 +7,8 @@ from collections import Counter, deque
 from typing import NamedTuple
 
 from hangwatch.model import Sighting, Step
-from hangwatch.node import records
-from hangwatch.node.frames import Framer
+from hangwatch.probes import records
+from hangwatch.probes.frames import Framer
 
 _KEPT_STEPS = 96
 _MAX_PLACES_A_STEP = 16

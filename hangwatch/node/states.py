@@ -7,12 +7,13 @@ from typing import Literal
 
 from hangwatch.agent import layout
 from hangwatch.agent.places import AGENT_DIR
-from hangwatch.model import Beat, Call, Ending, Process, RankState, Shortfall, Thread
-from hangwatch.node import loops, procfs, records, stacks, traces
-from hangwatch.node.awaited import Resolver
-from hangwatch.node.frames import Framer
+from hangwatch.model import Call, Ending, Process, RankHeartbeat, RankState, Shortfall, Thread
+from hangwatch.node import loops, traces
 from hangwatch.node.journal import Record, read_file
 from hangwatch.node.watched import Watched
+from hangwatch.probes import procfs, records, stacks
+from hangwatch.probes.awaited import Resolver
+from hangwatch.probes.frames import Framer
 
 MAX_CHILDREN = 64  # of each rank
 _STATES: dict[str, Literal["running", "disk", "stopped"]] = {
@@ -28,7 +29,7 @@ class Reading:
     """What the journal holds. It is read in the relay's loop; all that can block comes later."""
 
     watched: Watched
-    beat: Beat
+    beat: RankHeartbeat
     calls: list[Record]
     sites: dict[int, list[records.Row]]
     channel_keys: dict[int, str]

@@ -1,9 +1,9 @@
 """Tells a job that somebody has suspended from one in which a rank has stopped."""
 
-from hangwatch.node import procfs
 from hangwatch.node.roster import Roster
-from hangwatch.rundir import Plan
-from hangwatch.wire import Launch
+from hangwatch.probes import procfs
+from hangwatch.runtime.rundir import Plan
+from hangwatch.transport.wire import Launch
 
 
 def is_suspended(plan: Plan, command: int | None, launch: Launch | None, roster: Roster) -> bool:

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from hangwatch.dumps import entries, reader
-from hangwatch.errors import HangwatchError
-from hangwatch.model import Beat, Call
-from hangwatch.rundir import discard
+from hangwatch.model import Call, RankHeartbeat
+from hangwatch.runtime.errors import HangwatchError
+from hangwatch.runtime.rundir import discard
+from hangwatch.sources.dumps import entries, reader
 
 
-def calls(run_dir: Path, beat: Beat) -> list[Call]:
+def calls(run_dir: Path, beat: RankHeartbeat) -> list[Call]:
     # The name of a group stands third in the key of its channel.
     groups = (c.channel for c in beat.counts if c.channel.kind == "group")
     keys = {group.key.split("/")[2]: group.key for group in groups if group.epoch == beat.epoch}

@@ -4,10 +4,11 @@ coordinator, so that a node which is cut off still watches itself."""
 import zmq
 from msgspec.structs import replace
 
-from hangwatch import keys, link, wire, words
 from hangwatch.node import dialer
-from hangwatch.rundir import RunDir, mark
-from hangwatch.stderr import say
+from hangwatch.runtime import words
+from hangwatch.runtime.rundir import RunDir, mark
+from hangwatch.runtime.stderr import say
+from hangwatch.transport import keys, link, wire
 
 _REFUSED_S = 2.0  # It may only be another job's coordinator that has refused.
 
@@ -89,12 +90,12 @@ class Uplink:
         to = self._dialer.socket if self._dialer and self.away else self._local
         return to is not None and dialer.send(to, message)
 
-    def send_heartbeat(self, heartbeat: wire.Heartbeat | wire.Pulse, now: float) -> bool:
+    def send_heartbeat(self, heartbeat: wire.Heartbeat | wire.Keepalive, now: float) -> bool:
         found = self._dialer
         if self.away and found is not None:
             note = wire.Heartbeat(self._node, self._name, [], away=True, head=found.meeting)
             dialer.send(self._local, note)
-        if isinstance(heartbeat, wire.Pulse):
+        if isinstance(heartbeat, wire.Keepalive):
             return self.send(heartbeat)
         if self.away:
             launch = heartbeat.launch

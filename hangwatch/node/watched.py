@@ -10,13 +10,14 @@ from msgspec.structs import replace
 from hangwatch.agent import layout, phases
 from hangwatch.agent.places import CodeMap, brief
 from hangwatch.agent.setup import nccl_variables
-from hangwatch.model import Beat, Frame, Step
-from hangwatch.node import procfs, records, shelter
+from hangwatch.model import Frame, RankHeartbeat, Step
+from hangwatch.node import journal_guard
 from hangwatch.node.activity import Meter
 from hangwatch.node.history import History
 from hangwatch.node.journal import Counters, JournalReader
 from hangwatch.node.lifetime import Lifetime
-from hangwatch.rundir import discard
+from hangwatch.probes import procfs, records
+from hangwatch.runtime.rundir import discard
 
 # /proc is only read for a rank that has been without progress for this long.
 _IDLE_S = 0.4
@@ -29,10 +30,10 @@ class Watched:
         self.path = path
         self.id = f"{host}/{path.stem}"
         self.host = host
-        self.journal = JournalReader(shelter.locate(path))
+        self.journal = JournalReader(journal_guard.locate(path))
         identity = self.journal.slot(layout.IDENTITY_SLOT, records.Identity)
         counters = self.journal.counters()
-        if identity is None or counters is None or identity.pid != shelter.pid_of(path):
+        if identity is None or counters is None or identity.pid != journal_guard.pid_of(path):
             self.journal.close()
             raise ValueError(f"{path} is no journal")
         self.identity: records.Identity = identity
@@ -202,10 +203,10 @@ class Watched:
         local = size in (self.environment.get(name) for name in ("LOCAL_WORLD_SIZE", "LOCAL_SIZE"))
         return f"{key} on {self.host}" if key is not None and local else key
 
-    def beat(self, now: float) -> Beat:
+    def beat(self, now: float) -> RankHeartbeat:
         identity, flags, gpu = self.identity, self.sample.flags, self.history.gpu
         spare = self.dead and identity.asked is None and self._shell is not None
-        return Beat(
+        return RankHeartbeat(
             id=self.id,
             host=self.host,
             pid=self.pid,

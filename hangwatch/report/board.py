@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from rich.cells import cell_len, chop_cells, set_cell_size
 from rich.text import Text
 
-from hangwatch import words
-from hangwatch.status import Notice, Row, Status, WorldStatus
+from hangwatch.model.status import Notice, Row, Status, WorldStatus
+from hangwatch.runtime import words
 
 WIDTH = 80
 _MAX_ROWS, _MAX_WORLDS, _MAX_NOTICES = 7, 3, 3

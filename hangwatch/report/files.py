@@ -11,10 +11,10 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from hangwatch.errors import HangwatchError
 from hangwatch.model import INCIDENT_FORMAT, Incident, Snapshot
-from hangwatch.record import Record
+from hangwatch.model.record import Record
 from hangwatch.report import standing, text
+from hangwatch.runtime.errors import HangwatchError
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 
 from hangwatch.agent.layout import PHASES
 from hangwatch.model import Kind
-from hangwatch.status import RankWord, Status
+from hangwatch.model.status import RankWord, Status
 
 
 def serve(host: str, port: int, read: Callable[[], Status | None]) -> Callable[[], None]:

@@ -6,18 +6,18 @@ from pathlib import Path
 
 from msgspec.structs import asdict
 
-from hangwatch import words
-from hangwatch.diagnosis import diagnose, silent_faults
-from hangwatch.dumps import folder, reader
-from hangwatch.errors import HangwatchError
+from hangwatch.diagnosis import diagnose, wrong_data
 from hangwatch.model import INCIDENT_FORMAT, Incident, Snapshot, Verdict
 from hangwatch.report import files, text
-from hangwatch.stderr import say
+from hangwatch.runtime import words
+from hangwatch.runtime.errors import HangwatchError
+from hangwatch.runtime.stderr import say
+from hangwatch.sources.dumps import folder, reader
 
 
 def analyze(path: Path, prefix: str | None, out: str | None, as_json: bool) -> str:
     snapshot = folder.snapshot(_load(folder.find(path, prefix)))
-    verdict = diagnose(snapshot) or next(iter(silent_faults(snapshot)), None)
+    verdict = diagnose(snapshot) or next(iter(wrong_data(snapshot)), None)
     if verdict is None:
         return "null\n" if as_json else _no_fault(snapshot)
     return present(verdict, snapshot, out, as_json)

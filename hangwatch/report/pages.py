@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from hangwatch.errors import HangwatchError
 from hangwatch.model import Snapshot
-from hangwatch.record import Record
+from hangwatch.model.record import Record
 from hangwatch.report import files
+from hangwatch.runtime.errors import HangwatchError
 
 
 def job_folder(path: Path) -> Path:

@@ -1,17 +1,19 @@
 """Where every rank stood when Slurm ended the job. This is no incident: nothing need be wrong."""
 
-from hangwatch import words
 from hangwatch.diagnosis.reading import place, signature, where
-from hangwatch.model import Beat, Frame, RankState, Snapshot
+from hangwatch.model import Frame, RankHeartbeat, RankState, Snapshot
 from hangwatch.report.text import columns
+from hangwatch.runtime import words
 
 _MAX_ROWS = 8
 
 
 def render(snapshot: Snapshot, path: str | None = None, full: bool = False) -> str:
-    known: list[tuple[Beat, RankState | None]] = [(s.beat, s) for s in snapshot.ranks.values()]
+    known: list[tuple[RankHeartbeat, RankState | None]] = [
+        (s.beat, s) for s in snapshot.ranks.values()
+    ]
     known += [(beat, None) for node in snapshot.lost for beat in node.beats]
-    alike: dict[tuple[str, ...], list[Beat]] = {}
+    alike: dict[tuple[str, ...], list[RankHeartbeat]] = {}
     for beat, state in sorted(known, key=lambda pair: pair[0].rank):
         frame = _place(beat, state)
         call = state.calls[-1] if state and state.calls else None
@@ -33,7 +35,7 @@ def render(snapshot: Snapshot, path: str | None = None, full: bool = False) -> s
     return "".join(words.plain(line).rstrip() + "\n" for line in lines)
 
 
-def _place(beat: Beat, state: RankState | None) -> Frame | None:
+def _place(beat: RankHeartbeat, state: RankState | None) -> Frame | None:
     if state is None:
         return beat.place
     return place(state.process.stack) or place(state.process.last_place) or beat.place

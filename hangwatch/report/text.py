@@ -4,10 +4,10 @@ import os
 import textwrap
 from collections.abc import Iterator
 
-from hangwatch import words
 from hangwatch.diagnosis.reading import library_frames, where
 from hangwatch.model import CallTable, Frame, Incident, Stack, StackGroup, Suspect
-from hangwatch.status import Dump
+from hangwatch.model.status import Dump
+from hangwatch.runtime import words
 
 WIDTH = 100
 _MAX_PLACES = 4
@@ -18,7 +18,7 @@ _NOTICES = {"slowdown": "SLOWDOWN", "straggler": "STRAGGLER", "early_exit": "EAR
 
 
 def headline(incident: Incident) -> str:
-    word = "WRONG DATA" if incident.silent else "CRASH" if incident.crashed else "HANG"
+    word = "WRONG DATA" if incident.advisory else "CRASH" if incident.crashed else "HANG"
     word = _NOTICES.get(incident.kind, word)
     step = "" if incident.step is None else f", step {incident.step}"
     return words.plain(f"hangwatch: {word} in {incident.phase}{step}: {incident.headline}")

@@ -11,7 +11,7 @@ import json
 import os
 import sys
 
-from .. import layout, process, whereabouts
+from .. import discovery, layout, process
 from ..safety import observe
 
 TYPE_CHECKING = False
@@ -73,10 +73,10 @@ def _export(runner: Any, environment: Any, *args: Any, **kwargs: Any) -> None:
     if layout.JOB_VARIABLE not in os.environ:
         return
     exported = runner.exports.get("PYTHONPATH", "")
-    if whereabouts.SITE_DIR not in exported:
+    if discovery.SITE_DIR not in exported:
         quoted = len(exported) > 1 and exported[0] == exported[-1] == '"'
         runner.add_export(
-            "PYTHONPATH", whereabouts.with_agent(exported[1:-1] if quoted else exported)
+            "PYTHONPATH", discovery.with_agent(exported[1:-1] if quoted else exported)
         )
     for name in layout.EXPORTED:
         if name in os.environ:

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import msgspec
 
-from hangwatch import hostlist, words
 from hangwatch.agent import identity
+from hangwatch.model import hostlist
 from hangwatch.report import files
-from hangwatch.rundir import Reruns
-from hangwatch.stderr import say
+from hangwatch.runtime import words
+from hangwatch.runtime.rundir import Reruns
+from hangwatch.runtime.stderr import say
 
 _PATIENCE_S = 60
 

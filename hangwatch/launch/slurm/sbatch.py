@@ -12,13 +12,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from hangwatch.errors import HangwatchError
 from hangwatch.launch import spawning
-from hangwatch.launch.heir import Heir
+from hangwatch.launch.cleanup import Cleanup
 from hangwatch.launch.plan import out_folder
 from hangwatch.launch.slurm import options, script
-from hangwatch.settings import Settings
-from hangwatch.stderr import say
+from hangwatch.runtime.errors import HangwatchError
+from hangwatch.runtime.settings import Settings
+from hangwatch.runtime.stderr import say
 
 MAX_SCRIPT_BYTES = 16 * 2**20
 _NAME_FILES = ("-J", "--job-name", "--comment", "-i", "--input")  # perhaps even a script
@@ -103,7 +103,7 @@ def _run(command: list[str], text: bytes | None, copy: str | None = None) -> int
         stack.callback(sbatch.kill)
         with contextlib.suppress(OSError):
             if copy is not None:  # Under --wait it lies there for as long as the job runs.
-                heir = Heir([Path(copy)])
+                heir = Cleanup([Path(copy)])
                 stack.callback(heir.dismiss)
                 heir.tell(sbatch.pid)
         sbatch.communicate(text)

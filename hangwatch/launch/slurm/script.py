@@ -15,11 +15,11 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from hangwatch import keys
-from hangwatch.agent.whereabouts import helper_command
+from hangwatch.agent.discovery import helper_command
 from hangwatch.report import files
-from hangwatch.settings import Settings
-from hangwatch.stderr import say
+from hangwatch.runtime.settings import Settings
+from hangwatch.runtime.stderr import say
+from hangwatch.transport import keys
 
 _SETTINGS = b"# hangwatch 1 "  # The number is that of this layout.
 _OPENING = re.compile(rb"(?:[ \t]*(?:#[^\n]*)?\n)*")

@@ -10,15 +10,15 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from hangwatch import keys
-from hangwatch.agent import layout, whereabouts
+from hangwatch.agent import discovery, layout
 from hangwatch.launch.slurm import options
+from hangwatch.transport import keys
 
 
 def adapt(args: list[str], environ: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
     """The arguments to run srun with, and the variables to set for it."""
-    changes = {"PYTHONPATH": whereabouts.with_agent(environ.get("PYTHONPATH", ""))}
-    run_dir = Path(whereabouts.Description(environ[layout.JOB_VARIABLE]).run_dir)
+    changes = {"PYTHONPATH": discovery.with_agent(environ.get("PYTHONPATH", ""))}
+    run_dir = Path(discovery.Description(environ[layout.JOB_VARIABLE]).run_dir)
     with contextlib.suppress(OSError):  # There is no such folder on another node.
         key = keys.of_wrapper(run_dir, run_dir.name)
         changes[keys.KEY_VARIABLE] = f"{run_dir.name}:{key.hex()}"
@@ -38,18 +38,18 @@ def _exports(listed: str, environ: Mapping[str, str]) -> str:
     for index, entry in enumerate(entries):
         name, equals, value = entry.partition("=")
         if name == "PYTHONPATH" and equals:
-            entries[index] = f"{name}={whereabouts.with_agent(value)}"
+            entries[index] = f"{name}={discovery.with_agent(value)}"
     names = {entry.partition("=")[0] for entry in entries}
     if "ALL" not in {name.upper() for name in names}:
         # By name alone, so that no value gets into the command line.
         entries += (n for n in (*layout.EXPORTED, keys.KEY_VARIABLE) if n in environ.keys() - names)
-        entries += [] if "PYTHONPATH" in names else [f"PYTHONPATH={whereabouts.SITE_DIR}"]
+        entries += [] if "PYTHONPATH" in names else [f"PYTHONPATH={discovery.SITE_DIR}"]
     return ",".join(entries)
 
 
 def main() -> None:
     """Prints shell commands that set the arguments and the variables."""
-    if whereabouts.is_foreign(whereabouts.Description(os.environ[layout.JOB_VARIABLE])):
+    if discovery.is_foreign(discovery.Description(os.environ[layout.JOB_VARIABLE])):
         return
     args, changes = adapt(sys.argv[1:], os.environ)
     assignments = shlex.join(f"{name}={value}" for name, value in changes.items())

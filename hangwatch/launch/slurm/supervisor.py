@@ -12,12 +12,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from hangwatch.agent.whereabouts import host_name
-from hangwatch.errors import HangwatchError
+from hangwatch.agent.discovery import host_name
 from hangwatch.launch import wrapper
 from hangwatch.launch.plan import out_folder
 from hangwatch.launch.slurm import script
-from hangwatch.stderr import say
+from hangwatch.runtime.errors import HangwatchError
+from hangwatch.runtime.stderr import say
 
 _UNLOCKED_S = 60.0  # A folder is locked just after it is made.
 

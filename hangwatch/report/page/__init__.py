@@ -2,7 +2,7 @@
 
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import Incident, Snapshot
-from hangwatch.record import Record
+from hangwatch.model.record import Record
 from hangwatch.report.page import calls, markup, nodes, plots, readings, tree, verdict, waits
 from hangwatch.report.page.roles import Roles
 

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from hangwatch import words
 from hangwatch.diagnosis import phrases
 from hangwatch.diagnosis.reading import place, signature, where
 from hangwatch.diagnosis.sequences import Sequences, sides
@@ -12,6 +11,7 @@ from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import Call, CallTable, Channel, Incident, Snapshot
 from hangwatch.report.page.roles import Role, Roles
 from hangwatch.report.page.waits import is_ring
+from hangwatch.runtime import words
 
 _BEFORE, _AFTER = 6, 3
 _MAX_TABLES = 3
@@ -67,7 +67,7 @@ def align(
             found.setdefault(spot[0], {}).setdefault(spot[1], mark)
         else:
             copied.append(_as_told(table, mark, roles))
-    if incident is None or not (incident.silent or incident.kind == "collective_mismatch"):
+    if incident is None or not (incident.advisory or incident.kind == "collective_mismatch"):
         for channel, seq, mark in _standstills(snapshot, graph, roles):
             found.setdefault(channel, {}).setdefault(seq, mark)
     shown = list(found)[:_MAX_TABLES]

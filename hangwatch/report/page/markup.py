@@ -9,8 +9,9 @@ from importlib import resources
 import jinja2
 from markupsafe import Markup, escape
 
-from hangwatch import __version__, words
+from hangwatch import __version__
 from hangwatch.diagnosis import reading
+from hangwatch.runtime import words
 
 MAX_CHARS = 240
 

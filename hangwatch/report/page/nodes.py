@@ -5,11 +5,11 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import chain, islice
 
-from hangwatch import words
 from hangwatch.model import Incident, Snapshot
-from hangwatch.record import Record
+from hangwatch.model.record import Record
 from hangwatch.report.page.markup import clip, count
 from hangwatch.report.page.roles import MAX_RANKS, ORDER, Role, Roles
+from hangwatch.runtime import words
 
 _MAX_CARDS = 24
 _MAX_CELLS = 32  # of a card

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby, pairwise
 
 from hangwatch.model import Incident, Snapshot
-from hangwatch.record import MAX_POINTS, Point, Record
+from hangwatch.model.record import MAX_POINTS, Point, Record
 
 # The drawing's units. The template leaves room around them for the axes.
 WIDTH, HEIGHT, GPU_HEIGHT = 940, 220, 100

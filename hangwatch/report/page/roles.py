@@ -25,7 +25,7 @@ class Roles:
             lost = (beat.rank for node in snapshot.lost for beat in node.beats)
             expected = range(min(snapshot.size, MAX_RANKS)) if snapshot.offline else snapshot.homes
             unborn = set(expected) - snapshot.ranks.keys() - self.waiting
-            for rank in (*snapshot.silent, *lost, *unborn):
+            for rank in (*snapshot.unanswered, *lost, *unborn):
                 self._of[rank] = "unheard"
             for rank, state in snapshot.ranks.items():
                 if state.beat.dead:

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from hangwatch import words
 from hangwatch.diagnosis import stacks
 from hangwatch.diagnosis.reading import library_frames
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import Frame, Incident, Snapshot, Stack, StackGroup
 from hangwatch.report.page.markup import clip, count
 from hangwatch.report.page.roles import Role, Roles, named
+from hangwatch.runtime import words
 
 _MAX_STACKS = 48  # of each tree
 _MAX_CHARS = 160_000  # likewise

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from hangwatch import words
 from hangwatch.model import Frame, Incident, Snapshot, Suspect
-from hangwatch.record import Record
+from hangwatch.model.record import Record
 from hangwatch.report import text
 from hangwatch.report.page.markup import count
+from hangwatch.runtime import words
 
 _MAX_PLACES = 16
 _MAX_PIDS = 4

@@ -7,12 +7,12 @@ make up a cycle, and nothing points away from the suspects.
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from hangwatch import words
 from hangwatch.diagnosis import cycles, phrases
 from hangwatch.diagnosis.reading import call_at, place, where
 from hangwatch.diagnosis.waits import Graph, Wait
 from hangwatch.model import CallTable, Incident, Snapshot
 from hangwatch.report.page.roles import Role, Roles, named
+from hangwatch.runtime import words
 
 _MAX_BOXES = 16
 _MAX_BRANCHES = 3
@@ -51,7 +51,7 @@ def is_ring(table: CallTable | None) -> bool:
 
 def draw(incident: Incident | None, snapshot: Snapshot | None, graph: Graph, roles: Roles) -> Waits:
     drawn = Waits(total=len(graph.waits))
-    if incident is not None and incident.silent and not incident.waiting:
+    if incident is not None and incident.advisory and not incident.waiting:
         return Waits()  # The job runs, so a wait of this instant means nothing.
     if snapshot is not None:
         first = dict.fromkeys((*graph.on(roles.suspects), *graph.waits))
@@ -75,7 +75,7 @@ def draw(incident: Incident | None, snapshot: Snapshot | None, graph: Graph, rol
         drawn.left_out = words.ranks(rest) if rest and not any(more for _, more in sides) else ""
     elif ends:
         # Those that wait for a straggler do so in every step, and not in one call.
-        chance = incident is not None and incident.silent
+        chance = incident is not None and incident.advisory
         behind = _behind(None if chance else snapshot, graph, roles, ends)
         if behind:
             drawn.top = Box(words.ranks(ends), roles.shared(ends), len(ends), behind=behind)

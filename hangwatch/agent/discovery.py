@@ -1,0 +1,165 @@
+"""Finds the job's folder on this node. Where no wrapper runs, the first agent starts a keeper.
+
+The wrapper describes the job in one variable. It holds no secret, since launchers copy variables
+into command lines and logs.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from . import layout
+
+SITE_DIR = os.path.dirname(os.path.abspath(__file__)) + "/site"
+_ALONE = SITE_DIR + "/."  # tells sitecustomize that the variable was empty
+KEEPER_LOCK = 3  # the descriptor on which a keeper inherits the lock of its folder
+# What hangwatch's interpreter may need, and the job's script may have changed.
+_INTERPRETER_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "LD_LIBRARY_PATH")
+
+
+class JobLocation:
+    """The head of a description. Every process reads it, so it takes no import to decode."""
+
+    def __init__(self, text: str) -> None:
+        fields = os.fsdecode(bytes.fromhex(text.partition(".")[0])).split("\0")
+        self.run_dir, self.host, self.node, self.step, slurm_jobs, self.collectives = fields
+        self.slurm_jobs = slurm_jobs.split()
+
+
+class Description(JobLocation):
+    def __init__(self, text: str) -> None:
+        import binascii
+        import zlib
+
+        super().__init__(text)
+        packed = binascii.a2b_base64(text.partition(".")[2])
+        self.python, self.plan, *values = os.fsdecode(zlib.decompress(packed)).split("\0")
+        self.variables = dict(zip(_INTERPRETER_VARIABLES, values))
+
+
+def describe(run_dir: str, plan: str, collectives: str = "auto") -> str:
+    import binascii
+    import zlib
+
+    jobs = (value for name, value in os.environ.items() if name.startswith("SLURM_JOB_ID"))
+    head = [run_dir, host_name(), node_name(), slurm_step(), " ".join(jobs), collectives]
+    rest = [sys.executable, plan, *(os.environ.get(name, "") for name in _INTERPRETER_VARIABLES)]
+    packed = binascii.b2a_base64(zlib.compress(os.fsencode("\0".join(rest))), newline=False)
+    return os.fsencode("\0".join(head)).hex() + "." + packed.decode()
+
+
+def host_name() -> str:
+    return os.uname().nodename
+
+
+def node_name() -> str:
+    return os.environ.get("SLURMD_NODENAME") or host_name().partition(".")[0]
+
+
+def slurm_step() -> str:
+    """`JOB.STEP` in a task of srun, and otherwise empty."""
+    step = os.environ.get("SLURM_STEP_ID", "")
+    ordinary = step.isdecimal() and int(step) < 2**31  # salloc's shell has a number beyond
+    return f"{os.environ.get('SLURM_JOB_ID')}.{step}" if ordinary else ""
+
+
+def scratch_root() -> str:
+    """A local tmpfs where there is one, since a journal is written at every collective."""
+    return "/dev/shm" if os.access("/dev/shm", os.W_OK | os.X_OK) else "/tmp"
+
+
+def with_agent(python_path: str) -> str:
+    """A value of PYTHONPATH that brings the agent into a Python process."""
+    if {SITE_DIR, _ALONE} & set(python_path.split(":")):
+        return python_path
+    return f"{SITE_DIR}:{python_path}" if python_path else _ALONE
+
+
+def helper_command(module: str, *args: str, python: str = sys.executable) -> list[str]:
+    """Runs a module of this very installation, whatever the working directory holds."""
+    root = os.path.dirname(os.path.dirname(os.path.dirname(SITE_DIR)))
+    code = f"import sys; sys.path[0] = sys.argv.pop(1); import {module} as m; m.main()"
+    return [python, "-c", code, root, *args]
+
+
+def helper_environment() -> dict[str, str]:
+    """No agent is loaded into hangwatch's own processes, even inside another watched job."""
+    dropped = (layout.RUN_DIR_VARIABLE, *layout.EXPORTED)
+    kept = {name: value for name, value in os.environ.items() if name not in dropped}
+    return kept | {layout.HELPER_VARIABLE: "1"}
+
+
+def private_folder(path: str) -> str:
+    os.makedirs(path, 0o700, exist_ok=True)
+    found = os.lstat(path)
+    if found.st_uid != os.getuid() or found.st_mode & 0o170077 != 0o040000:
+        raise PermissionError(f"{path} is not a private folder of this user's; remove it")
+    return path
+
+
+def is_foreign(job: JobLocation) -> bool:
+    """Whether this is another Slurm job, which has only inherited the description."""
+    slurm_job = os.environ.get("SLURM_JOB_ID")
+    submitted = job.slurm_jobs or os.environ.get("ENVIRONMENT") == "BATCH"
+    return bool(slurm_job and submitted and slurm_job not in job.slurm_jobs)
+
+
+def find_run_dir(needed: bool) -> str:
+    """Empty where this process is none of the job's. Only a `needed` folder is made."""
+    text = os.environ.get(layout.JOB_VARIABLE)
+    if not text:
+        return os.environ.get(layout.RUN_DIR_VARIABLE, "")
+    job = JobLocation(text)
+    if is_foreign(job):
+        return ""
+    os.environ[layout.COLLECTIVES_VARIABLE] = job.collectives
+    node = os.environ.get("SLURMD_NODENAME", job.node)
+    at_home = (host_name(), node) == (job.host, job.node)
+    if at_home and (slurm_step() == job.step or os.path.isdir(job.run_dir)):
+        return job.run_dir
+    import zlib
+
+    # One a step, since Slurm ends a keeper with the step in which it was started.
+    place = f"{node}-{host_name()[:20]}-{slurm_step()}".replace("/", "")
+    path = f"{scratch_root()}/{os.path.basename(job.run_dir)}-{zlib.crc32(os.fsencode(place)):08x}"
+    if needed:
+        _start_keeper(private_folder(path), Description(text), text)
+    if needed or os.path.isdir(path):
+        os.environ[layout.RUN_DIR_VARIABLE] = path
+        return path
+    return ""
+
+
+def _start_keeper(run_dir: str, job: Description, text: str) -> None:
+    import _signal  # type: ignore[import-not-found]
+    import fcntl
+
+    lock = os.open(run_dir, os.O_RDONLY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if not os.access(job.python, os.X_OK):
+            raise FileNotFoundError(f"{job.python} is not on this node; mount it at that path")
+        environment = helper_environment() | job.variables | {layout.KEPT_VARIABLE: text}
+        command = helper_command("hangwatch.launch.node_daemon", run_dir, python=job.python)
+        # A launcher waits until a rank's streams are closed, so the keeper must hold none.
+        inherited = (int(name) for name in os.listdir("/proc/self/fd"))
+        actions: list[tuple[object, ...]] = [
+            (os.POSIX_SPAWN_DUP2, lock, KEEPER_LOCK),
+            *((os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in range(3)),
+            *((os.POSIX_SPAWN_CLOSE, fd) for fd in inherited if fd > KEEPER_LOCK),
+        ]
+        os.set_inheritable(lock, True)
+        # Through a shell that leaves at once: the job must have no child that it does not know of.
+        shell = os.posix_spawn(
+            "/bin/sh",
+            ["sh", "-c", '"$@" &', "sh", *command, str(os.getpid())],
+            {name: value for name, value in environment.items() if value},
+            file_actions=actions,
+            setsigmask=[_signal.SIGHUP, _signal.SIGINT, _signal.SIGTERM, _signal.SIGUSR1],
+        )
+        os.waitpid(shell, 0)
+    except (BlockingIOError, ChildProcessError):
+        pass  # There is a keeper already; or the job ignores SIGCHLD.
+    finally:
+        os.close(lock)

@@ -1,0 +1,98 @@
+"""From what the user calls a job to the job: a pid, Slurm's id, an `--out` folder, or nothing."""
+
+import os
+import re
+from pathlib import Path
+
+from hangwatch.client import local, slurm
+from hangwatch.model.record import Record
+from hangwatch.probes import procfs
+from hangwatch.report import files
+from hangwatch.runtime.errors import HangwatchError
+
+Job = local.LocalJob | slurm.SlurmJob
+
+_ID = re.compile(r"[0-9]{1,10}([_+][0-9]{1,10})?")
+
+
+def find(given: str | None) -> list[Job]:
+    """At least one."""
+    here = local.jobs()
+    if given is None:
+        return [*here] or _only_slurm_job()
+    if named := [job for job in here if job.name == given]:
+        return [*named]
+    if os.path.isdir(given) or not _ID.fullmatch(given):
+        return _by_folder(Path(os.path.expanduser(given)), here)
+    owners = _lineage(int(given)) if given.isdecimal() else []
+    if around := [job for job in here if job.holds(owners)]:
+        # Slurm's ids are numbers too, and its answer is the one that was meant.
+        return _in_slurm(given, here, hurried=True) or [*around]
+    if found := _in_slurm(given, here):
+        return found
+    remedy = "`hangwatch status` alone lists the jobs"
+    if owners:
+        remedy = f"for a job that runs without hangwatch, use `hangwatch attach {given}`"
+    raise HangwatchError(f"no watched job of yours has the id or the pid {given}; {remedy}")
+
+
+def _lineage(pid: int) -> list[int]:
+    found = procfs.stat(pid)
+    return [pid, *_lineage(found.parent)] if found else []
+
+
+def _only_slurm_job() -> list[Job]:
+    """Each look costs a step, so of several jobs none is chosen."""
+    running = [job for job in slurm.queued(hurried=True) if job.state == "RUNNING"]
+    if len(running) == 1:
+        return [slurm.SlurmJob(running[0])]
+    if running:
+        raise HangwatchError(
+            f"you have several Slurm jobs; give one's id: {listed([j.shown_id for j in running])}"
+        )
+    raise HangwatchError(
+        "no job of yours runs under hangwatch on this node; for one that runs without it, "
+        "use `hangwatch attach PID`"
+    )
+
+
+def listed(names: list[str]) -> str:
+    return ", ".join(names[:12]) + (f" and {len(names) - 12} more" if names[12:] else "")
+
+
+def _in_slurm(name: str, here: list[local.LocalJob], hurried: bool = False) -> list[Job]:
+    jobs = slurm.queued(name, hurried)
+    # An array's id is also that of its last task, and then stands for all of them.
+    if len(jobs) > 1:
+        raise HangwatchError(
+            f"job {name} has several parts; give one: {listed([j.shown_id for j in jobs])}"
+        )
+    for job in jobs:
+        if job.state != "RUNNING":
+            raise HangwatchError(f"job {name} is {job.state.lower()}; ask again when it runs")
+        return [*(one for one in here if one.name == job.id)] or [slurm.SlurmJob(job)]
+    return []
+
+
+def _by_folder(folder: Path, here: list[local.LocalJob]) -> list[Job]:
+    """A job's own folder, or a folder of such."""
+    whole = Path(os.path.realpath(folder))
+    outs = {job: Path(os.path.realpath(job.plan.out)) for job in here}
+    if found := [job for job, out in outs.items() if whole in (out, out.parent)]:
+        return [*found]
+    record = files.load_beside(folder / files.RECORD, Record)
+    if record is None:
+        what = "holds no job's record" if os.path.isdir(folder) else "is no folder and no job's id"
+        raise HangwatchError(f"{folder} {what}; `hangwatch status` alone lists the jobs")
+    remedy = f"`hangwatch report {folder}` shows what it left"
+    if record.ended is not None:
+        raise HangwatchError(
+            f"that job ended at {record.ended}, after {record.steps} steps; {remedy}"
+        )
+    if record.slurm and _ID.fullmatch(record.name):
+        if jobs := [job for job in slurm.queued(record.name) if job.id == record.name]:
+            return _in_slurm(jobs[0].shown_id, here)
+        raise HangwatchError(f"Slurm's job {record.name} does not run any more; {remedy}")
+    raise HangwatchError(
+        f"that job is not running here. Its head node is {record.host}: ask there, or {remedy}"
+    )

@@ -1,0 +1,163 @@
+"""Names what a stuck thread awaits: a lock and its holder, a pipe, a socket's peer, input."""
+
+import os
+import stat
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from hangwatch.model import Awaited
+from hangwatch.probes import procfs, records
+
+
+class _Lock(NamedTuple):
+    pid: int
+    inode: int
+    waiting: bool
+
+
+class Resolver:
+    """Serves one snapshot, so that the node's locks and files are listed once at the most."""
+
+    def __init__(self, ranks: dict[int, int]) -> None:
+        self._ranks = ranks  # by pid
+
+    @cached_property
+    def _locks(self) -> list[_Lock]:
+        found = []
+        try:
+            lines = Path("/proc/locks").read_text().splitlines()
+        except OSError:
+            lines = []
+        for line in lines:
+            pid, file = line.split()[-4:-2]
+            if file.count(":") == 2:
+                found.append(_Lock(int(pid), int(file.rpartition(":")[2]), "->" in line))
+        return found
+
+    @cached_property
+    def _openers(self) -> dict[str, set[int]]:
+        found: dict[str, set[int]] = {}
+        for pid in procfs.all_pids():
+            for target in procfs.open_files(pid).values():
+                found.setdefault(target, set()).add(pid)
+        return found
+
+    def of_thread(self, pid: int, thread: records.Thread) -> Awaited | None:
+        if thread.lock is not None:
+            kind, path = thread.lock
+            return (
+                self._build_lock(pid, path) if kind == "build" else self._held(path, _inode(path))
+            )
+        call = thread.syscall
+        if call is None:
+            return None
+        if call.kind == "child":
+            return Awaited("a child process to end", "child")
+        for descriptor, target in call.files:
+            if found := self._file(pid, call.kind, descriptor, target):
+                return found
+        return None
+
+    def of_process(self, pid: int) -> Awaited | None:
+        """What needs neither the agent nor ptrace."""
+        for lock in self._locks:
+            if lock.waiting and lock.pid == pid:
+                paths = [p for p in procfs.open_files(pid).values() if _inode(p) == lock.inode]
+                return self._held(paths[0] if paths else f"inode {lock.inode}", lock.inode)
+        return None
+
+    def _file(self, pid: int, kind: str, descriptor: int, target: str) -> Awaited | None:
+        if kind == "lock":
+            return self._held(target, _inode(target))
+        if descriptor == 0 and kind == "read":
+            return Awaited("standard input", "stdin")
+        if target.startswith("socket:"):
+            return Awaited(_socket(pid, descriptor, kind), "socket")
+        if target.startswith("pipe:") or _is_fifo(target):
+            return self._pipe(pid, kind, descriptor, target)
+        if target.startswith("/"):
+            return Awaited(f"the file {target} ({kind})", "file")
+        return None
+
+    def _pipe(self, pid: int, kind: str, descriptor: int, target: str) -> Awaited:
+        name = "a pipe" if target.startswith("pipe:") else f"the pipe {target}"
+        name = {1: "its standard output", 2: "its standard error"}.get(descriptor, name)
+        if kind == "open":
+            return Awaited(f"the other end of {name} to be opened", "pipe")
+        others = sorted(self._openers.get(target, set()) - {pid, os.getpid()})
+        text = f"room in {name}, which is full" if kind == "write" else f"data from {name}"
+        shared = f"open in {self._who(others)}" if others else "no other process has it open"
+        return Awaited(f"{text} ({shared})", "pipe")
+
+    def _held(self, path: str, inode: int | None) -> Awaited:
+        holders = sorted({k.pid for k in self._locks if k.inode == inode and not k.waiting})
+        if not all(map(procfs.alive, holders)):
+            # The lock is listed under the process that took it, and lives on in its forks.
+            waiting = {lock.pid for lock in self._locks if lock.waiting}
+            holders = sorted(self._openers.get(path, set()) - waiting)
+        if not holders:
+            unknown = "no process on this node is seen to hold it"
+            return Awaited(f"the file lock {path} ({unknown})", "lock")
+        return Awaited(f"the file lock {path}, held by {self._who(holders)}", "lock", (*holders,))
+
+    def _build_lock(self, pid: int, path: str) -> Awaited:
+        builders = sorted(self._openers.get(os.path.realpath(path), set()) - {pid})
+        if builders:
+            text = f"an extension build by {self._who(builders)} (lock file {path})"
+        else:
+            text = f"the stale lock file {path} (no process on this node is building)"
+        return Awaited(text, "build", tuple(builders))
+
+    def _who(self, pids: list[int]) -> str:
+        names = []
+        for pid in pids[:3]:
+            found = procfs.stat(pid)
+            if pid in self._ranks:
+                names.append(f"rank {self._ranks[pid]} (pid {pid})")
+            elif found is not None and found.parent in self._ranks:
+                names.append(f"a child of rank {self._ranks[found.parent]} (pid {pid})")
+            else:
+                names.append(f"{found.name} (pid {pid})" if found else f"pid {pid}")
+        return ", ".join(names) + (f" and {len(pids) - 3} more" if len(pids) > 3 else "")
+
+
+def _inode(path: str) -> int | None:
+    try:
+        return os.stat(path).st_ino if path.startswith("/") else None
+    except (OSError, ValueError):
+        return None
+
+
+def _is_fifo(path: str) -> bool:
+    try:
+        return stat.S_ISFIFO(os.stat(path).st_mode)
+    except (OSError, ValueError):
+        return False
+
+
+def _socket(pid: int, descriptor: int, kind: str) -> str:
+    try:
+        found = [c for c in psutil.Process(pid).net_connections("all") if c.fd == descriptor]
+    except (psutil.Error, OSError):
+        found = []
+    if not found:
+        return "a socket, whose peer is unknown"
+    local, remote = _address(found[0].laddr), _address(found[0].raddr)
+    if kind == "accept" or found[0].status == psutil.CONN_LISTEN:
+        return f"a connection on {local}"
+    if not remote:
+        return f"the socket {local}" if local else "a Unix socket"
+    if found[0].status == psutil.CONN_SYN_SENT:
+        return f"a connection to {remote}"
+    return (
+        f"{remote} to read from its socket" if kind == "write" else f"data from {remote} (socket)"
+    )
+
+
+def _address(address: object) -> str:
+    if isinstance(address, tuple) and address:
+        return f"[{address[0]}]:{address[1]}" if ":" in address[0] else f"{address[0]}:{address[1]}"
+    return address if isinstance(address, str) else ""

@@ -1,0 +1,177 @@
+"""Reads the stacks of other processes with py-spy, which needs the right to ptrace."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from msgspec import Struct
+
+from hangwatch.agent import discovery
+from hangwatch.node.journal import decode
+from hangwatch.probes import procfs, records
+
+AT_ONCE = 16
+DENIED = "no right to ptrace"
+LATE = "py-spy did not answer in time"
+NATIVE_WAIT_S = 10.0
+_NATIVE_AT_ONCE = 4
+_MAX_PAUSE_S = 5.0
+# Now, since sysconfig fails where two threads are the first to ask it.
+_FOLDERS = (sysconfig.get_path("scripts"), sysconfig.get_path("scripts", "posix_user"))
+# The kernel resumes a target whose tracer dies, and a timer outlives exec. So the pause ends in
+# time even if whoever started py-spy has been killed or stopped meanwhile.
+_WITH_TIMER = """\
+import os, signal, sys
+signal.signal(signal.SIGALRM, signal.SIG_DFL)
+signal.pthread_sigmask(signal.SIG_SETMASK, ())
+signal.setitimer(signal.ITIMER_REAL, float(sys.argv[1]))
+os.execv(sys.argv[2], sys.argv[2:])
+"""
+
+
+class Local(Struct):
+    name: str
+    addr: int
+    repr: str | None = None
+
+
+class Frame(Struct):
+    name: str
+    filename: str
+    line: int
+    module: str | None = None  # the library of a C frame
+    locals: list[Local] | None = None
+
+    @property
+    def row(self) -> records.Row:
+        if self.module is None:
+            # It may give qualified names, where the agent gives plain ones.
+            return self.filename, self.line or None, self.name.rpartition(".")[2]
+        # In angle brackets, like all code that has no Python file: none of that is the user's.
+        name = os.path.basename(self.filename)
+        if "." not in name:  # C++ has a header `string`, and `<string>` is a script given by -c.
+            return f"<{os.path.basename(self.module)}>", None, self.name
+        return f"<{name}>", self.line or None, self.name
+
+
+class Thread(Struct):
+    thread_id: int
+    frames: list[Frame]  # innermost first
+    thread_name: str | None = None
+    os_thread_id: int | None = None
+    owns_gil: bool = False
+
+
+class Dump(Struct):
+    threads: list[Thread] = []
+    problem: str | None = None  # why there are no threads
+
+
+def yama_scope() -> int:
+    """From 1 a process may only ptrace its descendants, from 2 only root may, at 3 nobody."""
+    try:
+        return int(Path("/proc/sys/kernel/yama/ptrace_scope").read_text())
+    except (OSError, ValueError):
+        return 0
+
+
+def remedy(problem: str) -> str:
+    """How to get the stacks that py-spy has not given."""
+    if program() is None:
+        return "Install py-spy beside hangwatch: pip install py-spy."
+    if problem == LATE:
+        return "The node is too busy for py-spy: try again."
+    if problem != DENIED:
+        return "A newer py-spy may read this Python: pip install -U py-spy."
+    if yama_scope() == 3:
+        return "This kernel forbids ptrace to everyone. Under hangwatch, stacks need no ptrace."
+    if os.geteuid() == 0:
+        return "For stacks, start the container with --cap-add SYS_PTRACE, or attach from its host."
+    sudo = 'For stacks, run it as root: sudo env "PATH=$PATH" hangwatch attach PID'
+    yama = "; or as the job's user, after sysctl kernel.yama.ptrace_scope=0."
+    return sudo + (yama if yama_scope() else "; or as the job's user.")
+
+
+def program() -> str | None:
+    return shutil.which("py-spy", path=os.pathsep.join(_FOLDERS)) or shutil.which("py-spy")
+
+
+def read(
+    pids: Iterable[int], limit_s: float, at_once: int = AT_ONCE, with_locals: bool = False
+) -> dict[int, Dump]:
+    """Only reads memory: the processes are not paused, and cannot notice."""
+    flags = ["--nonblocking", *(["--locals"] if with_locals else [])]
+    return _each(pids, at_once, limit_s, lambda pid, left_s: _dump([], pid, flags, left_s))
+
+
+def read_native(pids: Iterable[int]) -> dict[int, Dump]:
+    """With C frames, for which each process is paused."""
+
+    def dump(pid: int, left_s: float) -> Dump:
+        if not _can_pause(pid):
+            return Dump(problem="it cannot be paused")
+        pause_s = min(left_s, _MAX_PAUSE_S)
+        timer = [sys.executable, "-I", "-S", "-c", _WITH_TIMER, str(pause_s)]
+        return _dump(timer, pid, ["--native"], pause_s)
+
+    return _each(pids, _NATIVE_AT_ONCE, NATIVE_WAIT_S, dump)
+
+
+def _can_pause(pid: int) -> bool:
+    """py-spy would hold the other threads while it waits for one that is stuck in the kernel."""
+    found = [procfs.stat(thread) for thread in thread_ids(pid)]
+    return bool(found) and not any(s is not None and s.state in "TtD" for s in found)
+
+
+def thread_ids(pid: int) -> list[int]:
+    try:
+        return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
+    except OSError:
+        return []
+
+
+def _each(
+    pids: Iterable[int], at_once: int, limit_s: float, dump: Callable[[int, float], Dump]
+) -> dict[int, Dump]:
+    deadline = time.monotonic() + limit_s
+
+    def in_time(pid: int) -> tuple[int, Dump]:
+        left_s = deadline - time.monotonic()
+        return pid, dump(pid, left_s) if left_s > 0.01 else Dump(problem=LATE)
+
+    with ThreadPoolExecutor(at_once) as pool:
+        return dict(pool.map(in_time, pids))
+
+
+def _dump(prefix: list[str], pid: int, flags: list[str], limit_s: float) -> Dump:
+    if (path := program()) is None:
+        return Dump(problem="py-spy is not installed")
+    try:
+        spy = subprocess.Popen(
+            [*prefix, path, "dump", "--json", *flags, "--pid", str(pid)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=discovery.helper_environment(),
+            start_new_session=bool(prefix),  # Ctrl-Z must not stop it while it holds its target.
+        )
+    except OSError as error:
+        return Dump(problem=f"py-spy cannot be run: {error.strerror}")
+    try:
+        output, complaint = spy.communicate(timeout=limit_s)
+    except subprocess.TimeoutExpired:
+        spy.kill()  # Not waited for: it may be stuck in the kernel with its target.
+        return Dump(problem=LATE)
+    if threads := decode(output, list[Thread]):
+        return Dump(threads)
+    said = complaint.decode(errors="replace").strip()
+    if "permission denied" in said.lower() or "not permitted" in said:
+        return Dump(problem=DENIED)
+    first = said.partition("\n")[0].removeprefix("Error: ").rstrip(".")
+    return Dump(problem=f"py-spy says: {first}" if first else "py-spy found no thread")

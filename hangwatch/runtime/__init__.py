@@ -1,0 +1,1 @@
+"""What every hangwatch process needs: settings, the run folder, a clock, errors and logging."""

@@ -1,0 +1,155 @@
+"""A job's private folder on one node: its plan, its journals and the coordinator's socket."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from hangwatch.runtime.settings import Settings
+from hangwatch.runtime.stderr import say
+from hangwatch.transport.wire import Kill, Meeting
+
+_UNCLAIMED_S = 10.0  # A folder is claimed just after it is made.
+
+
+class Reruns(Struct, frozen=True):
+    """The runs of this job that were ended for a hang."""
+
+    count: int = 0
+    since: int = 0  # when the first began, in Unix time
+    step: int = 0  # the furthest that the last one got
+
+
+class Plan(Struct, frozen=True, omit_defaults=True):
+    """What a relay and the coordinator are started with."""
+
+    settings: Settings
+    out: str
+    node: str
+    owner: int  # the wrapper or the keeper
+    wrapped: bool  # the job's processes descend from the owner
+    meeting: Meeting | None = None  # where it is known before any launcher runs
+    slurm: bool = False  # a SIGTERM is then the time limit, or scancel
+    own_log: bool = True
+    reruns: Reruns = Reruns()
+    name: str = ""  # Slurm's id, or the owner's pid
+
+
+class RunDir:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.endpoint = f"ipc://{self.path}/coordinator"
+        self._plan = self.path / "plan.json"
+        # Written before the first signal of a kill, so that the wrapper knows why its job ended.
+        self.killed = self.path / "killed"
+        self.spread = self.path / "spread"  # the wrapper's variables are going to other nodes
+        self.linked = self.path / "linked"  # the job has other nodes, so its end takes longer
+        self.nested = self.path / "nested"  # another wrapper runs inside this one
+        self.registered = self.path / "registered"  # a rank has been seen, or its lack explained
+
+    def write_plan(self, plan: Plan) -> None:
+        self._plan.write_bytes(msgspec.json.encode(plan))
+        owner = self.path / "owner"  # for the agents, which read no JSON
+        owner.unlink(missing_ok=True)
+        owner.symlink_to(str(plan.owner))
+
+    def read_plan(self) -> Plan:
+        return msgspec.json.decode(self._plan.read_bytes(), type=Plan)
+
+    def is_gone(self) -> bool:
+        return not self._plan.exists()
+
+    def claim(self) -> tuple[int, ...]:
+        """The descriptors to keep open for as long as the folder is in use."""
+        try:
+            descriptor = os.open(self._plan, os.O_RDONLY)
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        except OSError:
+            return ()
+        return (descriptor,)
+
+    def is_claimed(self) -> bool:
+        """Whether it is this user's, and a process of hangwatch's still uses it."""
+        try:
+            with open(self._plan, "rb", opener=_without_waiting) as file:
+                if {os.fstat(file.fileno()).st_uid, self.path.lstat().st_uid} == {os.getuid()}:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except OSError:
+            pass
+        return False
+
+    def sweep_neighbours(self) -> None:
+        """Removes this user's folders that nobody claims: Slurm ends a keeper with SIGKILL."""
+        for plan in self.path.parent.glob(f"hangwatch-{os.getuid()}-*/{self._plan.name}"):
+            with contextlib.suppress(OSError), open(plan, "rb", opener=_without_waiting) as file:
+                found = os.fstat(file.fileno())
+                if found.st_uid == os.getuid() and time.time() - found.st_mtime > _UNCLAIMED_S:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(plan.parent)
+
+    def write_kill(self, kill: Kill) -> None:
+        with contextlib.suppress(OSError):
+            self.killed.write_bytes(msgspec.json.encode(kill))
+
+    def read_kill(self) -> Kill | None:
+        try:
+            return msgspec.json.decode(self.killed.read_bytes(), type=Kill)
+        except OSError:
+            return None
+        except msgspec.DecodeError:
+            return Kill("the disk was too full to hold the reason")
+
+
+def claimed(root: str) -> Iterator[tuple[RunDir, Plan]]:
+    """The folders of this user's running jobs."""
+    for path in Path(root).glob(f"hangwatch-{os.getuid()}-*"):
+        with contextlib.suppress(OSError, msgspec.DecodeError):
+            if (run_dir := RunDir(path)).is_claimed():
+                yield run_dir, run_dir.read_plan()
+
+
+def journal_owners(run_dir: Path) -> set[int]:
+    with contextlib.suppress(OSError):
+        pids = (path.name.partition("-")[0] for path in run_dir.glob("*.journal"))
+        return set(map(int, filter(str.isdecimal, pids)))
+    return set()
+
+
+def _without_waiting(path: str, flags: int) -> int:
+    """Another user may have put a pipe or a link there."""
+    return os.open(path, flags | os.O_NONBLOCK | os.O_NOFOLLOW)
+
+
+def mark(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.touch(0o600)
+
+
+def discard(path: Path) -> None:
+    """The disk may have turned read-only."""
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+def run_helper(name: str, run: Callable[[RunDir], None]) -> None:
+    """The main function of a relay or a coordinator. A fault is one line, and status 1."""
+    status = 0
+    try:
+        run(RunDir(sys.argv[1]))
+    except Exception as error:
+        import traceback
+
+        where = traceback.extract_tb(error.__traceback__)[-1]
+        if not RunDir(sys.argv[1]).is_gone():  # That is for the owner to tell.
+            say(f"the {name} failed at {Path(where.filename).name}:{where.lineno}: {error!r}")
+        status = 1
+    os._exit(status)  # A thread may be stuck on a dead mount or a full pipe.

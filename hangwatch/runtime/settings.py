@@ -1,0 +1,238 @@
+"""Settings, from flags, `HANGWATCH_*` variables and a TOML file, in that order of precedence."""
+
+import codecs
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+from urllib.parse import urlsplit
+
+from msgspec import Struct
+
+from hangwatch.agent.layout import PHASES
+from hangwatch.runtime.errors import HangwatchError
+from hangwatch.runtime.words import suggestion
+from hangwatch.transport.keys import SECRET_VARIABLE
+
+Timeout = float | Literal["auto", "off"]
+
+ACTIONS = ("report", "kill", "restart", "requeue")
+SHELL_HOOKS = ("auto", "on", "off")
+COLLECTIVES = ("auto", "hook", "recorder")
+MAX_RESTARTS = 1000
+EVERY_PHASE = "default"
+MAX_FILE_BYTES = 64 * 1024
+_PREFIX = "HANGWATCH_"
+_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
+_DURATION = re.compile(rf"(?:{_NUMBER}h)?(?:{_NUMBER}m)?(?:{_NUMBER}s?)?", re.ASCII)
+_SHORTEST_S, _LONGEST_S = 1, 365 * 86400
+
+
+class Settings(Struct, frozen=True):
+    out: str | None = None
+    timeout: dict[str, Timeout] = {}
+    on_hang: str = "report"
+    max_restarts: int = 3
+    notify_command: str | None = None
+    notify_url: str | None = None
+    coordinator: tuple[str, int | None] | None = None
+    shell_hooks: str = "auto"
+    collectives: str = "auto"
+    quiet: bool = False
+    metrics: tuple[str, int] | None = None
+
+    def timeout_for(self, phase: str) -> Timeout:
+        return self.timeout.get(phase, self.timeout.get(EVERY_PHASE, "auto"))
+
+
+def parse_duration(value: object) -> Timeout:
+    text = "".join(str(value).lower().split())
+    if text == "auto":
+        return "auto"
+    if text == "off":
+        return "off"
+    match = _DURATION.fullmatch(text) if 0 < len(text) < 40 else None
+    if match is None:
+        raise ValueError(f"{value!r} is no duration; write 90, 90s, 10m, 1h30m, auto or off")
+    hours, minutes, seconds = (float(part or 0) for part in match.groups())
+    total = hours * 3600 + minutes * 60 + seconds
+    if not _SHORTEST_S <= total <= _LONGEST_S:
+        raise ValueError(f"{value!r} is out of range; give from 1 second to 1 year, or off")
+    return total
+
+
+def _timeouts(value: object) -> dict[str, Timeout]:
+    """From a table, a list of `[PHASE=]DURATION`, or such entries with commas between them."""
+    pairs: list[tuple[str, object]] = []
+    if isinstance(value, dict):
+        pairs += value.items()
+    else:
+        for item in value if isinstance(value, (list, tuple)) else [value]:
+            for entry in str(item).strip().strip(",").split(","):
+                phase, _, length = entry.rpartition("=")
+                pairs.append((phase or EVERY_PHASE, length))
+    found = {}
+    for name, duration in pairs:
+        phase = name.strip().lower()
+        if phase not in (*PHASES, EVERY_PHASE):
+            raise ValueError(f"{name!r} is no phase; {suggestion(phase, PHASES)}")
+        found[phase] = parse_duration(duration)
+    return found
+
+
+def _choice(noun: str, choices: tuple[str, ...]) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        word = str(value).strip().lower()
+        if word not in choices:
+            raise ValueError(f"{value!r} is no {noun}; {suggestion(word, choices)}")
+        return word
+
+    return parse
+
+
+def _text(complaint: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        if not isinstance(value, str) or not value.strip() or "\0" in value:
+            raise ValueError(f"{value!r} is no {complaint}")
+        return value
+
+    return parse
+
+
+def _switch(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "1", "yes", "on", "false", "0", "no", "off"):
+        raise ValueError(f"{value!r} is neither true nor false; write one of them")
+    return word in ("true", "1", "yes", "on")
+
+
+def _restarts(value: object) -> int:
+    text = str(value).strip()
+    if not re.fullmatch("[0-9]{1,4}", text) or int(text) > MAX_RESTARTS:
+        raise ValueError(f"{value!r} is no number of restarts; give 0 to {MAX_RESTARTS}")
+    return int(text)
+
+
+def _url(value: object) -> str:
+    """A webhook's URL is a secret, so no error repeats it."""
+    url = str(value).strip()
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or not re.fullmatch("[!-~]+", url):
+        raise ValueError("that is no URL; give one that begins with https:// or http://")
+    return url
+
+
+def _coordinator(value: object) -> tuple[str, int | None]:
+    host, port = split_address(str(value).strip())
+    number = int(port) if re.fullmatch("[0-9]{1,5}", port) else 0
+    if not re.fullmatch(r"[\w.:%-]{1,253}", host) or (port and not 0 < number < 65536):
+        raise ValueError(f"{value!r} is no address; write HOST, HOST:PORT or [IPV6]:PORT")
+    return host, number or None
+
+
+def _metrics(value: object) -> tuple[str, int]:
+    text = str(value).strip().removeprefix(":")
+    try:
+        host, port = _coordinator(f"127.0.0.1:{text}" if text.isdecimal() else text)
+    except ValueError:
+        port = None
+    if port is None:
+        raise ValueError(f"{value!r} is no port; write PORT, HOST:PORT or [IPV6]:PORT")
+    return host, port
+
+
+def split_address(address: str) -> tuple[str, str]:
+    """The host and the port, which may be empty."""
+    if bracketed := re.fullmatch(r"\[(.*)\](?::(.*))?", address):
+        return bracketed[1], bracketed[2] or ""
+    host, _, port = address.partition(":")
+    return (address, "") if ":" in port else (host, port)
+
+
+_PARSERS: dict[str, Callable[[Any], object]] = {
+    "out": _text("folder's name; give a path"),
+    "timeout": _timeouts,
+    "on_hang": _choice("action", ACTIONS),
+    "max_restarts": _restarts,
+    "notify_command": _text("command; give one line for the shell"),
+    "notify_url": _url,
+    "coordinator": _coordinator,
+    "shell_hooks": _choice("choice", SHELL_HOOKS),
+    "collectives": _choice("choice", COLLECTIVES),
+    "quiet": _switch,
+    "metrics": _metrics,
+}
+
+
+def load(flags: Mapping[str, object], environ: Mapping[str, str]) -> Settings:
+    """`flags` has a key for each setting, and `config`. None or () stands for a flag not given."""
+    variables = _variables(environ)
+    given = {key: value for key, value in flags.items() if value is not None and value != ()}
+    path = given.pop("config", variables.pop("config", None))
+    entries: list[tuple[str, str, object]] = []
+    if path is not None:
+        entries += [(f"{path}: {key}", key, value) for key, value in _file(str(path))]
+    entries += [(_PREFIX + key.upper(), key, value) for key, value in variables.items()]
+    entries += [("--" + key.replace("_", "-"), key, value) for key, value in given.items()]
+    values: dict[str, Any] = {}
+    for source, key, value in entries:
+        try:
+            parsed = _PARSERS[key](value)
+        except ValueError as error:
+            raise HangwatchError(f"{source}: {error}") from None
+        values[key] = {**values.get(key, {}), **parsed} if isinstance(parsed, dict) else parsed
+    return Settings(**values)
+
+
+def _variables(environ: Mapping[str, str]) -> dict[str, str]:
+    known = {_PREFIX + key.upper(): key for key in (*_PARSERS, "config")}
+    found = {}
+    for name, value in environ.items():
+        if name in known and value.strip():
+            found[known[name]] = value
+        elif name.startswith(_PREFIX) and name not in (*known, SECRET_VARIABLE):
+            short = [other.removeprefix(_PREFIX) for other in (*known, SECRET_VARIABLE)]
+            remedy = suggestion(name.removeprefix(_PREFIX), short)
+            remedy = remedy.replace("did you mean ", f"did you mean {_PREFIX}")
+            raise HangwatchError(f"the variable {name} is no setting; {remedy}")
+    return found
+
+
+def _file(path: str) -> Iterable[tuple[str, object]]:
+    for name, value in _read_toml(path).items():
+        key = name.lower().replace("-", "_")
+        if key not in _PARSERS:
+            raise HangwatchError(f"{path}: unknown key {name!r}; {suggestion(key, _PARSERS)}")
+        yield key, value
+
+
+def _read_toml(path: str) -> dict[str, object]:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except (OSError, RuntimeError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise HangwatchError(
+            f"cannot read the settings in {path}: {cause}; check the path"
+        ) from None
+    if len(data) > MAX_FILE_BYTES:
+        raise HangwatchError(f"{path} is over 64 KiB; is it the right file?")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+        return dict(tomllib.loads(re.sub(r"\r\n?", "\n", text)))
+    except UnicodeDecodeError:
+        raise HangwatchError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        remedy = 'text and durations need quotes, as in timeout = "90s"'
+        raise HangwatchError(f"{path} is not valid TOML: {error}; {remedy}") from None

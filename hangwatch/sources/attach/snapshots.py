@@ -1,0 +1,173 @@
+"""Turns the samples of a job into a snapshot, like the one that its agents would have given."""
+
+import os
+
+import msgspec
+
+from hangwatch.agent import blocked, phases
+from hangwatch.agent.discovery import node_name
+from hangwatch.diagnosis.reading import passes, place
+from hangwatch.model import Ending, Process, RankHeartbeat, RankState, Snapshot, Stack, Thread
+from hangwatch.node.states import MAX_CHILDREN
+from hangwatch.probes import procfs, records, spy
+from hangwatch.probes.awaited import Resolver
+from hangwatch.probes.frames import Framer
+from hangwatch.probes.gpus import Gpus
+from hangwatch.sources.attach import code, logs, loops, motion, sampling
+from hangwatch.sources.attach.processes import Entry, Table, link
+from hangwatch.sources.attach.ranks import Job
+from hangwatch.sources.attach.sampling import Series
+from hangwatch.sources.attach.seen import Glimpse, Seen, ThreadTrace, Trace
+
+_GPU_THREADS = ("pt_nccl", "cuda")
+_FRAMEWORKS = {
+    "llamafactory": "/llamafactory/",
+    "transformers.trainer": "/transformers/trainer.py",
+    **{name: f"/{name}/" for name in ("lightning", "pytorch_lightning", "accelerate", "deepspeed")},
+}
+
+
+def observe(job: Job, duration_s: float) -> Seen:
+    gpus = Gpus()
+    gpus.start()  # now, since NVML only tells of the errors that come after
+    before = _families(job)
+    entries = [*job.ranks.values(), *(child for family in before.values() for child in family)]
+    found, duration_s = sampling.sample(entries, duration_s)
+    asked_at = gpus.refresh()
+    after = _families(job)
+    resolver = Resolver({entry.pid: rank for rank, entry in job.ranks.items()})
+    states: dict[int, RankState] = {}
+    traces: dict[int, Trace] = {}
+    for rank, entry in job.ranks.items():
+        if found[entry.pid].states.endswith("X"):
+            continue
+        reader = _Reader(found[entry.pid], [found[c.pid] for c in before[rank]], duration_s)
+        states[rank] = reader.state(rank, job.size, resolver)
+        traces |= reader.traces
+        gpus.describe_one(states[rank], None, entry.environment, asked_at)
+        # As a pool does that has finished, or a loader at the end of an epoch.
+        scripts = [{c.pid for c in family[rank] if c.script} for family in (before, after)]
+        traces[entry.pid].came_or_went = scripts[0] != scripts[1]
+    problems = [trace.problem for trace in traces.values() if trace.problem]
+    return Seen(
+        Snapshot(0, job.size, states),
+        traces,
+        duration_s,
+        job.gone | (job.ranks.keys() - states.keys()),
+        len(states) < len(job.ranks),
+        job.numbered,
+        spy.remedy(problems[0]) if problems else None,
+    )
+
+
+def _families(job: Job) -> dict[int, list[Entry]]:
+    table, pids = Table(), frozenset(entry.pid for entry in job.ranks.values())
+    families = {}
+    for rank, entry in job.ranks.items():
+        below = (table.entries.get(pid) for pid in procfs.descendants(entry.pid, pids))
+        kept = [child for child in below if child and not (child.ours or child.housekeeper)]
+        families[rank] = kept[:MAX_CHILDREN]
+    return families
+
+
+class _Reader:
+    """A rank and its children."""
+
+    def __init__(self, own: Series, children: list[Series], duration_s: float) -> None:
+        self._own, self._duration_s = own, duration_s
+        self._children = [child for child in children if not child.states.endswith("X")]
+        pid = own.entry.pid
+        # In a container, its files are not at their paths here.
+        apart = link(pid, "ns/mnt") not in ("", link(os.getpid(), "ns/mnt"))
+        self._root = f"/proc/{pid}/root" if apart else ""
+        family = (own, *self._children)
+        looks = [look for series in family for some in series.looks.values() for look in some]
+        main = own.looks[own.main][-1].rows if own.main is not None else []
+        files = (row[0] for look in looks for row in look.rows)
+        known = code.survey(own.entry, [row[0] for row in main], files, self._root)
+        self._framer = Framer(known, self._root)
+        self.traces = {series.entry.pid: self._trace(series) for series in family}
+
+    def _trace(self, series: Series) -> Trace:
+        pid, duration_s = series.entry.pid, self._duration_s
+        threads = []
+        for ident, looks in series.looks.items():
+            main = ident == series.main
+            glimpses = [Glimpse(self._framer.stack(k.rows), k.values, k.owns_gil) for k in looks]
+            use = series.use(pid if main else looks[-1].os_id, duration_s)
+            thread = ThreadTrace("MainThread" if main else looks[-1].name, main, glimpses, use)
+            if stack := motion.usual_stack(thread):
+                thread.loop = loops.around(stack, self._root)
+            threads += [thread] if stack or main else []
+        names = {thread: counters.name for thread, counters in series.last.items()}
+        gloo = (thread for thread, name in names.items() if name.startswith("pt_gloo_runloop"))
+        return Trace(
+            series.states,
+            series.use(0, duration_s),
+            series.use(pid, duration_s),
+            threads,
+            series.growth / duration_s,
+            sum(series.use(thread, duration_s).wakes for thread in gloo),
+            any(name.startswith(_GPU_THREADS) for name in names.values()),
+            sleeps_in=procfs.read(pid, "wchan").strip("0"),
+            problem=None if threads else series.problem,
+        )
+
+    def _process(self, series: Series, resolver: Resolver) -> Process:
+        entry, trace = series.entry, self.traces[series.entry.pid]
+        threads = [Thread(t.name, motion.usual_stack(t), t.main) for t in trace.threads]
+        if series.main is not None:
+            lock = next((look.lock for look in series.looks[series.main][::-1] if look.lock), None)
+            call = msgspec.convert(blocked.describe(entry.pid, entry.pid), records.Syscall | None)
+            waiter = records.Thread("", [], lock=("file", lock) if lock else None, syscall=call)
+            main = next(thread for thread in threads if thread.main)
+            # A pool's pipes and sockets are only its way to reach the workers.
+            if not passes(main.stack[-1:], "/multiprocessing/", "/multiprocess/"):
+                main.awaited = resolver.of_thread(entry.pid, waiter)
+        process = Process(
+            entry.pid,
+            entry.stat.name,
+            entry.stat.parent,
+            python=entry.python,
+            source="py-spy" if threads else None,
+            threads=sorted(threads, key=lambda thread: not thread.main),
+            holds_gil=motion.of_process(trace) == "gil",
+            awaited=resolver.of_process(entry.pid),
+        )
+        if motion.of_process(trace) == "stopped":
+            process.state = "stopped"
+        elif set(trace.states) == {"D"}:
+            process.state = "disk"
+        elif motion.usual(trace.states) == "R":
+            process.state = "running"
+        return process
+
+    def state(self, rank: int, size: int, resolver: Resolver) -> RankState:
+        process = self._process(self._own, resolver)
+        stack = process.stack
+        beat = RankHeartbeat(
+            id=str(process.pid), host=node_name(), pid=process.pid, rank=rank, size=size
+        )
+        beat.frameworks = [name for name, part in _FRAMEWORKS.items() if passes(stack, part)]
+        beat.phase = _phase(stack, size == 1 or self._own.entry.joined)
+        state = RankState(beat, process)
+        state.children = [self._process(child, resolver) for child in self._children]
+        if process.main is not None and _has_left(stack):
+            beat.left = True
+            state.ending = Ending("return", 0.0, "train")
+            if raised := logs.last_error(process.pid, rank):
+                error = self._framer.error(raised)
+                beat.failed, beat.phase = True, _phase(error.stack, True)
+                state.ending = Ending("exception", 0.0, beat.phase, stack=error.stack, error=error)
+        return state
+
+
+def _has_left(stack: Stack) -> bool:
+    """Exit handlers of the user's are still its script."""
+    leaving = any(frame.function in ("_shutdown", "_exit_function") for frame in stack)
+    return not stack or (leaving and place(stack) is None)
+
+
+def _phase(stack: Stack, begun: bool) -> str:
+    shown, _ = phases.read((frame.file, frame.line, frame.function) for frame in stack)
+    return shown or ("train" if begun and not passes(stack, "<frozen importlib") else "startup")
