@@ -31,11 +31,12 @@ from hangwatch.model import (
     Step,
     Thread,
 )
+from hangwatch.model.plan import JobPlan, Meeting
+from hangwatch.model.settings import Settings
 from hangwatch.node import dialer
 from hangwatch.node.abridging import abridge
 from hangwatch.node.cadence import Cadence
-from hangwatch.runtime.rundir import Plan, RunDir
-from hangwatch.runtime.settings import Settings
+from hangwatch.runtime.rundir import RunDir
 from hangwatch.transport import keys, link, wire
 
 PER_NODE = 8
@@ -255,7 +256,7 @@ class Crowd:
         self.run_dir = RunDir(folder)
         settings = Settings(out=str(out), timeout={"train": timeout} if timeout else {})
         name = str(os.getpid())
-        self.run_dir.write_plan(Plan(settings, str(out), "head", os.getpid(), True, name=name))
+        self.run_dir.write_plan(JobPlan(settings, str(out), "head", os.getpid(), True, name=name))
         self._claim = self.run_dir.claim()
         self._processes = multiprocessing.get_context("spawn")
         self._fault = self._processes.Array("d", [0, 0, -1, 0], lock=False)
@@ -267,7 +268,7 @@ class Crowd:
     def start(self, stderr=None):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        meeting = wire.Meeting("crowd", ("127.0.0.1",), True, port, exported=True)
+        meeting = Meeting("crowd", ("127.0.0.1",), True, port, exported=True)
         key = os.urandom(32)
         (self.run_dir.path / "key").write_bytes(key)
         assert keys.of_wrapper(self.run_dir.path, meeting.id) == key

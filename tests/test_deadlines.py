@@ -9,7 +9,7 @@ from hangwatch.coordinator.policy import may_strike
 from hangwatch.coordinator.worlds import Worlds
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import Stall
-from hangwatch.runtime.settings import Settings
+from hangwatch.model.settings import Settings
 
 WORLD = channel(range(3))
 

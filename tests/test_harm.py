@@ -15,8 +15,8 @@ import pytest
 from jobs import PATIENCE_S, WORLD, Job, blamed, free_port, needs, until
 
 from hangwatch.launch.slurm import script
+from hangwatch.model.settings import Settings
 from hangwatch.probes import procfs
-from hangwatch.runtime.settings import Settings
 
 TIMEOUT_S = 4
 REPORT = ("--timeout", f"train={TIMEOUT_S}s")

@@ -8,6 +8,7 @@ import zmq
 from jobs import TRAINING, Job, blamed, free_port, until
 
 from hangwatch.coordinator.sockets import Sockets
+from hangwatch.model.plan import Meeting
 from hangwatch.node import dialer
 from hangwatch.runtime.errors import HangwatchError
 from hangwatch.runtime.rundir import RunDir
@@ -49,7 +50,7 @@ def test_a_secret_that_is_none_is_refused(home, mode, text, remedy):
 def coordinator(home, tmp_path_factory):
     sockets = Sockets(RunDir(tmp_path_factory.mktemp("run")))
     sockets.port = free_port()
-    sockets.listen(wire.Meeting("job", ("127.0.0.1",), True, sockets.port))
+    sockets.listen(Meeting("job", ("127.0.0.1",), True, sockets.port))
     yield sockets
     sockets.close()
 

@@ -17,10 +17,11 @@ from states import channel, state
 from hangwatch.coordinator.server import Server
 from hangwatch.coordinator.sockets import Route, Sockets
 from hangwatch.model import Step
+from hangwatch.model.plan import JobPlan, Meeting
+from hangwatch.model.settings import Settings
 from hangwatch.node import dialer
 from hangwatch.node.abridging import abridge
-from hangwatch.runtime.rundir import Plan, RunDir
-from hangwatch.runtime.settings import Settings
+from hangwatch.runtime.rundir import RunDir
 from hangwatch.transport import link, wire
 
 ODD_VALUES = (
@@ -80,7 +81,7 @@ def test_no_message_with_absurd_content_ends_the_coordinator(seed, tmp_path_fact
         folder = tmp_path_factory.mktemp("run")
         run_dir = RunDir(folder)
         settings = Settings(timeout={"default": 5.0})
-        run_dir.write_plan(Plan(settings, str(folder / "out"), "n1", os.getpid(), True))
+        run_dir.write_plan(JobPlan(settings, str(folder / "out"), "n1", os.getpid(), True))
         server = Server(run_dir)
         route = Route(server._sockets.local, b"relay")
         for turn in range(1, 20):
@@ -101,7 +102,7 @@ def test_no_message_with_absurd_content_ends_the_coordinator(seed, tmp_path_fact
 def test_a_stranger_may_send_no_large_frame(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("HANGWATCH_SECRET", "s")
     sockets, port = Sockets(RunDir(tmp_path_factory.mktemp("run"))), free_port()
-    sockets.listen(wire.Meeting("job", ("127.0.0.1",), True, port))
+    sockets.listen(Meeting("job", ("127.0.0.1",), True, port))
     greeting = b"\xff" + bytes(8) + b"\x7f\x03\x00" + b"CURVE".ljust(52, b"\0")
     with socket.create_connection(("127.0.0.1", port), timeout=10) as stranger:
         stranger.sendall(greeting + b"\x06" + (link.MAX_FRAME_BYTES + 1).to_bytes(8, "big"))

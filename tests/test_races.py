@@ -14,12 +14,13 @@ from hangwatch.coordinator.nodes import Nodes
 from hangwatch.coordinator.watch import Watch
 from hangwatch.coordinator.worlds import World
 from hangwatch.model import Ending, Error
+from hangwatch.model.plan import JobPlan
+from hangwatch.model.settings import Settings
 from hangwatch.node.meetings import Meetings
-from hangwatch.runtime.rundir import Plan, RunDir
-from hangwatch.runtime.settings import Settings
+from hangwatch.runtime.rundir import RunDir
 from hangwatch.transport.wire import Heartbeat, Launch
 
-PLAN = Plan(Settings(), "out", "n1", os.getpid(), wrapped=True)
+PLAN = JobPlan(Settings(), "out", "n1", os.getpid(), wrapped=True)
 
 
 def test_a_runner_leads_although_its_launcher_is_seen_at_once_with_a_lower_pid(tmp_path):

@@ -18,11 +18,12 @@ from hangwatch.coordinator.sockets import Sockets
 from hangwatch.coordinator.worlds import Worlds
 from hangwatch.launch import injection
 from hangwatch.model import Step
+from hangwatch.model.plan import JobPlan
 from hangwatch.model.record import MAX_POINTS
+from hangwatch.model.settings import Settings
 from hangwatch.node.cadence import Cadence
 from hangwatch.runtime import words
-from hangwatch.runtime.rundir import Plan, RunDir
-from hangwatch.runtime.settings import Settings
+from hangwatch.runtime.rundir import RunDir
 from hangwatch.transport import queries, wire
 
 
@@ -78,7 +79,7 @@ def test_pulses_keep_every_ranks_age_within_a_second_and_never_older_than_it_is(
 
 def test_a_real_relay_sends_pulses_and_merges_ranks_that_stand_alike(job, tmp_path_factory):
     run_dir = RunDir(tmp_path_factory.mktemp("run"))
-    plan = Plan(Settings(), "out", "n1", os.getpid(), wrapped=False)
+    plan = JobPlan(Settings(), "out", "n1", os.getpid(), wrapped=False)
     run_dir.write_plan(plan)
     sockets = Sockets(run_dir)
     job.write("import time, hangwatch\nhangwatch.step()\ntime.sleep(999)\n")

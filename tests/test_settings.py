@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from jobs import KILL, PATIENCE_S
 
+from hangwatch.model.settings import Settings
 from hangwatch.runtime import settings
 
 ROOT = Path(__file__).parent.parent
@@ -55,7 +56,7 @@ def test_flags_win_over_variables_which_win_over_the_file(tmp_path):
 def test_a_file_as_windows_saves_it(tmp_path, encoding):
     file = tmp_path / "a.toml"
     file.write_bytes('\r\nOn-Hang = "Kill"\r\n\r\n[Timeout]\r\nData = "10M"\r\n'.encode(encoding))
-    assert settings.load({"config": file}, {}) == settings.Settings(None, {"data": 600}, "kill")
+    assert settings.load({"config": file}, {}) == Settings(None, {"data": 600}, "kill")
 
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("configs/*.toml")), ids=lambda file: file.name)

@@ -9,7 +9,7 @@ import pytest
 from hangwatch.agent import discovery, layout
 from hangwatch.launch.slurm import options, script, srun
 from hangwatch.model import hostlist
-from hangwatch.runtime.settings import Settings
+from hangwatch.model.settings import Settings
 
 
 @pytest.mark.parametrize(

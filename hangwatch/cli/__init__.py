@@ -10,7 +10,8 @@ from click.shell_completion import CompletionItem
 from hangwatch import __version__
 from hangwatch.cli import attach, doctor, live, reports
 from hangwatch.cli.options import a_path, chosen_settings, settings_options
-from hangwatch.runtime import settings, words
+from hangwatch.model.settings import Settings
+from hangwatch.runtime import words
 from hangwatch.runtime.errors import EXIT_OWN_ERROR, HangwatchError
 
 LAUNCHERS = {
@@ -70,7 +71,7 @@ def cli(context: click.Context, /, **flags: Any) -> None:
         raise HangwatchError("no command; try `hangwatch torchrun ARGS`, or `hangwatch --help`")
 
 
-def _watch(command: list[str], chosen: settings.Settings) -> int:
+def _watch(command: list[str], chosen: Settings) -> int:
     if Path(command[0]).name == "sbatch":
         from hangwatch.launch.slurm import sbatch
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import click
 from click.shell_completion import CompletionItem
 
+from hangwatch.model.settings import ACTIONS, COLLECTIVES, SHELL_HOOKS, Settings
 from hangwatch.runtime import settings
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -40,8 +41,8 @@ _OPTIONS = (
     ),
     click.option(
         "--on-hang",
-        metavar="|".join(settings.ACTIONS),
-        shell_complete=_one_of(settings.ACTIONS),
+        metavar="|".join(ACTIONS),
+        shell_complete=_one_of(ACTIONS),
         help="What to do.  [default: report]",
     ),
     click.option("--max-restarts", metavar="N", help="For restart and requeue.  [default: 3]"),
@@ -61,14 +62,14 @@ _OPTIONS = (
     ),
     click.option(
         "--shell-hooks",
-        metavar="|".join(settings.SHELL_HOOKS),
-        shell_complete=_one_of(settings.SHELL_HOOKS),
+        metavar="|".join(SHELL_HOOKS),
+        shell_complete=_one_of(SHELL_HOOKS),
         help="Keep the agent on PYTHONPATH through srun and bash scripts.  [default: auto]",
     ),
     click.option(
         "--collectives",
-        metavar="|".join(settings.COLLECTIVES),
-        shell_complete=_one_of(settings.COLLECTIVES),
+        metavar="|".join(COLLECTIVES),
+        shell_complete=_one_of(COLLECTIVES),
         help="Record calls with a hook in torch, or rely on Flight Recorder.  [default: auto]",
     ),
     click.option(
@@ -89,7 +90,7 @@ def settings_options(function: _Function) -> _Function:
     return function
 
 
-def chosen_settings(context: click.Context, flags: dict[str, Any]) -> settings.Settings:
+def chosen_settings(context: click.Context, flags: dict[str, Any]) -> Settings:
     """Options may stand before the command's name, and after `run`."""
     merged = dict(context.find_root().params)
     for key, value in flags.items():

@@ -8,10 +8,11 @@ import zmq
 from msgspec.structs import replace
 
 from hangwatch.agent.discovery import scratch_root
+from hangwatch.model.plan import JobPlan, Meeting
 from hangwatch.node import dialer
 from hangwatch.probes import procfs
 from hangwatch.runtime.errors import HangwatchError
-from hangwatch.runtime.rundir import Plan, RunDir, claimed, journal_owners
+from hangwatch.runtime.rundir import RunDir, claimed, journal_owners
 from hangwatch.transport import queries, wire
 
 # A coordinator answers a status at once, unless it is diagnosing a very large job.
@@ -20,7 +21,7 @@ _RESTART_S = 60.0
 
 
 class LocalJob:
-    def __init__(self, run_dir: RunDir, plan: Plan) -> None:
+    def __init__(self, run_dir: RunDir, plan: JobPlan) -> None:
         self._run_dir = run_dir
         self.plan = plan
         self.name = plan.name
@@ -69,7 +70,7 @@ def jobs() -> list[LocalJob]:
     )
 
 
-def _leads(plan: Plan) -> bool:
+def _leads(plan: JobPlan) -> bool:
     return plan.meeting is None or bool(plan.meeting.hosting)
 
 
@@ -79,7 +80,7 @@ def _all() -> Iterator[LocalJob]:
             yield LocalJob(run_dir, plan)
 
 
-def _ask_the_head(meeting: wire.Meeting, at: wire.Query, patience_s: float) -> wire.Reply:
+def _ask_the_head(meeting: Meeting, at: wire.Query, patience_s: float) -> wire.Reply:
     name = f"visitor {os.urandom(8).hex()}"
     link = dialer.Dialer(replace(meeting, hosting=False), name)
     began, asked = time.monotonic(), False

@@ -6,7 +6,8 @@ from hangwatch.coordinator.worlds import World
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import RankHeartbeat
 from hangwatch.runtime import words
-from hangwatch.transport import keys, link
+from hangwatch.runtime.secret import HOW_TO_SHARE
+from hangwatch.transport import link
 
 _STRANGERS_S = 2.0
 
@@ -45,7 +46,7 @@ class Cautions:
         missing = set(range(world.size)) - {member.beat.rank for member in world.members.values()}
         remedy = "start every node under hangwatch, and let it reach this one (see --coordinator)"
         if nodes.strangers(now):
-            remedy = f"their node shares no secret with this one; {keys.HOW_TO_SHARE}"
+            remedy = f"their node shares no secret with this one; {HOW_TO_SHARE}"
         return f"{words.ranks(missing, 'is', 'are')} not watched from here: {remedy}"
 
     def _from_nothing(self, beats: dict[int, RankHeartbeat]) -> str | None:

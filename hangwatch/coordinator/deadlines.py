@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from hangwatch.coordinator.pace import Pace
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import RankHeartbeat, Stall
-from hangwatch.runtime.settings import Settings
+from hangwatch.model.settings import Settings
 
 MAX_STRETCH = 5
 _MAX_WORK = 2**18

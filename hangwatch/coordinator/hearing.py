@@ -27,7 +27,11 @@ class Hearing:
             job.nodes.rhythm = rhythm.of_job(job.worlds.all, job.settings)
         job.setup = heartbeat.setup if len(heartbeat.setup) >= len(job.setup) else job.setup
         # Slurm stops a step on all of its nodes. Otherwise a signal to another node is a fault.
-        for world in job.worlds.of_node(heartbeat.node) if job.plan.slurm and not at_home else ():
+        for world in (
+            job.worlds.of_node(heartbeat.node)
+            if job.plan.scheduler.stops_by_signal and not at_home
+            else ()
+        ):
             world.interrupted |= heartbeat.interrupted
         if node.lost:
             node.lost = False

@@ -7,13 +7,13 @@ from hangwatch.coordinator.case import Case
 from hangwatch.coordinator.nodes import Nodes
 from hangwatch.coordinator.output import Output
 from hangwatch.coordinator.worlds import Worlds
-from hangwatch.runtime.rundir import Plan
-from hangwatch.runtime.settings import Settings
+from hangwatch.model.plan import JobPlan
+from hangwatch.model.settings import Settings
 
 
 @dataclass
 class Job:
-    plan: Plan
+    plan: JobPlan
     output: Output
     strike: Callable[[Case], None]  # acts once a case, however often it is called
     worlds: Worlds = field(default_factory=Worlds)

@@ -13,8 +13,8 @@ import msgspec
 
 from hangwatch.agent.discovery import helper_command
 from hangwatch.model import Incident
+from hangwatch.model.settings import Settings
 from hangwatch.report import files, text
-from hangwatch.runtime.settings import Settings
 
 LIMIT_S = 60
 # Slurm and containers end what a job leaves behind, so a message gets this head start.

@@ -13,11 +13,11 @@ import msgspec
 
 from hangwatch.coordinator.notify import Notifier
 from hangwatch.model import Incident, Snapshot
+from hangwatch.model.plan import JobPlan
 from hangwatch.model.record import Record
 from hangwatch.model.status import Notice
 from hangwatch.report import files, standing, text
 from hangwatch.runtime import stderr, words
-from hangwatch.runtime.rundir import Plan
 
 _WHOLE_PAGE = 2**14  # Of more ranks, it would take seconds to draw them all.
 
@@ -43,7 +43,7 @@ class Filing:
 
 class Output:
     def __init__(
-        self, plan: Plan, echo: Callable[[str], None], record: Callable[[], Record]
+        self, plan: JobPlan, echo: Callable[[str], None], record: Callable[[], Record]
     ) -> None:
         """`echo` passes a line on to the nodes that have a log of their own."""
         self.echo = echo
@@ -52,8 +52,8 @@ class Output:
         self._folder = Path(plan.out)
         self._node = plan.node
         self._filings: list[Filing] = []
-        slurm_job = os.environ.get("SLURM_JOB_ID")
-        job = f"job {slurm_job} on {plan.node}" if slurm_job else f"on {plan.node}"
+        job_id = plan.scheduler.job_id
+        job = f"job {job_id} on {plan.node}" if job_id else f"on {plan.node}"
         self._notifier = Notifier(plan.settings, job, self.say)
         self._tasks: SimpleQueue[Callable[[], object]] = SimpleQueue()
         threading.Thread(target=self._work, daemon=True).start()

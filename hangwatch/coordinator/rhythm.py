@@ -3,7 +3,7 @@
 import math
 
 from hangwatch.coordinator.worlds import World
-from hangwatch.runtime.settings import Settings
+from hangwatch.model.settings import Settings
 from hangwatch.transport.wire import SendPolicy
 
 BEATS_PER_S = 2048  # So a job of up to this many ranks sends every heartbeat whole.

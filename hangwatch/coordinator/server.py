@@ -21,6 +21,7 @@ from hangwatch.coordinator.watch import Watch
 from hangwatch.coordinator.worlds import World
 from hangwatch.model import Snapshot
 from hangwatch.model.hostlist import MAX_NODES
+from hangwatch.model.plan import Meeting
 from hangwatch.runtime import words
 from hangwatch.runtime.clock import WatchClock
 from hangwatch.runtime.errors import HangwatchError
@@ -56,7 +57,7 @@ class Server:
         self._guests: dict[str, Route] = {}  # the other nodes, until they have said goodbye
         self._refusals: set[str] = set()
         self._behind_since: float | None = None
-        self._hosting: wire.Meeting | None = None
+        self._hosting: Meeting | None = None
         self._home_ended_at: float | None = None
         self._kill: tuple[wire.Kill, float] | None = None
 
@@ -165,7 +166,7 @@ class Server:
         elif self._kill is not None:
             self._send_kill(node, self._kill[0])  # It may have been out of touch.
 
-    def _listen(self, meeting: wire.Meeting | None) -> None:
+    def _listen(self, meeting: Meeting | None) -> None:
         self._hosting, self._job.nodes.deaf = meeting, False
         try:
             if meeting is not None:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import zmq
 from zmq.utils import z85
 
+from hangwatch.model.plan import Meeting
 from hangwatch.runtime.errors import HangwatchError
 from hangwatch.runtime.rundir import RunDir
 from hangwatch.transport import keys, link, wire
@@ -57,7 +58,7 @@ class Sockets:
         made.setsockopt(zmq.LINGER, 300)
         return made
 
-    def listen(self, meeting: wire.Meeting) -> None:
+    def listen(self, meeting: Meeting) -> None:
         """For the nodes of this meeting, and no longer for those of an earlier one."""
         self._stop_listening()
         _allow_many_connections()

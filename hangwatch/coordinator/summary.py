@@ -1,6 +1,5 @@
 """What is kept of every job: the few lines that close it, and its record."""
 
-import os
 from collections import Counter
 
 from hangwatch.agent.layout import PHASES
@@ -43,7 +42,7 @@ class Summary:
         return Record(
             name=job.plan.name,
             host=job.plan.node,
-            slurm="SLURM_JOB_ID" in os.environ,
+            slurm=job.plan.scheduler.name == "slurm",
             started=self._started,
             failed=job.failed,
             size=self._size,

@@ -143,7 +143,7 @@ class Watch:
         return self._job.interrupted or self._world.interrupted
 
     def _cancelled(self) -> bool:
-        return self._job.plan.slurm and self.interrupted and not self._stood
+        return self._job.plan.scheduler.stops_by_signal and self.interrupted and not self._stood
 
     def _lost(self, beats: dict[int, RankHeartbeat], now: float) -> list[Lost]:
         return lost_nodes(self._job, self._world, self._world.lost_members(), beats, now)
@@ -296,7 +296,7 @@ class Watch:
         blamed = {suspect.rank for suspect in verdict.suspects} if verdict else set()
         exited = verdict is not None and verdict.kind == "rank_exited" and blamed <= stopped
         if stopped and (verdict is None or exited):
-            if self._job.plan.slurm and len(stopped) > len(snapshot.ranks) / 2:
+            if self._job.plan.scheduler.stops_by_signal and len(stopped) > len(snapshot.ranks) / 2:
                 self._stand(snapshot)
                 return
             if any(beat.recovers for beat in snapshot.beats.values()):

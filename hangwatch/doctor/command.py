@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from hangwatch.doctor import machine, python
 from hangwatch.doctor.check import Check
+from hangwatch.model.settings import Settings
 from hangwatch.runtime import words
 from hangwatch.runtime.errors import HangwatchError
-from hangwatch.runtime.settings import Settings
 
 _OF_MACHINE = {
     "ptrace": machine.ptrace,

@@ -12,6 +12,7 @@ from hangwatch.diagnosis.gpus import faults
 from hangwatch.doctor.check import PATIENCE_S, Check, Failed, output_of
 from hangwatch.probes import gpus, spy
 from hangwatch.runtime.errors import HangwatchError
+from hangwatch.runtime.secret import HOW_TO_SHARE, SECRET_FILE, SECRET_VARIABLE
 from hangwatch.transport import keys
 
 _NVML_PATIENCE_S = 10.0
@@ -68,18 +69,18 @@ def nvml() -> Check:
 
 def key() -> Check:
     """Neither makes the secret nor shows anything of it."""
-    if os.environ.get(keys.SECRET_VARIABLE, "").strip():
-        return Check("ok", f"{keys.SECRET_VARIABLE} is set; it must be alike on all nodes")
-    path = Path(os.path.expanduser(keys.SECRET_FILE))
-    sharing = f"unless the nodes share this home folder, {keys.HOW_TO_SHARE}"
+    if os.environ.get(SECRET_VARIABLE, "").strip():
+        return Check("ok", f"{SECRET_VARIABLE} is set; it must be alike on all nodes")
+    path = Path(os.path.expanduser(SECRET_FILE))
+    sharing = f"unless the nodes share this home folder, {HOW_TO_SHARE}"
     if not os.path.exists(path):
         nearest = next(folder for folder in path.parents if os.path.exists(folder))
         if path.is_absolute() and nearest.is_dir() and os.access(nearest, os.W_OK):
             return Check("ok", f"none yet, and a job makes one when it needs it; {sharing}")
-        remedy = f"for a job on several nodes, set {keys.SECRET_VARIABLE} alike on all"
-        return Check("limited", f"{keys.SECRET_FILE} cannot be made; {remedy}")
+        remedy = f"for a job on several nodes, set {SECRET_VARIABLE} alike on all"
+        return Check("limited", f"{SECRET_FILE} cannot be made; {remedy}")
     if not path.is_file():
-        return Check("limited", f"{keys.SECRET_FILE} is no file; remove it, and one is made")
+        return Check("limited", f"{SECRET_FILE} is no file; remove it, and one is made")
     try:
         keys.derive("doctor")
     except HangwatchError as error:

@@ -12,9 +12,10 @@ from hangwatch.agent.discovery import scratch_root
 from hangwatch.agent.hooks import groups
 from hangwatch.doctor.check import Check, Failed, output_of
 from hangwatch.launch import injection
+from hangwatch.model.plan import JobPlan
+from hangwatch.model.settings import Settings
 from hangwatch.node.journal import decode
-from hangwatch.runtime.rundir import Plan, RunDir
-from hangwatch.runtime.settings import Settings
+from hangwatch.runtime.rundir import RunDir
 
 _MARK = "hangwatch-doctor "
 # For any Python, however old. It does not import torch, which may take a minute.
@@ -60,7 +61,7 @@ def _probe(python: str) -> tuple[_Found, str]:
     """Starts it as the wrapper starts a job, but for the relay."""
     try:
         with tempfile.TemporaryDirectory(prefix="hangwatch-doctor-", dir=scratch_root()) as folder:
-            plan = Plan(Settings(shell_hooks="off"), folder, "", os.getpid(), wrapped=True)
+            plan = JobPlan(Settings(shell_hooks="off"), folder, "", os.getpid(), wrapped=True)
             command, environment = injection.prepare([python, "-c", _PROBE], RunDir(folder), plan)
             output, complaint = output_of(command, environment)
     except OSError as error:

@@ -9,9 +9,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from hangwatch.launch import wrapper
+from hangwatch.model.settings import Settings
 from hangwatch.runtime import words
 from hangwatch.runtime.errors import EXIT_HUNG, HangwatchError
-from hangwatch.runtime.settings import Settings
 from hangwatch.runtime.stderr import say
 
 KINDS = {

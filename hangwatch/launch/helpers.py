@@ -10,9 +10,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from hangwatch.agent.discovery import helper_command, helper_environment, private_folder
 from hangwatch.launch.cleanup import Cleanup
-from hangwatch.runtime.rundir import Plan, RunDir, mark
+from hangwatch.model.plan import JobPlan
+from hangwatch.runtime.rundir import RunDir, mark
 from hangwatch.runtime.stderr import say
 from hangwatch.transport.wire import Kill
 
@@ -45,7 +48,7 @@ class Helpers:
     def __init__(
         self,
         run_dir: RunDir,
-        plan: Plan,
+        plan: JobPlan,
         spreads: bool = False,
         command: int = 0,
         leftovers: Sequence[Path] = (),
@@ -175,11 +178,20 @@ class Helpers:
                 process.wait(2)  # It may be stuck in a GPU's driver.
         for descriptor in (self._orders, self._to_relay, *self._claim):
             os.close(descriptor)
-        kill = self._run_dir.read_kill()
+        kill = self._read_kill()
         shutil.rmtree(self._run_dir.path, ignore_errors=True)
         if self._heir is not None:
             self._heir.dismiss()
         return kill
+
+    def _read_kill(self) -> Kill | None:
+        """Return the order that the relay saved before it ended the job, if it did."""
+        try:
+            return msgspec.json.decode(self._run_dir.killed.read_bytes(), type=Kill)
+        except OSError:
+            return None
+        except msgspec.DecodeError:
+            return Kill("the disk was too full to hold the reason")
 
     def _patience_s(self) -> float:
         if self._run_dir.killed.exists() or self._run_dir.linked.exists():

@@ -12,8 +12,9 @@ from msgspec.structs import replace
 
 from hangwatch.agent import discovery, layout
 from hangwatch.launch.slurm import srun
+from hangwatch.model.plan import JobPlan
 from hangwatch.probes import procfs
-from hangwatch.runtime.rundir import Plan, RunDir
+from hangwatch.runtime.rundir import RunDir
 from hangwatch.transport import keys
 
 _SHELL = Path(__file__).with_name("shell")
@@ -23,7 +24,7 @@ _MPI_LIST = "OMPI_MCA_mca_base_env_list"
 
 
 def prepare(
-    command: Sequence[str], run_dir: RunDir, plan: Plan
+    command: Sequence[str], run_dir: RunDir, plan: JobPlan
 ) -> tuple[list[str], dict[str, str]]:
     environment = _environment(run_dir, plan)
     _add_shell_hooks(command, environment, plan.settings.shell_hooks)
@@ -48,7 +49,7 @@ def given_environment() -> dict[str, str]:
     return environment
 
 
-def _environment(run_dir: RunDir, plan: Plan) -> dict[str, str]:
+def _environment(run_dir: RunDir, plan: JobPlan) -> dict[str, str]:
     environment = given_environment()
     for name in (layout.PARENT_VARIABLE, keys.KEY_VARIABLE):  # of a job around this one
         environment.pop(name, None)

@@ -21,14 +21,14 @@ from msgspec.structs import replace
 from hangwatch.agent import discovery, layout
 from hangwatch.launch import signals
 from hangwatch.launch.helpers import Helpers
-from hangwatch.launch.plan import make_plan
+from hangwatch.launch.plan import make_plan, scheduler_info
+from hangwatch.model.plan import JobPlan, Meeting
 from hangwatch.node import killing
 from hangwatch.probes import procfs
 from hangwatch.runtime import settings
 from hangwatch.runtime.errors import HangwatchError
-from hangwatch.runtime.rundir import Plan, RunDir, journal_owners
+from hangwatch.runtime.rundir import RunDir, journal_owners
 from hangwatch.runtime.stderr import hold_closed_streams, say
-from hangwatch.transport.wire import Meeting
 
 _POLL_S = 0.1
 _LINGER_S = 0.5
@@ -49,7 +49,7 @@ def main() -> None:
         _keep(run_dir, plan_of_rank, {starter}, None)
 
 
-def _followers_plan(job: discovery.Description) -> Plan:
+def _followers_plan(job: discovery.Description) -> JobPlan:
     # The head's name may not resolve here, but srun and ssh tell where they came from.
     origins = (os.environ.get(name, "") for name in ("SLURM_LAUNCH_NODE_IPADDR", "SSH_CONNECTION"))
     hosts = (job.host, *(origin.split()[0] for origin in origins if origin.strip()))
@@ -57,17 +57,17 @@ def _followers_plan(job: discovery.Description) -> Plan:
     if name == job.node and discovery.host_name() != job.host:  # a variable that was copied
         name = discovery.host_name().partition(".")[0]
     return replace(
-        msgspec.json.decode(job.plan, type=Plan),
+        msgspec.json.decode(job.plan, type=JobPlan),
         node=name,
         owner=os.getpid(),
         wrapped=False,
         meeting=Meeting(os.path.basename(job.run_dir), hosts, hosting=False, exported=True),
-        slurm=bool(discovery.slurm_step()),
+        scheduler=scheduler_info(stops_by_signal=bool(discovery.slurm_step())),
         own_log=False,
     )
 
 
-def _detach(run_dir: RunDir) -> Plan | None:
+def _detach(run_dir: RunDir) -> JobPlan | None:
     """For `hangwatch.start()`, which waits until the settings have been checked."""
     try:
         chosen = settings.load({}, os.environ)
@@ -95,7 +95,7 @@ def _detach(run_dir: RunDir) -> Plan | None:
 class _Voice:
     """A stderr for a keeper that holds none of the job's: a file, and a rank's own for a moment."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: JobPlan) -> None:
         self._log = Path(plan.out, f"node-{plan.node.replace('/', '')}.log")
         self._source, sink = os.pipe()
         os.dup2(sink, 2)
@@ -128,7 +128,7 @@ def _append(path: str, data: bytes, flags: int) -> bool:
         return False
 
 
-def _keep(run_dir: RunDir, plan: Plan, tenants: set[int], voice: _Voice | None) -> None:
+def _keep(run_dir: RunDir, plan: JobPlan, tenants: set[int], voice: _Voice | None) -> None:
     """For as long as a rank runs here, or the shell or launcher that may start another."""
     try:
         run_dir.write_plan(plan)

@@ -11,17 +11,16 @@ from msgspec.structs import replace
 from hangwatch.agent import identity
 from hangwatch.agent.discovery import node_name, slurm_step
 from hangwatch.model import hostlist
+from hangwatch.model.plan import JobPlan, Meeting, SchedulerInfo
+from hangwatch.model.settings import Settings
 from hangwatch.runtime.errors import HangwatchError
-from hangwatch.runtime.rundir import Plan
-from hangwatch.runtime.settings import Settings
 from hangwatch.runtime.stderr import say
-from hangwatch.transport.wire import Meeting
 
 # The disk's state, and no mistake in the name. It may have passed by the time of an incident.
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.ESTALE)
 
 
-def make_plan(settings: Settings, wrapped: bool) -> Plan:
+def make_plan(settings: Settings, wrapped: bool) -> JobPlan:
     slurm = "SLURM_JOB_ID" in os.environ
     if settings.on_hang == "requeue" and not slurm:
         raise HangwatchError(
@@ -29,8 +28,22 @@ def make_plan(settings: Settings, wrapped: bool) -> Plan:
         )
     out = str(out_folder(settings.out))
     meeting = _step_meeting() if wrapped else None
-    plan = Plan(settings, out, node_name(), os.getpid(), wrapped, meeting, slurm, not slurm_step())
+    plan = JobPlan(
+        settings,
+        out,
+        node_name(),
+        os.getpid(),
+        wrapped,
+        meeting,
+        scheduler_info(slurm),
+        not slurm_step(),
+    )
     return replace(plan, name=os.environ.get("SLURM_JOB_ID") or str(os.getpid()))
+
+
+def scheduler_info(stops_by_signal: bool) -> SchedulerInfo:
+    name = "slurm" if "SLURM_JOB_ID" in os.environ else "local"
+    return SchedulerInfo(name, os.environ.get("SLURM_JOB_ID", ""), stops_by_signal)
 
 
 def _step_meeting() -> Meeting | None:

@@ -15,12 +15,13 @@ from msgspec.structs import replace
 from hangwatch.agent.discovery import scratch_root
 from hangwatch.launch import injection, signals, spawning
 from hangwatch.launch.helpers import Helpers
-from hangwatch.launch.plan import make_plan
+from hangwatch.launch.plan import make_plan, scheduler_info
+from hangwatch.model.plan import JobPlan, Reruns
+from hangwatch.model.settings import Settings
 from hangwatch.node.killing import GRACE_S
 from hangwatch.runtime.clock import INTERRUPT_LASTS_S
 from hangwatch.runtime.errors import EXIT_HUNG, HangwatchError
-from hangwatch.runtime.rundir import Plan, Reruns, RunDir, mark
-from hangwatch.runtime.settings import Settings
+from hangwatch.runtime.rundir import RunDir, mark
 from hangwatch.runtime.stderr import hold_closed_streams, say
 from hangwatch.transport.wire import Kill
 
@@ -50,7 +51,7 @@ def run(
     hold_closed_streams()
     plan = make_plan(settings, wrapped=True)
     if Path(command[0]).name == "srun":
-        plan = replace(plan, slurm=True)
+        plan = replace(plan, scheduler=scheduler_info(stops_by_signal=True))
     if settings.on_hang == "requeue":
         from hangwatch.launch.slurm import requeue  # It brings all of the diagnosis along.
 
@@ -67,7 +68,7 @@ def run(
             return EXIT_HUNG
 
 
-def _act(plan: Plan, outcome: _Outcome, kill: Kill) -> bool:
+def _act(plan: JobPlan, outcome: _Outcome, kill: Kill) -> bool:
     """What follows a kill. Returns whether to run the command again."""
     action, count, limit = plan.settings.on_hang, plan.reruns.count, plan.settings.max_restarts
     tell = say if plan.own_log or kill.leads else lambda line: None
@@ -101,7 +102,7 @@ def _interrupted_within(seconds: float) -> bool:
 
 def _attempt(
     command: Sequence[str],
-    plan: Plan,
+    plan: JobPlan,
     mask: Iterable[int],
     spreads: bool,
     leftovers: Sequence[Path],
@@ -122,7 +123,7 @@ def _attempt(
     status, interrupted = _wait(pid, helpers, forwarder)
     forwarder.dismiss()
     # Slurm signals the processes of a job one by one, and this one may come after the command.
-    if plan.slurm and not interrupted and status and _interrupted_within(0.1):
+    if plan.scheduler.stops_by_signal and not interrupted and status and _interrupted_within(0.1):
         helpers.tell("interrupted")
         interrupted = True
     # Where this wrapper has spread the job, its coordinator waits for the others.
@@ -145,7 +146,7 @@ def _is_cramped(root: str) -> bool:
         return True
 
 
-def _make_run_dir(plan: Plan) -> RunDir | None:
+def _make_run_dir(plan: JobPlan) -> RunDir | None:
     failure = None
     for root in sorted((scratch_root(), "/tmp"), key=_is_cramped):
         path = None

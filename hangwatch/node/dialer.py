@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import zmq
 
 from hangwatch.agent.discovery import host_name, node_name
+from hangwatch.model.plan import Meeting
 from hangwatch.runtime.errors import HangwatchError
 from hangwatch.transport import keys, link, wire
 
@@ -26,7 +27,7 @@ class _Directions:
 
 
 class Dialer:
-    def __init__(self, meeting: wire.Meeting, node: str) -> None:
+    def __init__(self, meeting: Meeting, node: str) -> None:
         self.meeting = meeting
         self.hosting = meeting.hosting
         self.problem: str | None = None  # why there is no key

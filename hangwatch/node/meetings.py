@@ -6,13 +6,14 @@ from urllib.parse import urlsplit
 from msgspec.structs import replace
 
 from hangwatch.agent.discovery import host_name
+from hangwatch.model.plan import JobPlan, Meeting
 from hangwatch.node.journal import read_file
 from hangwatch.probes import procfs
 from hangwatch.probes.records import Identity
-from hangwatch.runtime.rundir import Plan, RunDir
+from hangwatch.runtime.rundir import RunDir
 from hangwatch.runtime.settings import split_address
 from hangwatch.transport import link
-from hangwatch.transport.wire import Launch, Meeting
+from hangwatch.transport.wire import Launch
 
 _PARTIAL_S = 2.0  # Ranks of one node start a little apart.
 # A rank that has one of these came from a launcher that hands the wrapper's variables on.
@@ -20,7 +21,7 @@ _SPREADING = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 
 
 class Meetings:
-    def __init__(self, run_dir: RunDir, plan: Plan) -> None:
+    def __init__(self, run_dir: RunDir, plan: JobPlan) -> None:
         self._run_dir = run_dir
         self._plan = plan
         self._launches: dict[str, Launch] = {}

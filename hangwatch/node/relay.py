@@ -1,11 +1,13 @@
 """The relay's loop: polls the journals, sends heartbeats, and does what the coordinator asks."""
 
+import contextlib
 import os
 import shutil
 import sys
 import time
 import zlib
 
+import msgspec
 import zmq
 
 from hangwatch.agent import layout
@@ -180,7 +182,8 @@ class Relay:
             self._roster.forget([watched.id for watched in self._roster.ranks()])
 
     def _kill(self, kill: wire.Kill) -> None:
-        self._run_dir.write_kill(kill)
+        with contextlib.suppress(OSError):
+            self._run_dir.killed.write_bytes(msgspec.json.encode(kill))
         plan, description = self._plan, os.environ.get(layout.KEPT_VARIABLE, "")
         launch = self._meetings.launch
 

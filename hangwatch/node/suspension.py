@@ -1,12 +1,12 @@
 """Tells a job that somebody has suspended from one in which a rank has stopped."""
 
+from hangwatch.model.plan import JobPlan
 from hangwatch.node.roster import Roster
 from hangwatch.probes import procfs
-from hangwatch.runtime.rundir import Plan
 from hangwatch.transport.wire import Launch
 
 
-def is_suspended(plan: Plan, command: int | None, launch: Launch | None, roster: Roster) -> bool:
+def is_suspended(plan: JobPlan, command: int | None, launch: Launch | None, roster: Roster) -> bool:
     """Ctrl-Z stops the wrapper. Otherwise it takes every rank here, and what launched them."""
     if _is_stopped(plan.owner):
         return True

@@ -4,11 +4,13 @@ coordinator, so that a node which is cut off still watches itself."""
 import zmq
 from msgspec.structs import replace
 
+from hangwatch.model.plan import Meeting
 from hangwatch.node import dialer
 from hangwatch.runtime import words
 from hangwatch.runtime.rundir import RunDir, mark
+from hangwatch.runtime.secret import HOW_TO_SHARE
 from hangwatch.runtime.stderr import say
-from hangwatch.transport import keys, link, wire
+from hangwatch.transport import link, wire
 
 _REFUSED_S = 2.0  # It may only be another job's coordinator that has refused.
 
@@ -42,7 +44,7 @@ class Uplink:
         found = self._dialer
         return self.away, found and (found.meeting, found.hosting, found.socket, found.refused)
 
-    def aim(self, meeting: wire.Meeting | None, now: float) -> None:
+    def aim(self, meeting: Meeting | None, now: float) -> None:
         if meeting is not None and not (self._dialer and self._dialer.meeting == meeting):
             if self._dialer is not None:
                 self._dialer.close()
@@ -65,7 +67,7 @@ class Uplink:
         if found.problem is not None:
             cause = found.problem
         elif found.refused and waited_s >= _REFUSED_S:
-            cause = f"it shares no secret with {head}; {keys.HOW_TO_SHARE}"
+            cause = f"it shares no secret with {head}; {HOW_TO_SHARE}"
         elif waited_s >= link.LOST_S:
             ports = ", ".join(map(str, link.ports(found.meeting.id, found.meeting.port)))
             cause = (

@@ -10,36 +10,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import msgspec
-from msgspec import Struct
 
-from hangwatch.runtime.settings import Settings
+from hangwatch.model.plan import JobPlan
 from hangwatch.runtime.stderr import say
-from hangwatch.transport.wire import Kill, Meeting
 
 _UNCLAIMED_S = 10.0  # A folder is claimed just after it is made.
-
-
-class Reruns(Struct, frozen=True):
-    """The runs of this job that were ended for a hang."""
-
-    count: int = 0
-    since: int = 0  # when the first began, in Unix time
-    step: int = 0  # the furthest that the last one got
-
-
-class Plan(Struct, frozen=True, omit_defaults=True):
-    """What a relay and the coordinator are started with."""
-
-    settings: Settings
-    out: str
-    node: str
-    owner: int  # the wrapper or the keeper
-    wrapped: bool  # the job's processes descend from the owner
-    meeting: Meeting | None = None  # where it is known before any launcher runs
-    slurm: bool = False  # a SIGTERM is then the time limit, or scancel
-    own_log: bool = True
-    reruns: Reruns = Reruns()
-    name: str = ""  # Slurm's id, or the owner's pid
 
 
 class RunDir:
@@ -54,14 +29,14 @@ class RunDir:
         self.nested = self.path / "nested"  # another wrapper runs inside this one
         self.registered = self.path / "registered"  # a rank has been seen, or its lack explained
 
-    def write_plan(self, plan: Plan) -> None:
+    def write_plan(self, plan: JobPlan) -> None:
         self._plan.write_bytes(msgspec.json.encode(plan))
         owner = self.path / "owner"  # for the agents, which read no JSON
         owner.unlink(missing_ok=True)
         owner.symlink_to(str(plan.owner))
 
-    def read_plan(self) -> Plan:
-        return msgspec.json.decode(self._plan.read_bytes(), type=Plan)
+    def read_plan(self) -> JobPlan:
+        return msgspec.json.decode(self._plan.read_bytes(), type=JobPlan)
 
     def is_gone(self) -> bool:
         return not self._plan.exists()
@@ -96,20 +71,8 @@ class RunDir:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     shutil.rmtree(plan.parent)
 
-    def write_kill(self, kill: Kill) -> None:
-        with contextlib.suppress(OSError):
-            self.killed.write_bytes(msgspec.json.encode(kill))
 
-    def read_kill(self) -> Kill | None:
-        try:
-            return msgspec.json.decode(self.killed.read_bytes(), type=Kill)
-        except OSError:
-            return None
-        except msgspec.DecodeError:
-            return Kill("the disk was too full to hold the reason")
-
-
-def claimed(root: str) -> Iterator[tuple[RunDir, Plan]]:
+def claimed(root: str) -> Iterator[tuple[RunDir, JobPlan]]:
     """The folders of this user's running jobs."""
     for path in Path(root).glob(f"hangwatch-{os.getuid()}-*"):
         with contextlib.suppress(OSError, msgspec.DecodeError):

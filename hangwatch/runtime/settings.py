@@ -5,45 +5,28 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 from urllib.parse import urlsplit
 
-from msgspec import Struct
-
 from hangwatch.agent.layout import PHASES
+from hangwatch.model.settings import (
+    ACTIONS,
+    COLLECTIVES,
+    EVERY_PHASE,
+    MAX_RESTARTS,
+    SHELL_HOOKS,
+    Settings,
+    Timeout,
+)
 from hangwatch.runtime.errors import HangwatchError
+from hangwatch.runtime.secret import SECRET_VARIABLE
 from hangwatch.runtime.words import suggestion
-from hangwatch.transport.keys import SECRET_VARIABLE
 
-Timeout = float | Literal["auto", "off"]
-
-ACTIONS = ("report", "kill", "restart", "requeue")
-SHELL_HOOKS = ("auto", "on", "off")
-COLLECTIVES = ("auto", "hook", "recorder")
-MAX_RESTARTS = 1000
-EVERY_PHASE = "default"
 MAX_FILE_BYTES = 64 * 1024
 _PREFIX = "HANGWATCH_"
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 _DURATION = re.compile(rf"(?:{_NUMBER}h)?(?:{_NUMBER}m)?(?:{_NUMBER}s?)?", re.ASCII)
 _SHORTEST_S, _LONGEST_S = 1, 365 * 86400
-
-
-class Settings(Struct, frozen=True):
-    out: str | None = None
-    timeout: dict[str, Timeout] = {}
-    on_hang: str = "report"
-    max_restarts: int = 3
-    notify_command: str | None = None
-    notify_url: str | None = None
-    coordinator: tuple[str, int | None] | None = None
-    shell_hooks: str = "auto"
-    collectives: str = "auto"
-    quiet: bool = False
-    metrics: tuple[str, int] | None = None
-
-    def timeout_for(self, phase: str) -> Timeout:
-        return self.timeout.get(phase, self.timeout.get(EVERY_PHASE, "auto"))
 
 
 def parse_duration(value: object) -> Timeout:

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from hangwatch.model import Call, Gpu, Process, RankHeartbeat, RankState, Seconds, Size, Step
+from hangwatch.model.plan import Meeting
 from hangwatch.model.record import Record
 from hangwatch.model.status import Dump, Status
 
@@ -18,17 +19,6 @@ _HEAD = bytes([VERSION])
 
 class _Message(Struct, tag=True, omit_defaults=True, array_like=True):
     pass
-
-
-class Meeting(Struct, frozen=True, omit_defaults=True):
-    """Where the relays of a job on several nodes find its coordinator."""
-
-    id: str  # its key and its ports follow from this
-    hosts: tuple[str, ...]  # names and addresses of the head node
-    hosting: bool | None  # whether this node is the head; None: if it has that address
-    port: int | None = None
-    exported: bool = False  # one wrapper has spread the job to the other nodes
-    certain: bool = True  # that there are other nodes
 
 
 class Launch(Struct, omit_defaults=True):

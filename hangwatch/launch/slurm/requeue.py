@@ -10,9 +10,9 @@ import msgspec
 
 from hangwatch.agent import identity
 from hangwatch.model import hostlist
+from hangwatch.model.plan import Reruns
 from hangwatch.report import files
 from hangwatch.runtime import words
-from hangwatch.runtime.rundir import Reruns
 from hangwatch.runtime.stderr import say
 
 _PATIENCE_S = 60

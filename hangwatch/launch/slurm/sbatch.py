@@ -16,8 +16,8 @@ from hangwatch.launch import spawning
 from hangwatch.launch.cleanup import Cleanup
 from hangwatch.launch.plan import out_folder
 from hangwatch.launch.slurm import options, script
+from hangwatch.model.settings import Settings
 from hangwatch.runtime.errors import HangwatchError
-from hangwatch.runtime.settings import Settings
 from hangwatch.runtime.stderr import say
 
 MAX_SCRIPT_BYTES = 16 * 2**20

@@ -16,10 +16,10 @@ import msgspec
 from msgspec.structs import replace
 
 from hangwatch.agent.discovery import helper_command
+from hangwatch.model.settings import Settings
 from hangwatch.report import files
-from hangwatch.runtime.settings import Settings
+from hangwatch.runtime.secret import SECRET_FILE
 from hangwatch.runtime.stderr import say
-from hangwatch.transport import keys
 
 _SETTINGS = b"# hangwatch 1 "  # The number is that of this layout.
 _OPENING = re.compile(rb"(?:[ \t]*(?:#[^\n]*)?\n)*")
@@ -42,7 +42,7 @@ def _stow(url: str) -> str:
     """Slurm may keep and show a job's script, so a webhook's URL goes into a private file."""
     name = f"webhook-{hashlib.sha256(url.encode()).hexdigest()[:16]}"
     try:
-        path = Path(keys.SECRET_FILE).expanduser().with_name(name)
+        path = Path(SECRET_FILE).expanduser().with_name(name)
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         files.write(path, url.encode())
     except (OSError, RuntimeError):
