@@ -335,7 +335,7 @@ def test_a_rank_that_has_exited_and_one_that_a_thread_keeps_alive(job):
         dist.barrier()
         """,
     )
-    until(lambda: ranks.find(pid).gone and "no such label" in job.stderr)
+    until(lambda: ranks.find(pid).exited and "no such label" in job.stderr)
     settle(job)
     incident = hang(pid)
     assert (incident["kind"], blamed(incident)) == ("rank_exited", [(2, None), (1, job.line())])

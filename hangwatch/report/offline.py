@@ -38,7 +38,7 @@ def present(verdict: Verdict, snapshot: Snapshot, out: str | None, as_json: bool
     return text.coloured(text.render(incident), sys.stdout.isatty())
 
 
-def _load(paths: dict[int, Path]) -> Iterator[tuple[int, reader.Dump]]:
+def _load(paths: dict[int, Path]) -> Iterator[tuple[int, reader.RecorderDump]]:
     """A rank that died while it wrote its dump must not hide what the others show."""
     errors, empty = [], True
     for rank, path in paths.items():

@@ -28,10 +28,10 @@ def attach(pid: int, duration_s: float, out: str | None, as_json: bool) -> str:
 
 def _observe(pid: int, duration_s: float) -> Seen:
     job = ranks.find(pid)
-    if job.gone:  # Or the launcher has yet to start them.
+    if job.exited:  # Or the launcher has yet to start them.
         time.sleep(1)
         job = ranks.find(pid)
-    if any(entry.watched for entry in job.ranks.values()):
+    if any(entry.is_watched for entry in job.ranks.values()):
         say("this job runs under hangwatch, so `hangwatch status` knows more than attach can")
     return snapshots.observe(job, duration_s)
 

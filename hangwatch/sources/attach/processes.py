@@ -1,4 +1,7 @@
-"""What the command line, the environment and the threads' names say that a process is."""
+"""Lists this node's processes, and tells launchers, ranks and helpers apart.
+
+No agent runs in them, so it goes by command lines, environments and the names of threads.
+"""
 
 import os
 import re
@@ -10,19 +13,21 @@ from hangwatch.agent import identity, layout
 from hangwatch.probes import procfs, spy
 
 _PYTHON = re.compile(r"(python|pypy)[\d.]*t?")
-_WITH_VALUE = ("-W", "-X")  # options of Python's
+_WITH_VALUE = ("-W", "-X")  # Python's options that take the next word as their value
 _BACKEND_THREADS = ("pt_gloo", "gloo_", "pt_nccl")
 
 
-class Seat(NamedTuple):
-    launch: tuple[str, ...]  # shared by the ranks of one job
+class RankVariables(NamedTuple):
+    """What the variables that a launcher has set say about a process."""
+
+    launch: tuple[str, ...]  # These values are the same in all ranks of one job.
     rank: int
     size: int
 
 
 @dataclass(eq=False)
-class Entry:
-    """A live process. Its details are read when they are needed: most never are."""
+class LocalProcess:
+    """A live process. Its details are read on first use, since most are never needed."""
 
     pid: int
     stat: procfs.Stat
@@ -33,16 +38,17 @@ class Entry:
 
     @cached_property
     def environment(self) -> dict[str, str]:
-        """Empty for another user's process."""
+        """The variables that it started with. Empty for another user's process."""
         return {name: value for name, value in procfs.environment(self.pid).items() if name}
 
-    def number(self, *variables: str) -> int | None:
+    def int_variable(self, *variables: str) -> int | None:
+        """Return the value of the first of these variables that holds a number."""
         values = (self.environment.get(name, "").strip() for name in variables)
         return next((int(v) for v in values if v.isdecimal() and len(v) < 9), None)
 
     @cached_property
-    def python(self) -> bool:
-        names = (os.path.basename(self.argv[0]), os.path.basename(link(self.pid, "exe")))
+    def is_python(self) -> bool:
+        names = (os.path.basename(self.argv[0]), os.path.basename(read_link(self.pid, "exe")))
         return any(map(_PYTHON.fullmatch, names))
 
     @cached_property
@@ -56,80 +62,93 @@ class Entry:
         return ""
 
     @property
-    def launcher(self) -> bool:
-        return self.python and os.path.basename(self.program) in identity.LAUNCHERS
+    def is_launcher(self) -> bool:
+        return self.is_python and os.path.basename(self.program) in identity.LAUNCHERS
 
     @property
-    def ours(self) -> bool:
-        """One of hangwatch's own processes."""
-        wrapper = self.python and os.path.basename(self.program) == "hangwatch"
+    def is_hangwatch(self) -> bool:
+        """Whether it is hangwatch's own wrapper or one of its helpers."""
+        wrapper = self.is_python and os.path.basename(self.program) == "hangwatch"
         return wrapper or layout.HELPER_VARIABLE in self.environment
 
     @property
-    def script(self) -> bool:
-        """Whether it could be a rank."""
-        return self.python and not (self.launcher or self.ours or self.housekeeper)
+    def is_script(self) -> bool:
+        """Whether it runs the user's Python code, and so could be a rank."""
+        return self.is_python and not (
+            self.is_launcher or self.is_hangwatch or self.is_resource_tracker
+        )
 
     @property
-    def spawned(self) -> bool:
+    def is_spawned(self) -> bool:
+        """Whether multiprocessing started it as a new interpreter."""
         return self.program.startswith(("from multiprocessing.", "from multiprocess."))
 
     @property
-    def housekeeper(self) -> bool:
-        return self.spawned and "resource_tracker" in self.program
+    def is_resource_tracker(self) -> bool:
+        return self.is_spawned and "resource_tracker" in self.program
 
     @property
-    def watched(self) -> bool:
+    def is_watched(self) -> bool:
+        """Whether it runs under hangwatch."""
         return layout.SITE_VARIABLE in self.environment
 
     @cached_property
-    def joined(self) -> bool:
-        """Whether it has a process group. A fork inherits RANK, but not the backend's threads."""
+    def has_process_group(self) -> bool:
+        """Whether it runs the threads of a torch.distributed backend.
+
+        This tells a rank from its forked workers, which inherit RANK but not those threads.
+        """
         names = (procfs.read(self.pid, f"task/{tid}/comm") for tid in spy.thread_ids(self.pid))
         return any(name.startswith(_BACKEND_THREADS) for name in names)
 
     @cached_property
-    def seat(self) -> Seat | None:
+    def rank_variables(self) -> RankVariables | None:
+        """Its rank and world size, by the first launcher's variables that it has."""
         for rank_variable, size_variable, keys in identity.SCHEMES:
-            rank, size = self.number(rank_variable), self.number(size_variable)
-            if rank_variable == "LOCAL_RANK" and self.number("NODE_RANK"):
+            rank, size = self.int_variable(rank_variable), self.int_variable(size_variable)
+            if rank_variable == "LOCAL_RANK" and self.int_variable("NODE_RANK"):
                 continue
             if rank is not None and size is not None and rank < size:
                 values = (self.environment.get(name, "") for name in keys)
-                return Seat((*values, str(size), link(self.pid, "ns/net")), rank, size)
+                return RankVariables(
+                    (*values, str(size), read_link(self.pid, "ns/net")), rank, size
+                )
         return None
 
 
-def link(pid: int, name: str) -> str:
+def read_link(pid: int, name: str) -> str:
+    """Return the target of the link /proc/PID/NAME, or an empty string."""
     try:
         return os.readlink(f"/proc/{pid}/{name}")
     except OSError:
         return ""
 
 
-class Table:
-    """The node's live processes, but for this one."""
+class ProcessTable:
+    """All live processes of the node except this one, as a tree."""
 
     def __init__(self) -> None:
         stats = ((pid, procfs.stat(pid)) for pid in procfs.all_pids() if pid != os.getpid())
-        self.entries = {pid: Entry(pid, s) for pid, s in stats if s is not None and not s.dead}
-        self._children: dict[int, list[Entry]] = {}
-        for entry in sorted(self.entries.values(), key=lambda e: (e.stat.started, e.pid)):
-            self._children.setdefault(entry.stat.parent, []).append(entry)
+        self.by_pid = {
+            pid: LocalProcess(pid, s) for pid, s in stats if s is not None and not s.dead
+        }
+        self._children: dict[int, list[LocalProcess]] = {}
+        for process in sorted(self.by_pid.values(), key=lambda e: (e.stat.started, e.pid)):
+            self._children.setdefault(process.stat.parent, []).append(process)
 
-    def children(self, entry: Entry) -> list[Entry]:
-        """In the order in which they started."""
-        return self._children.get(entry.pid, [])
+    def children(self, process: LocalProcess) -> list[LocalProcess]:
+        """Return its children, in the order in which they started."""
+        return self._children.get(process.pid, [])
 
-    def descendants(self, entry: Entry) -> list[Entry]:
-        found = [entry]
+    def descendants(self, process: LocalProcess) -> list[LocalProcess]:
+        found = [process]
         for parent in found:
             found += self.children(parent)
         return found[1:]
 
-    def ancestors(self, entry: Entry) -> list[Entry]:
-        """The nearest first."""
-        found = [entry]
-        while (parent := self.entries.get(found[-1].stat.parent)) and parent not in found:
+    def ancestors(self, process: LocalProcess) -> list[LocalProcess]:
+        """Return its ancestors, the nearest first."""
+        found = [process]
+        while (parent := self.by_pid.get(found[-1].stat.parent)) and parent not in found:
             found.append(parent)
         return found[1:]

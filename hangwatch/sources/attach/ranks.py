@@ -1,198 +1,239 @@
-"""From any process of a job to its ranks on this node."""
+"""Finds a job's ranks on this node, given the pid of any process of the job."""
 
 import re
 from dataclasses import dataclass, field
 
 from hangwatch.probes import procfs, spy
 from hangwatch.runtime.errors import HangwatchError
-from hangwatch.sources.attach.processes import Entry, Table
+from hangwatch.sources.attach.processes import LocalProcess, ProcessTable
 
 _SPAWN = "/torch/multiprocessing/spawn.py"
-_SPY_WAIT_S = 20.0
+_SPY_TIMEOUT_S = 20.0
 _LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE")
 _MPI_LOCAL_SIZES = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 _MAX_LOCAL = 4096
-_GIVE = "give the pid of the job's launcher or of a rank"
+_REMEDY = "give the pid of the job's launcher or of a rank"
 
 
 @dataclass
-class Job:
-    ranks: dict[int, Entry]
-    size: int
-    gone: set[int] = field(default_factory=set)  # were started on this node, and are no more
-    numbered: bool = True  # by the launcher, and not by the order in which they started
+class LocalRanks:
+    """The processes of one job's ranks on this node."""
+
+    ranks: dict[int, LocalProcess]
+    size: int  # of the world, over all nodes
+    exited: set[int] = field(default_factory=set)  # ranks of this node that no longer run
+    numbered: bool = True  # False if no launcher set the ranks' numbers, so they are inferred.
 
 
-def find(pid: int) -> Job:
-    table = Table()
-    given = _entry(table, pid)
+def find(pid: int) -> LocalRanks:
+    """Return the ranks of the job to which `pid` belongs.
+
+    The process may be a launcher, a shell around one, a rank or a rank's worker. Raise
+    HangwatchError unless it leads to exactly one job.
+    """
+    table = ProcessTable()
+    given = _look_up(table, pid)
     top = _owner(table, given)
-    inside = [e for e in (top, *table.descendants(top)) if _is_rank(table, e)]
+    inside = [p for p in (top, *table.descendants(top)) if _is_rank(table, p)]
     if not inside:
-        raise HangwatchError(_why_none(table, given))
-    jobs = {_job_of(table, entry): entry for entry in inside[::-1]}
+        raise HangwatchError(_why_no_ranks(table, given))
+    jobs = {_job_key(table, process): process for process in inside[::-1]}
     if len(jobs) > 1:
-        pids = ", ".join(map(str, sorted(entry.pid for entry in jobs.values())[:6]))
+        pids = ", ".join(map(str, sorted(process.pid for process in jobs.values())[:6]))
         raise HangwatchError(f"{len(jobs)} jobs run under pid {pid}; give one of these: {pids}")
     first = inside[0]
-    if spawned := _spawned(table, first):
+    if spawned := _by_spawn_frames(table, first):
         return spawned
-    return _seated(table, first) if first.seat else _unseated(table, first)
+    return _by_variables(table, first) if first.rank_variables else _by_process_tree(table, first)
 
 
-def _entry(table: Table, pid: int) -> Entry:
-    # Tools such as top show the ids of threads too.
+def _look_up(table: ProcessTable, pid: int) -> LocalProcess:
+    """Return the process with this id. A thread's id will do, since `top` shows those too."""
     group = re.search(r"^Tgid:\s*(\d+)", procfs.read(pid, "status"), re.MULTILINE)
     if group is None:
         raise HangwatchError(f"no process has pid {pid} here; run attach on the job's node")
-    if int(group[1]) not in table.entries:
-        raise HangwatchError(f"process {pid} has exited; {_GIVE} that still runs")
-    return table.entries[int(group[1])]
+    if int(group[1]) not in table.by_pid:
+        raise HangwatchError(f"process {pid} has exited; {_REMEDY} that still runs")
+    return table.by_pid[int(group[1])]
 
 
-def _why_none(table: Table, given: Entry) -> str:
+def _why_no_ranks(table: ProcessTable, given: LocalProcess) -> str:
     family = (given, *table.descendants(given))
-    if any(entry.stat.name == "srun" for entry in family):
+    if any(process.stat.name == "srun" for process in family):
         return (
             "srun's tasks are not its children; on a node of the job, give a pid "
             "that `scontrol listpids` shows"
         )
-    if launcher := next((entry for entry in family if entry.launcher), None):
+    if launcher := next((process for process in family if process.is_launcher), None):
         return (
             f"the launcher (pid {launcher.pid}) runs no rank here; it may be starting, "
             "or waiting for other nodes, so check that all of them have started"
         )
-    return f"pid {given.pid} ({given.stat.name}) runs no Python, nor do its children; {_GIVE}"
+    return f"pid {given.pid} ({given.stat.name}) runs no Python, nor do its children; {_REMEDY}"
 
 
-def _owner(table: Table, given: Entry) -> Entry:
-    """The rank of which this is a worker or a helper, or else the process itself."""
-    if any(_is_rank(table, entry) for entry in (given, *table.descendants(given))):
+def _owner(table: ProcessTable, given: LocalProcess) -> LocalProcess:
+    """Return the process from which to search down: for a worker, its rank or its launcher."""
+    if any(_is_rank(table, process) for process in (given, *table.descendants(given))):
         return given
-    for entry in [] if given.launcher else table.ancestors(given):
-        # Any Python may stand above a stray process, as a notebook does above its terminals.
-        related = given.python or entry.seat is not None or entry.joined
-        if entry.launcher or (related and _is_rank(table, entry)):
-            return entry
+    for process in [] if given.is_launcher else table.ancestors(given):
+        # A Python ancestor may be unrelated, as a notebook server is to its terminals.
+        related = given.is_python or process.rank_variables is not None or process.has_process_group
+        if process.is_launcher or (related and _is_rank(table, process)):
+            return process
     return given
 
 
-def _is_rank(table: Table, entry: Entry) -> bool:
-    if not entry.script:
+def _is_rank(table: ProcessTable, process: LocalProcess) -> bool:
+    """Return whether a process is a rank, and not a rank's worker or a script around ranks."""
+    if not process.is_script:
         return False
-    if entry.joined:
+    if process.has_process_group:
         return True
-    parent = next((e for e in table.ancestors(entry) if e.python), None)
-    if parent is not None and parent.script and parent.seat == entry.seat:
-        forked = entry.spawned or entry.argv == parent.argv
-        if forked or entry.seat is not None or parent.joined:
+    parent = next((p for p in table.ancestors(process) if p.is_python), None)
+    if parent is not None and parent.is_script and parent.rank_variables == process.rank_variables:
+        forked = process.is_spawned or process.argv == parent.argv
+        if forked or process.rank_variables is not None or parent.has_process_group:
             return False
-    if entry.seat is not None and entry.number("LOCAL_RANK") is not None:
+    if process.rank_variables is not None and process.int_variable("LOCAL_RANK") is not None:
         return True
-    # A command around a launcher has its node's RANK or its task's, if it has any.
-    below = table.descendants(entry)
-    return not any(e.launcher or (e.script and (e.seat != entry.seat or e.joined)) for e in below)
+    # A script that starts a launcher may have a RANK too, its node's or its Slurm task's.
+    below = table.descendants(process)
+    return not any(
+        p.is_launcher
+        or (p.is_script and (p.rank_variables != process.rank_variables or p.has_process_group))
+        for p in below
+    )
 
 
-def _launcher(table: Table, rank: Entry) -> Entry | None:
-    return next((entry for entry in table.ancestors(rank) if entry.launcher), None)
+def _launcher(table: ProcessTable, rank: LocalProcess) -> LocalProcess | None:
+    return next((process for process in table.ancestors(rank) if process.is_launcher), None)
 
 
-def _job_of(table: Table, rank: Entry) -> object:
-    """Alike for the ranks of one job, and for a script and the scripts that it has started."""
-    head = [rank, *(e for e in table.ancestors(rank) if _is_rank(table, e))][-1]
-    if head.seat is not None:
-        return head.seat.launch
+def _job_key(table: ProcessTable, rank: LocalProcess) -> object:
+    """Return a value that a job's ranks share, with any scripts that they have started."""
+    head = [rank, *(p for p in table.ancestors(rank) if _is_rank(table, p))][-1]
+    if head.rank_variables is not None:
+        return head.rank_variables.launch
     launcher = _launcher(table, head)
-    return launcher.pid if launcher else head.stat.parent if head.joined else -head.pid
+    return launcher.pid if launcher else head.stat.parent if head.has_process_group else -head.pid
 
 
-def _seated(table: Table, first: Entry) -> Job:
-    assert first.seat is not None
-    launch, _, size = first.seat
+def _by_variables(table: ProcessTable, first: LocalProcess) -> LocalRanks:
+    """Find the ranks whose launcher's variables name the same job as those of `first`."""
+    assert first.rank_variables is not None
+    launch, _, size = first.rank_variables
     launcher, near = _launcher(table, first), table.ancestors(first)
 
-    def is_peer(entry: Entry) -> bool:
-        if not entry.python or entry.seat is None or entry.seat.launch != launch:
+    def is_peer(process: LocalProcess) -> bool:
+        if (
+            not process.is_python
+            or process.rank_variables is None
+            or process.rank_variables.launch != launch
+        ):
             return False
-        if launcher is not None and _launcher(table, entry) is not launcher:
-            # A second launcher on this node, unless it is another job with the same port.
-            return entry.number("GROUP_RANK") != first.number("GROUP_RANK")
-        return any(launch[:-2]) or entry.stat.parent == first.stat.parent
+        if launcher is not None and _launcher(table, process) is not launcher:
+            # One job may have two launchers on a node. If their GROUP_RANK is the same,
+            # they are two jobs that happen to use the same port.
+            return process.int_variable("GROUP_RANK") != first.int_variable("GROUP_RANK")
+        return any(launch[:-2]) or process.stat.parent == first.stat.parent
 
-    def distance(entry: Entry) -> int:
-        return min((near.index(e) for e in table.ancestors(entry) if e in near), default=len(near))
+    def distance(process: LocalProcess) -> int:
+        return min(
+            (near.index(p) for p in table.ancestors(process) if p in near), default=len(near)
+        )
 
-    peers = [e for e in table.entries.values() if is_peer(e) and _is_rank(table, e)]
-    ranks: dict[int, Entry] = {}
-    for entry in sorted([first, *peers], key=lambda e: (e is not first, distance(e))):
-        ranks.setdefault(entry.seat.rank if entry.seat else 0, entry)
-    parent = table.entries.get(first.stat.parent)
-    if 0 not in ranks and parent is not None and parent.script and parent.joined:
+    peers = [p for p in table.by_pid.values() if is_peer(p) and _is_rank(table, p)]
+    ranks: dict[int, LocalProcess] = {}
+    # If two processes claim one rank, the closer relative of `first` wins.
+    for process in sorted([first, *peers], key=lambda p: (p is not first, distance(p))):
+        ranks.setdefault(process.rank_variables.rank if process.rank_variables else 0, process)
+    parent = table.by_pid.get(first.stat.parent)
+    if 0 not in ranks and parent is not None and parent.is_script and parent.has_process_group:
         ranks[0] = parent  # Lightning's first rank starts the others.
-    return Job(dict(sorted(ranks.items())), size, _gone(table, first, ranks))
+    return LocalRanks(dict(sorted(ranks.items())), size, _exited(table, first, ranks))
 
 
-def _gone(table: Table, first: Entry, ranks: dict[int, Entry]) -> set[int]:
-    assert first.seat is not None
-    _, rank, size = first.seat
-    local, count = first.number("LOCAL_RANK"), first.number(*_LOCAL_SIZES)
+def _exited(table: ProcessTable, first: LocalProcess, ranks: dict[int, LocalProcess]) -> set[int]:
+    """Return the ranks that the launcher's variables place on this node, and that are missing."""
+    assert first.rank_variables is not None
+    _, rank, size = first.rank_variables
+    local, count = first.int_variable("LOCAL_RANK"), first.int_variable(*_LOCAL_SIZES)
     if local is not None and count is not None:
         expected = range(max(0, rank - local), min(size, rank - local + count))
-    elif first.number(*_MPI_LOCAL_SIZES) == size or (
-        first.number("SLURM_STEP_NUM_NODES") == 1 and first.number("SLURM_STEP_NUM_TASKS") == size
+    elif first.int_variable(*_MPI_LOCAL_SIZES) == size or (
+        first.int_variable("SLURM_STEP_NUM_NODES") == 1
+        and first.int_variable("SLURM_STEP_NUM_TASKS") == size
     ):
         expected = range(size)
     else:
         return set()
-    starter = _launcher(table, first) or table.entries.get(first.stat.parent)
+    starter = _launcher(table, first) or table.by_pid.get(first.stat.parent)
     others = table.children(starter) if starter else []
-    # One may have written over its environment, and one may be a shell that runs no Python yet.
-    if any(e.script and e.seat is None and e not in ranks.values() for e in others):
+    # A missing rank may still run: it may have overwritten its environment, or be a shell that
+    # has not started Python yet.
+    if any(p.is_script and p.rank_variables is None and p not in ranks.values() for p in others):
         return set()
-    return set(expected[:_MAX_LOCAL]) - set(ranks) - {e.seat.rank for e in others if e.seat}
+    return (
+        set(expected[:_MAX_LOCAL])
+        - set(ranks)
+        - {p.rank_variables.rank for p in others if p.rank_variables}
+    )
 
 
-def _unseated(table: Table, first: Entry) -> Job:
-    """A script on its own, or ranks whose variables cannot be read."""
-    below = [entry for entry in table.descendants(first) if _is_rank(table, entry)]
-    if first.joined and (seated := next((e for e in below if e.seat and e.joined), None)):
-        return _seated(table, seated)
-    parent = table.entries.get(first.stat.parent)
-    starter = _launcher(table, first) or (parent if first.joined else None)
+def _by_process_tree(table: ProcessTable, first: LocalProcess) -> LocalRanks:
+    """Find a script that runs alone, or ranks whose variables cannot be read."""
+    below = [process for process in table.descendants(first) if _is_rank(table, process)]
+    if first.has_process_group and (
+        numbered := next((p for p in below if p.rank_variables and p.has_process_group), None)
+    ):
+        return _by_variables(table, numbered)
+    parent = table.by_pid.get(first.stat.parent)
+    starter = _launcher(table, first) or (parent if first.has_process_group else None)
     family = [starter, *table.descendants(starter)] if starter else []
-    job = _job_of(table, first)
-    found = [e for e in family if _is_rank(table, e) and _job_of(table, e) == job]
-    found = [e for e in found if e.joined or not set(table.ancestors(e)) & set(found)] or [first]
-    return Job(dict(enumerate(found)), len(found), numbered=len(found) == 1 and not first.joined)
+    job = _job_key(table, first)
+    found = [p for p in family if _is_rank(table, p) and _job_key(table, p) == job]
+    found = [
+        p for p in found if p.has_process_group or not set(table.ancestors(p)) & set(found)
+    ] or [first]
+    return LocalRanks(
+        dict(enumerate(found)), len(found), numbered=len(found) == 1 and not first.has_process_group
+    )
 
 
-def _spawned(table: Table, first: Entry) -> Job | None:
-    """The ranks of `mp.spawn` have no variables of their own, so its frames must tell."""
-    parent = table.entries.get(first.stat.parent)
-    for starter in (first, *([parent] if parent and parent.script else [])):
-        children = [entry for entry in table.children(starter) if entry.script]
-        size = _spawn_numbers([starter], "nprocs").get(starter) if children else None
+def _by_spawn_frames(table: ProcessTable, first: LocalProcess) -> LocalRanks | None:
+    """Find the ranks of `mp.spawn` by its stack frames, since it sets no variables for them."""
+    parent = table.by_pid.get(first.stat.parent)
+    for starter in (first, *([parent] if parent and parent.is_script else [])):
+        children = [process for process in table.children(starter) if process.is_script]
+        size = _spawn_variable([starter], "nprocs").get(starter) if children else None
         if size is None:
             continue
-        indexes = _spawn_numbers(children, "i")
-        if ranks := {index: entry for entry, index in indexes.items()}:
+        indexes = _spawn_variable(children, "i")
+        if ranks := {index: process for process, index in indexes.items()}:
             complete = len(ranks) == len(children)
-            gone = set(range(min(size, _MAX_LOCAL))) - set(ranks) if complete else set()
-            return Job(dict(sorted(ranks.items())), size, gone, numbered=False)
-        return Job(dict(enumerate(children)), size, numbered=False)
-    siblings = table.children(parent) if parent and first.joined and parent.script else []
-    alike = [entry for entry in siblings if entry.joined and entry.seat == first.seat]
-    return Job(dict(enumerate(alike)), len(alike), numbered=False) if alike[1:] else None
+            exited = set(range(min(size, _MAX_LOCAL))) - set(ranks) if complete else set()
+            return LocalRanks(dict(sorted(ranks.items())), size, exited, numbered=False)
+        return LocalRanks(dict(enumerate(children)), size, numbered=False)
+    siblings = (
+        table.children(parent) if parent and first.has_process_group and parent.is_script else []
+    )
+    alike = [
+        process
+        for process in siblings
+        if process.has_process_group and process.rank_variables == first.rank_variables
+    ]
+    return LocalRanks(dict(enumerate(alike)), len(alike), numbered=False) if alike[1:] else None
 
 
-def _spawn_numbers(entries: list[Entry], name: str) -> dict[Entry, int]:
-    dumps = spy.read([entry.pid for entry in entries], _SPY_WAIT_S, with_locals=True)
+def _spawn_variable(processes: list[LocalProcess], name: str) -> dict[LocalProcess, int]:
+    """Read a local variable of `mp.spawn`: `nprocs` in the parent, or the index `i` in a rank."""
+    dumps = spy.read([process.pid for process in processes], _SPY_TIMEOUT_S, with_locals=True)
     functions = ("_wrap",) if name == "i" else ("start_processes",)
     return {
-        entry: int(local.repr)
-        for entry in entries
-        for thread in dumps[entry.pid].threads
+        process: int(local.repr)
+        for process in processes
+        for thread in dumps[process.pid].threads
         for frame in thread.frames
         if frame.filename.endswith(_SPAWN) and frame.name in functions
         for local in frame.locals or ()

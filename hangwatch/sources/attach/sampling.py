@@ -1,4 +1,7 @@
-"""Looks at a job's processes again and again. It only reads: /proc, and their memory."""
+"""Samples the stacks and the kernel's counters of a job's processes for a few seconds.
+
+It only reads /proc and, through py-spy, the processes' memory. The job is not paused or signalled.
+"""
 
 import os
 import random
@@ -9,84 +12,96 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hangwatch.probes import procfs, records, spy
-from hangwatch.sources.attach.processes import Entry
+from hangwatch.sources.attach.processes import LocalProcess
 from hangwatch.sources.attach.seen import Use
 
 _INTERVAL_S = 0.35
-_MIN_LOOKS = 6
-_MAX_LOOKS = 60
-_FEWEST_STACKS = 3  # in fewer, any process seems to stand still
-_AT_ONCE = 4
-_LOOK_WAIT_S = 10.0
+_MIN_SAMPLES = 6
+_MAX_SAMPLES = 60
+_MIN_STACKS = 3  # With fewer samples, any process would seem to be stuck.
+_PARALLEL_READS = 4
+_SPY_TIMEOUT_S = 10.0
 _NUMBERS = re.compile(r"^(\w+):\s*(\d+)$", re.MULTILINE)
 
 
-class Counters(NamedTuple):
+class KernelCounters(NamedTuple):
+    """The running totals that the kernel keeps for a thread or a whole process."""
+
     name: str
     cpu_s: float
-    moved: int
-    written: int
-    wakes: int
+    io_bytes: int  # read and written
+    written_bytes: int
+    wakes: int  # voluntary context switches
 
 
-class Look(NamedTuple):
-    """A thread at one moment. Of its variables only digests are kept, and a lock's path."""
+class ThreadReading(NamedTuple):
+    """A thread at one moment. Of its local variables, only digests and a lock's path are kept."""
 
     name: str
     os_id: int | None
     rows: list[records.Row]  # outermost first
-    values: tuple[int, ...]
+    digests: tuple[int, ...]
     owns_gil: bool
-    lock: str | None
+    lock: str | None  # the path of the file lock that it is acquiring
 
 
 @dataclass
-class Series:
-    """All that was read of one process. In the counters, 0 stands for the whole of it."""
+class ProcessReadings:
+    """Everything that was read of one process."""
 
-    entry: Entry
-    first: dict[int, Counters]
-    last: dict[int, Counters] = field(default_factory=dict)
-    growth: int = 0
-    states: str = ""
-    looks: dict[int, list[Look]] = field(default_factory=dict)  # by Python's id of the thread
-    main: int | None = None
-    problem: str | None = None
+    process: LocalProcess
+    # The counters before and after, by thread id. The key 0 stands for the whole process.
+    first: dict[int, KernelCounters]
+    last: dict[int, KernelCounters] = field(default_factory=dict)
+    growth_bytes: int = 0
+    states: str = ""  # the kernel's state letter in each round, or X once the process has exited
+    threads: dict[int, list[ThreadReading]] = field(default_factory=dict)  # by Python's thread id
+    main: int | None = None  # the main thread's key in `threads`
+    problem: str | None = None  # why py-spy failed
 
     def use(self, thread: int | None, duration_s: float) -> Use:
+        """Return the resources that a thread used, or the whole process for thread 0."""
         if thread not in self.last or thread is None:
             return Use()
-        before = self.first.get(thread, Counters("", 0, 0, 0, 0))
+        before = self.first.get(thread, KernelCounters("", 0, 0, 0, 0))
         after = self.last[thread]
         return Use(
             (after.cpu_s - before.cpu_s) / duration_s,
-            (after.moved - before.moved) / duration_s,
-            after.written > before.written,
+            (after.io_bytes - before.io_bytes) / duration_s,
+            after.written_bytes > before.written_bytes,
             after.wakes - before.wakes,
         )
 
 
-def sample(entries: list[Entry], duration_s: float) -> tuple[dict[int, Series], float]:
-    """By pid, and the time that it took: longer than asked where looks are slow."""
+def sample(
+    processes: list[LocalProcess], duration_s: float
+) -> tuple[dict[int, ProcessReadings], float]:
+    """Sample the processes. Return the readings by pid, and the time that this took.
+
+    That time is longer than `duration_s` where py-spy is slow.
+    """
     began = time.monotonic()
-    found = {e.pid: Series(e, _counters(e.pid), growth=-_resident(e.pid)) for e in entries}
-    interval_s = max(min(_INTERVAL_S, duration_s / _MIN_LOOKS), duration_s / _MAX_LOOKS)
-    looks = 0
+    found = {
+        p.pid: ProcessReadings(p, _counters(p.pid), growth_bytes=-_resident(p.pid))
+        for p in processes
+    }
+    interval_s = max(min(_INTERVAL_S, duration_s / _MIN_SAMPLES), duration_s / _MAX_SAMPLES)
+    rounds = 0
     while True:
-        # Unevenly, or a job whose steps take just as long would seem to stand still.
+        # The intervals vary, or a job whose steps take just as long would seem to be stuck.
         due = time.monotonic() + interval_s * random.uniform(0.5, 1.5)
-        _look(found)
-        looks += 1
+        _sample_once(found)
+        rounds += 1
         elapsed_s = time.monotonic() - began
-        if elapsed_s >= duration_s and (looks >= _MIN_LOOKS or elapsed_s > duration_s + 30):
+        if elapsed_s >= duration_s and (rounds >= _MIN_SAMPLES or elapsed_s > duration_s + 30):
             break
         time.sleep(max(0.0, min(due, began + duration_s) - time.monotonic()))
-    for pid, series in found.items():
-        series.last = _counters(pid)
-        series.growth += _resident(pid)
-        if series.main is not None and len(series.looks[series.main]) < _FEWEST_STACKS:
-            series.looks, series.main = {}, None
-            series.problem = series.problem or spy.LATE
+    for pid, readings in found.items():
+        readings.last = _counters(pid)
+        readings.growth_bytes += _resident(pid)
+        if readings.main is not None and len(readings.threads[readings.main]) < _MIN_STACKS:
+            readings.threads, readings.main = {}, None
+            readings.problem = readings.problem or spy.LATE
     return found, time.monotonic() - began
 
 
@@ -94,7 +109,7 @@ def _resident(pid: int) -> int:
     return procfs.usage(pid).resident_bytes
 
 
-def _counters(pid: int) -> dict[int, Counters]:
+def _counters(pid: int) -> dict[int, KernelCounters]:
     found = {}
     for thread, folder in {0: "", **{t: f"task/{t}/" for t in spy.thread_ids(pid)}}.items():
         head, _, tail = procfs.read(pid, f"{folder}stat").rpartition(") ")
@@ -102,7 +117,7 @@ def _counters(pid: int) -> dict[int, Counters]:
         numbers = Counter({name: int(value) for name, value in _NUMBERS.findall(text)})
         if ticks := tail.split()[11 : 13 if thread else 15]:
             read = max(numbers["rchar"], numbers["read_bytes"])
-            found[thread] = Counters(
+            found[thread] = KernelCounters(
                 head.partition("(")[2],
                 sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK"),
                 read + max(numbers["wchar"], numbers["write_bytes"]),
@@ -112,30 +127,35 @@ def _counters(pid: int) -> dict[int, Counters]:
     return found
 
 
-def _look(found: dict[int, Series]) -> None:
-    for pid, series in found.items():
+def _sample_once(found: dict[int, ProcessReadings]) -> None:
+    """Add one reading of each process's state and stacks."""
+    for pid, readings in found.items():
         stat = procfs.stat(pid)
-        same = stat is not None and not stat.dead and stat.started == series.entry.stat.started
-        series.states += stat.state.replace("Z", "S") if stat and same else "X"
-    pids = [pid for pid, s in found.items() if s.entry.python and s.states[-1] != "X"]
-    # Those with the fewest stacks first, should the time not do for all.
-    pids.sort(key=lambda pid: max(map(len, found[pid].looks.values()), default=0))
-    dumps = spy.read(pids, _LOOK_WAIT_S, _AT_ONCE, with_locals=True)
-    # A variable may change as it is read, which spoils the whole dump.
-    again = [pid for pid, dump in dumps.items() if dump.problem not in (None, spy.DENIED, spy.LATE)]
-    for pid, dump in (dumps | spy.read(again, _LOOK_WAIT_S, _AT_ONCE)).items():
-        series = found[pid]
-        series.problem = dump.problem or series.problem
+        same = stat is not None and not stat.dead and stat.started == readings.process.stat.started
+        readings.states += stat.state.replace("Z", "S") if stat and same else "X"
+    pids = [pid for pid, s in found.items() if s.process.is_python and s.states[-1] != "X"]
+    # Those with the fewest samples go first, in case there is not enough time for all.
+    pids.sort(key=lambda pid: max(map(len, found[pid].threads.values()), default=0))
+    dumps = spy.read(pids, _SPY_TIMEOUT_S, _PARALLEL_READS, with_locals=True)
+    # py-spy fails if a variable changes while it is read, so failures are retried without them.
+    retried = [
+        pid for pid, dump in dumps.items() if dump.problem not in (None, spy.DENIED, spy.LATE)
+    ]
+    for pid, dump in (dumps | spy.read(retried, _SPY_TIMEOUT_S, _PARALLEL_READS)).items():
+        readings = found[pid]
+        readings.problem = dump.problem or readings.problem
         for thread in dump.threads:
-            series.looks.setdefault(thread.thread_id, []).append(_of_thread(thread, pid in again))
-        if dump.threads and series.main is None:
+            readings.threads.setdefault(thread.thread_id, []).append(
+                _thread_reading(thread, pid in retried)
+            )
+        if dump.threads and readings.main is None:
             mains = (
                 t for t in dump.threads if t.os_thread_id == pid or t.thread_name == "MainThread"
             )
-            series.main = next(mains, dump.threads[-1]).thread_id  # The oldest comes last.
+            readings.main = next(mains, dump.threads[-1]).thread_id  # The oldest comes last.
 
 
-def _of_thread(thread: spy.Thread, without_values: bool) -> Look:
+def _thread_reading(thread: spy.Thread, without_locals: bool) -> ThreadReading:
     frames = [f for f in thread.frames[::-1] if "/hangwatch/agent/" not in f.filename]
     locks = (
         local.repr.strip('"')
@@ -144,18 +164,21 @@ def _of_thread(thread: spy.Thread, without_values: bool) -> Look:
         for local in frame.locals or ()
         if local.name == "lock_filename" and local.repr and local.repr.startswith('"/')
     )
-    return Look(
+    return ThreadReading(
         thread.thread_name or str(thread.os_thread_id or thread.thread_id),
         thread.os_thread_id,
         [frame.row for frame in frames],
-        () if without_values else tuple(map(_digest, frames)),
+        () if without_locals else tuple(map(_digest, frames)),
         thread.owns_gil,
         next((path for path in locks if not path.endswith("...")), None),
     )
 
 
 def _digest(frame: spy.Frame) -> int:
-    """Without what containers hold, since another thread may be filling them."""
+    """Hash a frame's local variables, so that a loop's progress shows as a change.
+
+    The contents of containers are left out, since another thread may be filling them.
+    """
     return hash(
         tuple(
             (local.addr, None if (local.repr or "[")[0] in "[{(" else local.repr)

@@ -1,1 +1,1 @@
-"""Flight Recorder's dumps, as another source of a snapshot."""
+"""Reads the dumps of PyTorch's Flight Recorder, which list each rank's latest calls."""

@@ -1,4 +1,7 @@
-"""From a dump's entries to calls as the backend runs them: a coalesced batch is one."""
+"""Turns a dump's entries into calls, counted as the backend runs them.
+
+A coalesced batch has several entries, but is one call in its group's sequence.
+"""
 
 import functools
 import math
@@ -7,12 +10,14 @@ from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
 
-from hangwatch.model import Call, Stack
-from hangwatch.sources.dumps.reader import Dump, Entry, Sizes
+from hangwatch.agent.places import AGENT_DIR
+from hangwatch.model import Call, Frame, Stack
+from hangwatch.sources.dumps.reader import RecorderDump, RecorderEntry, RecorderFrame, Sizes
 
-Ends = tuple[int, int]  # of a message: its source and target within the group
+Ends = tuple[int, int]  # the sender and the receiver of a message, as ranks within the group
 Dtypes = tuple[str, ...] | str
 
+# A profiling name, such as "nccl:all_reduce" or "nccl:send 0->1".
 _NAME = re.compile(r"(?:(\w+):)?(\S*)(?: (\d{1,9})(->|<-)(\d{1,9}))?")
 _OPS = (
     ("barrier", "barrier"),
@@ -21,6 +26,7 @@ _OPS = (
     ("reducescatter", "reduce_scatter"),
     ("alltoall", "all_to_all"),
 )
+# The entries that end a batch, and the name of the call that each batch stands for.
 _BATCHES = {
     "coalesced": "coalesced",
     "ALLGATHER_coalesced": "uneven_all_gather",
@@ -38,12 +44,15 @@ _DTYPES = {
     "Byte": "uint8",
     "Bool": "bool",
 }
+# Frames that lie between every caller and the backend, and so say nothing about the call.
+_PLUMBING = ("/distributed_c10d.py", "/c10d_logger.py", "/torch/autograd/", "/torch/_ops.py")
+_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python\d|/torch/|^<")
 
 
-class Made(Struct, gc=False):
-    """A call, before it has a channel."""
+class RecordedCall(Struct, gc=False):
+    """A call from a dump, before it is assigned to a channel."""
 
-    entry: Entry
+    entry: RecorderEntry
     group: str
     finished: bool
     seq: int
@@ -52,28 +61,34 @@ class Made(Struct, gc=False):
     elements: int | None = None
     dtype: str | None = None
     flaw: str | None = None
-    ends: Ends | None = None
+    ends: Ends | None = None  # None for a collective
 
     def call(self, channel: str, site: Stack, step: int = 0, peer: int | None = None) -> Call:
+        """Return the same call in the form that a snapshot holds."""
         return Call(
             channel, self.seq, self.op, step, site, self.elements, self.dtype, peer, None, self.flaw
         )
 
 
-def group_of(entry: Entry) -> str:
+def group_of(entry: RecorderEntry) -> str:
+    """Return the name of the entry's group, or its number in a dump of torch 2.3."""
     return entry.process_group[0] if entry.process_group else str(entry.pg_id)
 
 
-def collectives(dump: Dump, sizes: Mapping[str, int]) -> Iterator[Made]:
-    return (made for made in calls(dump, sizes) if made.ends is None)
+def collectives(dump: RecorderDump, sizes: Mapping[str, int]) -> Iterator[RecordedCall]:
+    """Yield the dump's calls, leaving out sends and receives."""
+    return (call for call in calls(dump, sizes) if call.ends is None)
 
 
-def calls(dump: Dump, sizes: Mapping[str, int]) -> list[Made]:
-    """In the order of issue. `sizes` has the number of members, where that is known."""
-    found: list[Made] = []
+def calls(dump: RecorderDump, sizes: Mapping[str, int]) -> list[RecordedCall]:
+    """Return the dump's calls in the order in which they were issued.
+
+    `sizes` gives the number of members of each group for which that is known.
+    """
+    found: list[RecordedCall] = []
     for entry in dump.entries:
         group = group_of(entry)
-        facts = _facts(
+        parsed = _parse_call(
             entry.profiling_name,
             entry.input_sizes,
             entry.output_sizes,
@@ -81,33 +96,34 @@ def calls(dump: Dump, sizes: Mapping[str, int]) -> list[Made]:
             entry.output_dtypes,
             sizes.get(group),
         )
-        # Gloo only notes that a call has been retired.
-        finished = entry.state == "completed" or (facts[0] == "gloo" and entry.retired)
+        # Gloo never marks a call as completed, only as retired.
+        finished = entry.state == "completed" or (parsed[0] == "gloo" and entry.retired)
         seq = entry.seq_id if entry.collective_seq_id is None else entry.collective_seq_id
-        made = Made(entry, group, finished, seq, *facts)
-        if made.op in _BATCHES:
-            _close_batch(found, made)
+        call = RecordedCall(entry, group, finished, seq, *parsed)
+        if call.op in _BATCHES:
+            _close_batch(found, call)
         else:
-            found.append(made)
+            found.append(call)
+    # Make each group's sequence numbers rise strictly, whatever the dump says.
     last: dict[str, int] = {}
-    for made in found:
-        if made.ends is None:
-            least = last.get(made.group, 0) + 1
-            made.seq = last[made.group] = made.seq if made.seq > least else least
+    for call in found:
+        if call.ends is None:
+            least = last.get(call.group, 0) + 1
+            call.seq = last[call.group] = call.seq if call.seq > least else least
     return found
 
 
 @functools.lru_cache(4096)  # A job makes the same few calls again and again, on every rank.
-def _facts(
-    title: str,
-    given: Sizes,
-    taken: Sizes,
-    given_as: Dtypes,
-    taken_as: Dtypes,
+def _parse_call(
+    profiling_name: str,
+    inputs: Sizes,
+    outputs: Sizes,
+    input_dtype: Dtypes,
+    output_dtype: Dtypes,
     members: int | None,
 ) -> tuple[str, str, int | None, str | None, str | None, Ends | None]:
-    """The fields of `Made`, from its backend on."""
-    match = _NAME.match(title)
+    """Return the fields of a RecordedCall from `backend` on, in their order."""
+    match = _NAME.match(profiling_name)
     backend, name, first, arrow, second = match.groups() if match else ("",) * 5
     backend = "gloo" if backend == "gloo" else "nccl"  # The other backends act as NCCL does.
     if name in _BATCHES:
@@ -119,18 +135,20 @@ def _facts(
         ends = (int(first), int(second)) if arrow == "->" else (int(second), int(first))
     if op == "barrier":
         return backend, op, None, None, None, ends
-    by_output = op in ("scatter", "reduce_scatter") or not given
+    by_output = op in ("scatter", "reduce_scatter") or not inputs
     elements, dtype = (
-        _total(taken if by_output else given),
-        _dtype(taken_as if by_output else given_as),
+        _total(outputs if by_output else inputs),
+        _dtype(output_dtype if by_output else input_dtype),
     )
-    if title.endswith("_v"):  # uneven by right
+    if profiling_name.endswith("_v"):  # The sizes of these calls may differ between ranks.
         return backend, op, None, dtype, None, ends
     flaw = None
-    if backend == "nccl" and given and taken:
-        # What the newer "single" forms record as their sizes has not been seen.
-        members = None if title.endswith("_single") else members
-        flaw = _flaw(op, _total(given), _total(taken), _dtype(given_as), _dtype(taken_as), members)
+    if backend == "nccl" and inputs and outputs:
+        # Which sizes the newer "_single" calls record is not known, so they are not checked.
+        members = None if profiling_name.endswith("_single") else members
+        flaw = _inconsistency(
+            op, _total(inputs), _total(outputs), _dtype(input_dtype), _dtype(output_dtype), members
+        )
     return backend, op, elements, dtype, flaw, ends
 
 
@@ -143,22 +161,37 @@ def _dtype(names: Dtypes) -> str | None:
     return _DTYPES.get(name, name) or None
 
 
-def _flaw(
-    op: str, given: int, taken: int, given_as: str | None, taken_as: str | None, members: int | None
+def _inconsistency(
+    op: str,
+    inputs: int,
+    outputs: int,
+    input_dtype: str | None,
+    output_dtype: str | None,
+    members: int | None,
 ) -> str | None:
-    due = {"all_reduce": given}
+    """Describe how a call's output does not fit its own input, if it does not."""
+    expected = {"all_reduce": inputs}
     if members is not None:
-        due |= {"all_gather": given * members, "reduce_scatter": given // members}
-    if due.get(op, taken) != taken:
-        return f"its output has {taken} elements, not {due[op]}"
-    if op in (*due, "all_to_all") and given_as and taken_as and given_as != taken_as:
-        return f"its output is {taken_as}"
+        expected |= {"all_gather": inputs * members, "reduce_scatter": inputs // members}
+    if expected.get(op, outputs) != outputs:
+        return f"its output has {outputs} elements, not {expected[op]}"
+    if (
+        op in (*expected, "all_to_all")
+        and input_dtype
+        and output_dtype
+        and input_dtype != output_dtype
+    ):
+        return f"its output is {output_dtype}"
     return None
 
 
-def _close_batch(found: list[Made], marker: Made) -> None:
-    """The entry that ends a batch has its state. Those before it have its parts."""
-    parts: list[Made] = []
+def _close_batch(found: list[RecordedCall], marker: RecordedCall) -> None:
+    """Replace the parts of a batch, at the end of `found`, by one call.
+
+    `marker` is the entry that ends the batch, and the only one whose state is kept up to date.
+    Sends and receives stay separate calls, and take that state.
+    """
+    parts: list[RecordedCall] = []
     uneven = marker.op != "coalesced"
     while found and found[-1].group == marker.group:
         part = found[-1]
@@ -171,12 +204,28 @@ def _close_batch(found: list[Made], marker: Made) -> None:
         parts.append(found.pop())
     messages = [part for part in reversed(parts) if part.ends]
     for message in messages:
-        message.finished, message.seq = marker.finished, -1  # It belongs to no later batch.
+        # A negative number keeps a later batch from claiming the message too.
+        message.finished, message.seq = marker.finished, -1
     found += messages
-    # The first parts of a rank's oldest batch may have left the buffer.
+    # A batch at the start of a ring buffer that has wrapped may have lost parts, so it is dropped.
     oldest = parts[-1] if parts else marker
     if (uneven or len(messages) < len(parts)) and (found or oldest.entry.record_id == 0):
         marker.op = _BATCHES[marker.op]
         marker.elements = sum(part.elements or 0 for part in parts if not part.ends)
         marker.dtype = oldest.dtype
         found.append(marker)
+
+
+def call_site(stack: list[RecorderFrame]) -> Stack:
+    """Return the innermost frame of the user's code, then the library frame that made the call."""
+    found = (_frame(one.filename, one.line, one.name) for one in stack)
+    frames = [frame for frame in found if frame is not None]
+    user = next((frame for frame in frames if frame.user), None)
+    return tuple(dict.fromkeys(frame for frame in (user, *frames[:1]) if frame is not None))
+
+
+@functools.lru_cache(4096)
+def _frame(file: str, line: int | None, function: str) -> Frame | None:
+    if file.startswith(AGENT_DIR) or any(part in file for part in _PLUMBING):
+        return None
+    return Frame(file, line, function, user=_LIBRARY.search(file) is None)

@@ -1,4 +1,4 @@
-"""Makes one snapshot of a folder of dumps."""
+"""Builds one snapshot from a folder that holds a dump for each rank."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -19,19 +19,20 @@ from hangwatch.model import (
 from hangwatch.runtime import words
 from hangwatch.runtime.errors import HangwatchError
 from hangwatch.sources.dumps import entries, reader
-from hangwatch.sources.dumps.entries import Made
-from hangwatch.sources.dumps.sites import site
+from hangwatch.sources.dumps.entries import RecordedCall
 
 MAX_RANKS = 2**20
-_MAX_GUESSES = 2**21  # of a member that has no dump, by the dumps that list no default group
+# A dump that does not list the default group is assumed to have every rank in it. This bounds the
+# work that one absurd rank number can cause: such dumps, times the ranks that have no dump.
+_MAX_ASSUMED_MEMBERS = 2**21
 _FILE = re.compile(r"(.*?)([0-9]{1,7})(\.(?:json|pkl|pickle))?", re.IGNORECASE)
 
 
 def find(folder: Path, prefix: str | None) -> dict[int, Path]:
-    """By rank, which a dump tells by its name alone."""
+    """Return the path of each rank's dump. Only a file's name says which rank wrote it."""
     sets: dict[str, dict[int, Path]] = {}
     try:
-        next(folder.iterdir(), None)  # rglob would hide why it finds nothing
+        next(folder.iterdir(), None)  # This raises the errors that rglob would hide.
         paths = sorted(path for path in folder.rglob("*") if path.is_file())
     except OSError as error:
         remedy = "give the folder that holds the dumps"
@@ -41,7 +42,7 @@ def find(folder: Path, prefix: str | None) -> dict[int, Path]:
         if match and path.name.startswith(prefix or "") and not path.name.startswith("."):
             ranks = sets.setdefault(prefix or match[1], {})
             other = ranks.setdefault(int(match[2]), path)
-            # Unless they are one dump in both formats.
+            # Two files for one rank are fine only if they are the same dump in both formats.
             if not str(other).startswith(str(path.with_name(match[1] + match[2]))):
                 raise HangwatchError(f"{other} and {path} are of the same rank; keep one of them")
     if len(sets) > 1:
@@ -53,38 +54,44 @@ def find(folder: Path, prefix: str | None) -> dict[int, Path]:
     return next(iter(sets.values()))
 
 
-def snapshot(dumps: Mapping[int, reader.Dump] | Iterable[tuple[int, reader.Dump]]) -> Snapshot:
-    """Given one by one, most dumps need not stay in memory."""
+def snapshot(
+    dumps: Mapping[int, reader.RecorderDump] | Iterable[tuple[int, reader.RecorderDump]],
+) -> Snapshot:
+    """Build the snapshot from each rank's dump.
+
+    Given an iterator, it converts most dumps as they come, so they are never all in memory.
+    """
     ranks: dict[int, RankState] = {}
-    firsts: dict[tuple[str, int], Call] = {}
+    shared_calls: dict[tuple[str, int], Call] = {}
     users: dict[str, list[int]] = {}
     unlisted = []
-    size = count = guessing = 0
+    size = count = without_default = 0
     for rank, dump in dumps.items() if isinstance(dumps, Mapping) else dumps:
         listed = _listed_members(dump)
         size = max(size, rank + 1, *(max(members) + 1 for members in listed.values()))
-        count, guessing = count + 1, guessing + ("0" not in listed)
-        made = entries.calls(dump, {group: len(who) for group, who in listed.items()})
+        count, without_default = count + 1, without_default + ("0" not in listed)
+        recorded = entries.calls(dump, {group: len(who) for group, who in listed.items()})
         used = set(map(entries.group_of, dump.entries))
         for group in used:
             users.setdefault(group, []).append(rank)
         if used <= listed.keys():
-            ranks[rank] = _state(rank, made, listed, firsts)
+            ranks[rank] = _rank_state(rank, recorded, listed, shared_calls)
         else:
-            unlisted.append((rank, made, used, listed))
-    if (size - count) * guessing > _MAX_GUESSES:
+            unlisted.append((rank, recorded, used, listed))
+    if (size - count) * without_default > _MAX_ASSUMED_MEMBERS:
         few = f"there are only {count} dumps"
         raise HangwatchError(f"rank {size - 1} is named, but {few}; is one damaged or misnamed?")
-    for rank, made, used, listed in unlisted:
-        # Where a dump lists no members: all for the default group, and else those that used it.
+    for rank, recorded, used, listed in unlisted:
+        # Assume that the default group has every rank, and any other the ranks that used it.
         known = {group: sorted(range(size) if group == "0" else users[group]) for group in used}
-        ranks[rank] = _state(rank, made, known | listed, firsts)
+        ranks[rank] = _rank_state(rank, recorded, known | listed, shared_calls)
     for state in ranks.values():
         state.beat.size = size
     return Snapshot(0, size, ranks, Stall(tuple(sorted(ranks)), 0.0, 0.0), offline=True)
 
 
-def _listed_members(dump: reader.Dump) -> dict[str, list[int]]:
+def _listed_members(dump: reader.RecorderDump) -> dict[str, list[int]]:
+    """Return the members of each group that the dump lists, by the group's name."""
     found = {}
     for name, config in dump.pg_config.items() if isinstance(dump.pg_config, dict) else ():
         text = "" if isinstance(config, list) else config.ranks  # a list in torch 2.3
@@ -97,43 +104,48 @@ def _listed_members(dump: reader.Dump) -> dict[str, list[int]]:
     return found
 
 
-def _channel(made: Made, kind: str, members: list[int], groups: dict[str, list[int]]) -> Channel:
-    description = made.entry.process_group[1] if made.entry.process_group else ""
-    label = made.group if description in ("", "undefined") else description
-    label = "default" if made.group == "0" else label
+def _channel(
+    call: RecordedCall, kind: str, members: list[int], groups: dict[str, list[int]]
+) -> Channel:
+    """Return the call's channel, with a key that is the same in every member's dump."""
+    description = call.entry.process_group[1] if call.entry.process_group else ""
+    label = call.group if description in ("", "undefined") else description
+    label = "default" if call.group == "0" else label
     spans = tuple(runs(members))
-    name = made.group
-    if made.entry.process_group is None:  # Its number is the process's own, so members must tell.
+    name = call.group
+    if call.entry.process_group is None:
+        # In torch 2.3 each process numbers its groups itself, so they are matched by members.
         alike = sorted((g for g in groups if groups[g] == groups[name]), key=lambda g: (len(g), g))
         name = str(alike.index(name))
     name += f":{members[0]}>{members[-1]}" if kind == "pair" else ""
-    key = f"1/{kind}/{name}/{made.backend}/{hash(spans):x}"
-    return Channel(key, "pair" if kind == "pair" else "group", label, made.backend, spans, 1, None)
+    key = f"1/{kind}/{name}/{call.backend}/{hash(spans):x}"
+    return Channel(key, "pair" if kind == "pair" else "group", label, call.backend, spans, 1, None)
 
 
-def _state(
+def _rank_state(
     rank: int,
-    made: list[Made],
+    recorded: list[RecordedCall],
     members: dict[str, list[int]],
-    firsts: dict[tuple[str, int], Call],
+    shared_calls: dict[tuple[str, int], Call],
 ) -> RankState:
+    """Return the state of a rank of which nothing is known but its calls."""
     channels: dict[tuple[object, ...], Channel] = {}
     issued: dict[str, int] = {}
     open_calls: dict[str, int | None] = {}
     calls: list[Call] = []
-    sites: dict[int, Stack] = {}  # by the identity of a stack
-    for one in made:
-        who, peer = members[one.group], None
+    sites: dict[int, Stack] = {}  # by the id of an entry's list of frames
+    for one in recorded:
+        ranks, peer = members[one.group], None
         if one.ends is not None:
-            # Their numbers are not recorded. Those that are still open can be paired, though.
-            if one.finished or not all(0 <= end < len(who) for end in one.ends):
+            # Messages have no sequence numbers, so only the unfinished ones can be paired.
+            if one.finished or not all(0 <= end < len(ranks) for end in one.ends):
                 continue
-            who = [who[end] for end in one.ends]
-            peer = who[-1] if one.op == "send" else who[0]
+            ranks = [ranks[end] for end in one.ends]
+            peer = ranks[-1] if one.op == "send" else ranks[0]
         identity = (one.group, one.backend, one.ends)
         channel = channels.get(identity)
         if channel is None:
-            channel = _channel(one, "pair" if one.ends else "group", who, members)
+            channel = _channel(one, "pair" if one.ends else "group", ranks, members)
             channels[identity] = channel
         key = channel.key
         if one.ends is not None:
@@ -142,12 +154,12 @@ def _state(
         open_calls[key] = 0 if one.finished else (open_calls.get(key) or 0) + 1
         stack = id(one.entry.frames)
         if stack not in sites:
-            sites[stack] = site(one.entry.frames)
+            sites[stack] = entries.call_site(one.entry.frames)
         call = one.call(key, sites[stack], 0, peer)
-        # The diagnosis looks only once at a call that like ranks share.
-        first = firsts.setdefault((key, one.seq), call)
+        # Equal calls become one object, which the diagnosis then examines only once.
+        first = shared_calls.setdefault((key, one.seq), call)
         calls.append(first if first == call else call)
-    # Gloo also retires a call that has timed out, so there it is no sign of success.
+    # Gloo also retires a call that has timed out, so its counts are never settled.
     counts = [
         Count(channel, issued[key], channel.backend != "gloo" and not open_calls[key])
         for key, channel in {channel.key: channel for channel in channels.values()}.items()

@@ -1,4 +1,8 @@
-"""Reads one dump, pickle or JSON. It may come from anywhere, so it only ever yields plain data."""
+"""Loads one Flight Recorder dump, in pickle or JSON format.
+
+The file may come from anywhere, so loading never runs code from it, and its use of memory is
+bounded.
+"""
 
 import codecs
 import contextlib
@@ -16,53 +20,67 @@ from msgspec import Meta, Struct
 from hangwatch.runtime.errors import HangwatchError
 
 MAX_DUMP_BYTES = 256 * 2**20
-_MAX_SWELLING = 200  # A pickle names a frame again in two bytes.
+# How many times larger than its file a dump may be. A pickle repeats a whole frame in two bytes.
+_MAX_EXPANSION = 200
 
-Text = Annotated[str, Meta(max_length=4096)]
+ShortText = Annotated[str, Meta(max_length=4096)]
 Sizes = tuple[Annotated[tuple[int, ...], Meta(max_length=64)], ...]
 
 
-class StackFrame(Struct):
-    name: Text = "?"
-    filename: Text = "?"
+class RecorderFrame(Struct):
+    """A frame of the stack from which a call was made."""
+
+    name: ShortText = "?"
+    filename: ShortText = "?"
     line: int | None = None
 
 
-class Entry(Struct, gc=False):
-    profiling_name: Text
+class RecorderEntry(Struct, gc=False):
+    """One record of a dump, with Flight Recorder's own field names."""
+
+    profiling_name: ShortText
     record_id: int = 0
-    process_group: tuple[Text, Text] | None = None  # since torch 2.4
+    process_group: tuple[ShortText, ShortText] | None = (
+        None  # its name and description, since torch 2.4
+    )
     pg_id: int = 0
     collective_seq_id: int | None = None
-    seq_id: int = 0  # in torch 2.3
+    seq_id: int = 0  # torch 2.3's name for collective_seq_id
     p2p_seq_id: int = 0
     input_sizes: Sizes = ()
     output_sizes: Sizes = ()
-    input_dtypes: tuple[Text, ...] | Text = ()
-    output_dtypes: tuple[Text, ...] | Text = ()
+    input_dtypes: tuple[ShortText, ...] | ShortText = ()
+    output_dtypes: tuple[ShortText, ...] | ShortText = ()
     state: str = "scheduled"
     retired: bool = False
-    # Once loaded, a list of StackFrame, innermost first, which entries with one stack share.
+    # After `load`, a list of RecorderFrame, innermost first. Entries with one stack share the list.
     frames: Any = None
 
 
 class GroupConfig(Struct):
+    """A process group, with its members as text such as "[0, 1]"."""
+
     desc: str = ""
     ranks: str = ""
 
 
-class Dump(Struct):
+class RecorderDump(Struct):
+    """The parts of one rank's dump that hangwatch uses."""
+
     version: str
-    entries: list[Entry] = []
+    entries: list[RecorderEntry] = []
     pg_config: dict[Any, GroupConfig | list[int]] | list[Any] | None = None
 
 
 class _PlainUnpickler(pickle.Unpickler):
+    """An unpickler that refuses every class and function, so that it only builds plain data."""
+
     def find_class(self, module: str, name: str) -> NoReturn:
         raise pickle.UnpicklingError(f"it asks for the code {module}.{name}, and a dump is data")
 
 
-def load(path: Path) -> Dump:
+def load(path: Path) -> RecorderDump:
+    """Read and validate a dump. Raise HangwatchError, with the cause, if the file is unusable."""
     try:
         if path.stat().st_size > MAX_DUMP_BYTES:
             raise HangwatchError(f"{path} is over 256 MiB, which no dump is")
@@ -70,8 +88,8 @@ def load(path: Path) -> Dump:
     except OSError as error:
         raise HangwatchError(f"{path} cannot be read ({error.strerror})") from None
     try:
-        with _memory_for(2**28 + 100 * len(data)), _without_gc():
-            return _checked(_decode(data), 2**24 + _MAX_SWELLING * len(data))
+        with _memory_limit(2**28 + 100 * len(data)), _without_gc():
+            return _validated(_decode(data), 2**24 + _MAX_EXPANSION * len(data))
     except Exception as error:  # A damaged pickle can raise nearly anything.
         cut = isinstance(error, EOFError) or "truncated" in str(error) or not data.strip()
         cause = str(error)[:200] or type(error).__name__
@@ -79,40 +97,44 @@ def load(path: Path) -> Dump:
         raise HangwatchError(f"{path} {what}") from None
 
 
-def _decode(data: bytes) -> Dump:
+def _decode(data: bytes) -> RecorderDump:
     if data.startswith(b"\x80"):
-        # Where it cannot peek, the unpickler makes a call for every few bytes.
+        # The unpickler is slow on a file without `peek`: it calls `read` for every few bytes.
         file = io.BufferedReader(io.BytesIO(data))
-        return msgspec.convert(_PlainUnpickler(file).load(), Dump, strict=False)
+        return msgspec.convert(_PlainUnpickler(file).load(), RecorderDump, strict=False)
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         data = data.decode("utf-16").encode()
-    return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=Dump, strict=False)
+    return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=RecorderDump, strict=False)
 
 
-def _checked(dump: Dump, room_bytes: int) -> Dump:
-    """Packing it is the quickest way to refuse numbers past 64 bits and text that is no Unicode."""
+def _validated(dump: RecorderDump, remaining_bytes: int) -> RecorderDump:
+    """Convert each entry's frames, and reject a dump that expands beyond `remaining_bytes`.
+
+    Sizes are measured by encoding as MessagePack, which is also the quickest way to reject numbers
+    over 64 bits and text that is not valid Unicode.
+    """
     pack = msgspec.msgpack.Encoder().encode
-    room_bytes -= len(pack(dump.pg_config))
-    # torch pickles each frame once, so a stack is known by its frames' identities. The raw stack
-    # is kept, so that they stay its own.
-    stacks: dict[tuple[int, ...], tuple[list[StackFrame], int, object]] = {}
+    remaining_bytes -= len(pack(dump.pg_config))
+    # torch pickles each frame once, so the ids of its frames identify a stack. The raw stack is
+    # kept alive here, so that Python cannot reuse those ids.
+    stacks: dict[tuple[int, ...], tuple[list[RecorderFrame], int, object]] = {}
     for entry in dump.entries:
         raw, entry.frames = entry.frames or (), None
         identity = (*map(id, raw),)
         known = stacks.get(identity)
         if known is None:
-            frames = msgspec.convert(raw, list[StackFrame], strict=False)
+            frames = msgspec.convert(raw, list[RecorderFrame], strict=False)
             known = stacks[identity] = (frames, len(pack(frames)), raw)
-        room_bytes -= len(pack(entry)) + known[1]
+        remaining_bytes -= len(pack(entry)) + known[1]
         entry.frames = known[0]
-        if room_bytes < 0:
-            raise ValueError(f"it repeats itself to over {_MAX_SWELLING} times its size")
+        if remaining_bytes < 0:
+            raise ValueError(f"it repeats itself to over {_MAX_EXPANSION} times its size")
     return dump
 
 
 @contextlib.contextmanager
 def _without_gc() -> Iterator[None]:
-    """It would walk a dump's many lists again and again while they are made."""
+    """Pause the garbage collector, which would rescan a dump's many lists as they are built."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -123,8 +145,11 @@ def _without_gc() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _memory_for(size: int) -> Iterator[None]:
-    """A pickle of a few bytes can ask for a memo, or repeat a list, to many gigabytes."""
+def _memory_limit(size: int) -> Iterator[None]:
+    """Limit this process to `size` more bytes of address space.
+
+    A pickle of a few bytes can ask for a memo table, or repeat a list, of many gigabytes.
+    """
     before = resource.getrlimit(resource.RLIMIT_AS)
     used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     if before[0] == resource.RLIM_INFINITY or before[0] > used + size:
