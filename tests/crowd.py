@@ -128,17 +128,17 @@ class _Relay:
         rhythm, made = self.cadence.rhythm, range(self.told_step + 1, step + 1)
         made = [number for number in made if not number % rhythm.stride]
         self.told_step, quiet = step, age_s >= rhythm.quiet_s
-        this_round = int(now / rhythm.every_s + self.spread)
+        this_round = int(now / rhythm.heartbeat_s + self.spread)
         steps = {
             f"{self.name}/{1000 + rank % 8}-4711000000000": [
                 Step(n, 0, 1.0, 0.01, 0, [(rank % 8 << 20 ^ n, self.began + n)]) for n in made
             ]
             for rank in (self.ranks if made else ())
         }
-        if this_round == self.round and quiet == self.told_stop and rhythm.every_s > 1:
-            signs = (0, 0, 0xFF) if age_s > rhythm.pulse_s else (0xFF, 0xFF, 0)
-            if age_s > rhythm.pulse_s and self.fault[2] in self.ranks:
-                signs = (0, 0, 0xFF ^ wire.bit(int(self.fault[2]) % 8))
+        if this_round == self.round and quiet == self.told_stop and rhythm.heartbeat_s > 1:
+            signs = (0, 0, 0xFF) if age_s > rhythm.keepalive_s else (0xFF, 0xFF, 0)
+            if age_s > rhythm.keepalive_s and self.fault[2] in self.ranks:
+                signs = (0, 0, 0xFF ^ wire.rank_bit(int(self.fault[2]) % 8))
             return wire.Keepalive(self.name, self.serial, signs, quiet, step, "train", now, steps)
         beats = [self._beat(rank, step, age_s, stopped) for rank in self.ranks]
         whole = wire.Heartbeat(self.name, self.name, beats, steps=steps, sent_at=now, clock_s=now)
@@ -150,7 +150,7 @@ class _Relay:
         step, age_s, stopped = self._clock(now)
         beat = self._beat(rank, step, age_s, stopped)
         issued, last, place = self._standing(rank, step, stopped)
-        depth = ask.calls if ask.whole is None or beat.id in ask.whole else 1
+        depth = ask.calls if ask.full_ids is None or beat.id in ask.full_ids else 1
         calls = [
             Call(channel.key, seq, "all_reduce", seq - 1, (site,), 4096, "bfloat16")
             for seq in range(max(1, step - depth), step + 2)
@@ -170,7 +170,7 @@ class _Relay:
     def answer(self, ask, now, ready):
         """`ready` keeps the likeness of the ordinary nodes."""
         step, _, stopped = self._clock(now)
-        ordinary = ask.whole == [] and self.told_stop and stopped and ask.stacks
+        ordinary = ask.full_ids == [] and self.told_stop and stopped and ask.stacks
         ordinary = ordinary and self.fault[2] not in self.ranks
         if ordinary and "likeness" in ready:
             glances = []
@@ -180,15 +180,17 @@ class _Relay:
                 glances.append(
                     wire.RankDelta(one, None, (data, step + 1), {tensor: 0, data: 1}, gpu)
                 )
-            return wire.States(
-                self.name, ask.question, [], [wire.Alike(ready["likeness"], glances)]
+            return wire.StateReply(
+                self.name, ask.request_id, [], [wire.SimilarRanks(ready["likeness"], glances)]
             )
         ranks = [self.ranks[int(one.partition("/")[2][:4]) - 1000] for one in ask.ids]
-        answer = wire.States(self.name, ask.question, [self._state(r, now, ask) for r in ranks])
-        if ask.whole is not None:
-            answer.states, answer.alike = abridge(answer.states, ask.whole, self.cadence.told)
+        answer = wire.StateReply(
+            self.name, ask.request_id, [self._state(r, now, ask) for r in ranks]
+        )
+        if ask.full_ids is not None:
+            answer.states, answer.similar = abridge(answer.states, ask.full_ids, self.cadence.told)
         if ordinary:
-            ready["likeness"] = answer.alike[0].likeness
+            ready["likeness"] = answer.similar[0].shared
         return answer
 
 
@@ -230,17 +232,17 @@ def _serve(relay, now, ready, heard, connected):
     with contextlib.suppress(zmq.Again):
         while peer.get(zmq.EVENTS) & 1:
             message = wire.decode(peer.recv())
-            if isinstance(message, wire.Ask):
+            if isinstance(message, wire.StateRequest):
                 peer.send_multipart(wire.frames(relay.answer(message, now, ready)))
             elif isinstance(message, wire.Ack):
                 relay.cadence.hear(message)
-                relay.round = None if message.again else relay.round
+                relay.round = None if message.resend else relay.round
                 if relay.name not in heard:
                     heard.add(relay.name)
                     with connected.get_lock():
                         connected.value += 1
         relay.turn += 1
-        if relay.name in heard and not relay.turn % relay.cadence.rhythm.pulse_s:
+        if relay.name in heard and not relay.turn % relay.cadence.rhythm.keepalive_s:
             peer.send(wire.encode(relay.heartbeat(now)), 1)
             return 1
         if relay.name not in heard and peer.get(zmq.EVENTS) & 2 and relay.round is None:
@@ -308,6 +310,6 @@ def _keep_home(endpoint, meeting):
     home.connect(endpoint)
     while os.getppid() == parent:
         setup = {"script": "train.py", "torch": "2.13.0"}
-        dialer.send(home, wire.Heartbeat("head", "head", [], hosts=meeting, setup=setup))
+        dialer.send(home, wire.Heartbeat("head", "head", [], listen_at=meeting, setup=setup))
         dialer.receive(home)
         time.sleep(0.5)

@@ -127,8 +127,8 @@ def test_the_agents_json():
 
 
 def test_only_a_whole_message_of_this_version_is_decoded():
-    data = wire.encode(wire.Ask(7, ["a"], True))
-    assert wire.decode(data) == wire.Ask(7, ["a"], True)
+    data = wire.encode(wire.StateRequest(7, ["a"], True))
+    assert wire.decode(data) == wire.StateRequest(7, ["a"], True)
     assert wire.decode(b"\x7f" + data[1:]) is None
     assert [wire.decode(data[:size]) for size in range(len(data))] == [None] * len(data)
 

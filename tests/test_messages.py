@@ -37,13 +37,13 @@ def messages(question):
         one.beat.size, one.beat.progress_age_s, one.beat.call_age_s = 3, 99.0, 99.0
         one.beat.last_call, one.beat.gpu = (group.key, "all_reduce", 1), (0, 50)
     steps = {states[0].beat.id: [Step(question, 0, 1.0, arrivals=[(1, 2.0)])]}
-    launch = wire.Launch(1, "torchrun", nodes=2, homes=[("n1", 2), ("n2", 1)])
+    launch = wire.LauncherInfo(1, "torchrun", min_nodes=2, ranks_per_host=[("n1", 2), ("n2", 1)])
     return [
-        wire.Heartbeat("n1", "n1", [one.beat for one in states], launch=launch, steps=steps),
+        wire.Heartbeat("n1", "n1", [one.beat for one in states], launcher=launch, steps=steps),
         wire.Keepalive("n1", 0, (0, 0, 1), True, 5, "train", 1.0, steps),
-        wire.States("n1", question, states),
-        wire.States("n1", question, *abridge(states, [], {})),
-        wire.States("n1", None, states),
+        wire.StateReply("n1", question, states),
+        wire.StateReply("n1", question, *abridge(states, [], {})),
+        wire.StateReply("n1", None, states),
         *map(wire.Query, wire.TOPICS),
     ]
 

@@ -18,15 +18,15 @@ from hangwatch.model.plan import JobPlan
 from hangwatch.model.settings import Settings
 from hangwatch.node.meetings import Meetings
 from hangwatch.runtime.rundir import RunDir
-from hangwatch.transport.wire import Heartbeat, Launch
+from hangwatch.transport.wire import Heartbeat, LauncherInfo
 
 PLAN = JobPlan(Settings(), "out", "n1", os.getpid(), wrapped=True)
 
 
 def test_a_runner_leads_although_its_launcher_is_seen_at_once_with_a_lower_pid(tmp_path):
     launches = {
-        "1.launch": Launch(os.getppid(), "deepspeed", "n1:1", "n1:1", 2, True, index=0),
-        "2.launch": Launch(os.getpid(), "runner"),
+        "1.launch": LauncherInfo(os.getppid(), "deepspeed", "n1:1", "n1:1", 2, True, node_rank=0),
+        "2.launch": LauncherInfo(os.getpid(), "runner"),
     }
     for name, launch in launches.items():
         (tmp_path / name).write_bytes(msgspec.json.encode(launch))

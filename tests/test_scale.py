@@ -54,7 +54,7 @@ def test_of_thousands_the_one_rank_is_named_and_few_are_heard_out(tmp_path, mism
 def test_pulses_keep_every_ranks_age_within_a_second_and_never_older_than_it_is():
     chance, group = random.Random(7), channel(range(8))
     cadence, worlds = Cadence(0.5), Worlds()
-    cadence.hear(wire.Ack(wire.SendPolicy(every_s=64, quiet_s=3)))
+    cadence.hear(wire.Ack(wire.SendPolicy(heartbeat_s=64, quiet_s=3)))
     moved_at, calls, heartbeats = [0.0] * 8, [0] * 8, 0
     for now in range(1, 600):
         for rank in range(8):
@@ -95,21 +95,23 @@ def test_a_real_relay_sends_pulses_and_merges_ranks_that_stand_alike(job, tmp_pa
             def found():
                 for route, message in sockets.receive(0.1):
                     heard[type(message)], heard["route"] = message, route
-                    sockets.send(route, wire.Ack(wire.SendPolicy(every_s=600, quiet_s=1)))
+                    sockets.send(route, wire.Ack(wire.SendPolicy(heartbeat_s=600, quiet_s=1)))
                 return kind in heard and condition(heard[kind]) and heard.pop(kind)
 
             return until(found, kind.__name__)
 
         try:
-            hear(wire.Keepalive, lambda pulse: pulse.quiet and pulse.signs == (0, 0, 0))
+            hear(wire.Keepalive, lambda pulse: pulse.quiet and pulse.moved == (0, 0, 0))
             last = hear(wire.Heartbeat, lambda sent: len(sent.beats) == 3)
             ids = [one.id for one in last.beats]
 
             def merged():
-                sockets.send(heard["route"], wire.Ask(1, ids, stacks=True, whole=ids[:1]))
-                answer = hear(wire.States)
+                sockets.send(
+                    heard["route"], wire.StateRequest(1, ids, stacks=True, full_ids=ids[:1])
+                )
+                answer = hear(wire.StateReply)
                 whole = [(s.beat.id, [f.line for f in s.process.stack]) for s in answer.states]
-                return whole, [len(alike.ranks) for alike in answer.alike]
+                return whole, [len(alike.ranks) for alike in answer.similar]
 
             until(lambda: merged() == ([(ids[0], [3])], [2]), "one rank whole, and two alike")
         finally:

@@ -28,7 +28,7 @@ class LocalJob:
 
     def look(self, at: wire.Query, patience_s: float | None = None) -> wire.Reply | None:
         """None once the job has ended."""
-        patience_s = patience_s or PATIENCE_S[at.at]
+        patience_s = patience_s or PATIENCE_S[at.topic]
         sight = queries.look(self._run_dir, at, patience_s)
         if sight is None and self._run_dir.is_claimed():
             raise HangwatchError(
@@ -93,7 +93,9 @@ def _ask_the_head(meeting: Meeting, at: wire.Query, patience_s: float) -> wire.R
                 if isinstance(message, wire.Reply):
                     return message
             if link.socket is not None and not asked:
-                asked = dialer.send(link.socket, wire.Bye(name)) and dialer.send(link.socket, at)
+                asked = dialer.send(link.socket, wire.Goodbye(name)) and dialer.send(
+                    link.socket, at
+                )
     finally:
         link.close()
     head = meeting.hosts[0]

@@ -87,8 +87,8 @@ class SlurmJob:
         if source is None or sink is None:
             return None
         with contextlib.suppress(BrokenPipeError):
-            sink.write(f"{at.at}\n".encode())
-        answer = wire.decode(_read(source, _SLURM_S + (patience_s or local.PATIENCE_S[at.at])))
+            sink.write(f"{at.topic}\n".encode())
+        answer = wire.decode(_read(source, _SLURM_S + (patience_s or local.PATIENCE_S[at.topic])))
         if isinstance(answer, wire.Reply):
             self._answered = True
             return answer

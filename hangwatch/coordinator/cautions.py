@@ -7,7 +7,7 @@ from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import RankHeartbeat
 from hangwatch.runtime import words
 from hangwatch.runtime.secret import HOW_TO_SHARE
-from hangwatch.transport import link
+from hangwatch.transport import wire
 
 _STRANGERS_S = 2.0
 
@@ -40,7 +40,7 @@ class Cautions:
             self._joined_at, self._heard = now, len(beats)  # Thousands of nodes take a while.
         if self._joined_at is None or len(world.members) >= world.size:
             return None
-        patience_s = _STRANGERS_S if nodes.strangers(now) else link.LOST_S
+        patience_s = _STRANGERS_S if nodes.strangers(now) else wire.LOST_S
         if now - self._joined_at < patience_s or nodes.apart is not None or nodes.deaf:
             return None  # In the last two cases it has been said.
         missing = set(range(world.size)) - {member.beat.rank for member in world.members.values()}

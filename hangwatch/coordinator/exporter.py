@@ -24,7 +24,7 @@ class Exporter:
         address, home = self._job.settings.metrics, self._job.nodes.home
         if address is None or home is None:
             return
-        if home.heartbeat.away:
+        if home.heartbeat.reports_to_head:
             if self._stop is not None:
                 threading.Thread(target=self._stop, daemon=True).start()
             self._stop = self._failing_since = None

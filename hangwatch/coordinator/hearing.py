@@ -21,7 +21,9 @@ class Hearing:
         node = job.nodes.hear(route, heartbeat, now, at_home)
         worlds = len(job.worlds.all)
         # Steps cannot be timed by rare heartbeats.
-        clock_s = heartbeat.clock_s if job.nodes.rhythm_of(heartbeat.node).every_s <= 1 else None
+        clock_s = (
+            heartbeat.clock_s if job.nodes.rhythm_of(heartbeat.node).heartbeat_s <= 1 else None
+        )
         job.worlds.hear(heartbeat.node, heartbeat.beats, self._sent(node, heartbeat, now), clock_s)
         if len(job.worlds.all) != worlds:  # at once, before thousands of nodes send everything
             job.nodes.rhythm = rhythm.of_job(job.worlds.all, job.settings)
@@ -43,7 +45,7 @@ class Hearing:
     def pulse(self, route: Route, pulse: wire.Keepalive, now: float) -> None:
         node = self._job.nodes.all.get(pulse.node)
         if node is None or node.lost or node.heartbeat.serial != pulse.serial:
-            self._sockets.send(route, wire.Ack(self._job.nodes.rhythm, again=True))
+            self._sockets.send(route, wire.Ack(self._job.nodes.rhythm, resend=True))
             return
         node.route, node.heard_at, node.pulse = route, now, pulse
         self._job.worlds.hear_pulse(pulse, self._sent(node, pulse, now))
@@ -55,7 +57,7 @@ class Hearing:
         node.delays_s.append(delay_s)
         if delay_s - node.delays_s[0] < _HELD_UP_S:
             return now
-        return now - min(delay_s - min(node.delays_s), self._job.nodes.rhythm.patience_s)
+        return now - min(delay_s - min(node.delays_s), self._job.nodes.rhythm.extra_timeout_s)
 
     def _note(self, node: Node, message: wire.Heartbeat | wire.Keepalive, now: float) -> None:
         nodes, name = self._job.nodes, message.node
@@ -66,7 +68,7 @@ class Hearing:
         if message.steps:
             every = nodes.rhythm_of(name).stride == 1
             self._job.worlds.hear_steps(message.steps, min(node.delays_s), every, now)
-        due = now - node.acked_at >= _ACK_S + nodes.rhythm.patience_s / 2
-        if due or node.told_every_s != nodes.rhythm.every_s:
-            node.acked_at, node.told_every_s = now, nodes.rhythm.every_s
+        due = now - node.acked_at >= _ACK_S + nodes.rhythm.extra_timeout_s / 2
+        if due or node.told_every_s != nodes.rhythm.heartbeat_s:
+            node.acked_at, node.told_every_s = now, nodes.rhythm.heartbeat_s
             self._sockets.send(node.route, wire.Ack(nodes.rhythm_of(name)))

@@ -33,7 +33,7 @@ class Job:
     def in_charge(self) -> bool:
         """Whether this is the head node's coordinator, or that of a job on one node."""
         home = self.nodes.home
-        return not (home is None or home.heartbeat.away or self.nodes.apart)
+        return not (home is None or home.heartbeat.reports_to_head or self.nodes.apart)
 
     @property
     def interrupted(self) -> bool:

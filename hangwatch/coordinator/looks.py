@@ -67,7 +67,7 @@ class Looks:
         self, beats: Mapping[int, RankHeartbeat], ranks: Iterable[int], now: float
     ) -> bool:
         """These have stood since before the snapshot was asked for, and another would be dear."""
-        least_s = max(_SETTLED_S, now - self.at + self._nodes.rhythm.pulse_s)
+        least_s = max(_SETTLED_S, now - self.at + self._nodes.rhythm.keepalive_s)
         quiet_s = min((beats[rank].quiet_s for rank in ranks if rank in beats), default=0.0)
         return bool(self.lead_s) and quiet_s >= least_s
 
@@ -76,12 +76,14 @@ class Looks:
         left_s, rhythm = self.hung_at - now, self._nodes.rhythm
         if left_s > self.lead_s or not self.lead_s:
             return False
-        least_s = max(left_s / 3, rhythm.quiet_s + rhythm.pulse_s)
+        least_s = max(left_s / 3, rhythm.quiet_s + rhythm.keepalive_s)
         return any(beat.progress_age_s > least_s for beat in beats.values())
 
     def quiet_ranks(self, aged: Mapping[int, RankHeartbeat]) -> list[int]:
         """A relay without pulses tells at once of a quiet rank. An aged beat only seems quiet."""
         rhythm = self._nodes.rhythm
-        beats = aged if rhythm.every_s > 1 else {r: m.beat for r, m in self._world.seats().items()}
+        beats = (
+            aged if rhythm.heartbeat_s > 1 else {r: m.beat for r, m in self._world.seats().items()}
+        )
         quiet = (beat for beat in beats.values() if beat.quiet_s >= rhythm.quiet_s)
         return [beat.rank for beat in quiet if beat.counts and not beat.dead]

@@ -6,7 +6,7 @@ from hangwatch.coordinator.pace import UNTIMED_S
 from hangwatch.coordinator.policy import may_strike
 from hangwatch.diagnosis import diagnose
 from hangwatch.model import Absence, Snapshot, Stall, hostlist
-from hangwatch.transport.wire import Launch
+from hangwatch.transport.wire import LauncherInfo
 
 
 class Muster:
@@ -50,27 +50,27 @@ class Muster:
         launches = [
             (node.name, launch)
             for node in nodes.all.values()
-            if (launch := node.heartbeat.launch) and (self._job.ending or not launch.ended)
+            if (launch := node.heartbeat.launcher) and (self._job.ending or not launch.ended)
         ]
         waiting = next((launch for _, launch in launches if launch.waiting), None)
-        if waiting is None or waiting.nodes < 2 or nodes.blind(now):
+        if waiting is None or waiting.min_nodes < 2 or nodes.blind(now):
             return None
         arrived = [(name, launch) for name, launch in launches if launch.id == waiting.id]
-        if len(arrived) >= waiting.nodes or not all(launch.waiting for _, launch in arrived):
+        if len(arrived) >= waiting.min_nodes or not all(launch.waiting for _, launch in arrived):
             return None
         names = sorted(name for name, _ in arrived)
         if nodes.apart is not None:
             return Absence([nodes.apart.head], names)
-        return Absence(_missing(waiting, arrived), names, waiting.nodes)
+        return Absence(_missing(waiting, arrived), names, waiting.min_nodes)
 
 
-def _missing(launch: Launch, arrived: list[tuple[str, Launch]]) -> list[str]:
+def _missing(launch: LauncherInfo, arrived: list[tuple[str, LauncherInfo]]) -> list[str]:
     listed = hostlist.expand(launch.hostlist)
     names = {name for name, _ in arrived}
-    if len(listed) == launch.nodes and names <= set(listed) and len(names) == len(arrived):
+    if len(listed) == launch.min_nodes and names <= set(listed) and len(names) == len(arrived):
         return [name for name in listed if name not in names]
-    if launch.index is None:
+    if launch.node_rank is None:
         return []
-    indexes = {other.index for _, other in arrived}
-    count = min(launch.nodes, hostlist.MAX_NODES)
+    indexes = {other.node_rank for _, other in arrived}
+    count = min(launch.min_nodes, hostlist.MAX_NODES)
     return [f"with --node-rank {index}" for index in range(count) if index not in indexes]

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from hangwatch.coordinator.sockets import Route
 from hangwatch.model import Lost
-from hangwatch.transport import link, wire
+from hangwatch.transport import wire
 
 _STALE_S = 3.0
 _DETAILED = 4
@@ -50,7 +50,7 @@ class Nodes:
         node.route, node.heartbeat, node.heard_at, node.pulse = route, heartbeat, now, None
         node.dismissed &= heartbeat.last
         self.home = node if at_home else self.home
-        if heartbeat.launch is not None and heartbeat.launch.waiting:
+        if heartbeat.launcher is not None and heartbeat.launcher.waiting:
             self.mustering.add(heartbeat.node)
         else:
             self.mustering.discard(heartbeat.node)
@@ -62,7 +62,7 @@ class Nodes:
 
     def rhythm_of(self, node: str) -> wire.SendPolicy:
         return (
-            replace(self.rhythm, every_s=1.0, stride=1, pulse_s=1.0)
+            replace(self.rhythm, heartbeat_s=1.0, stride=1, keepalive_s=1.0)
             if node in self.detailed
             else self.rhythm
         )
@@ -70,7 +70,7 @@ class Nodes:
     @property
     def stale_s(self) -> float:
         """After this silence the ages in a node's heartbeats mean nothing."""
-        return _STALE_S + self.rhythm.patience_s / 2
+        return _STALE_S + self.rhythm.extra_timeout_s / 2
 
     def note_refusal(self, now: float) -> None:
         self._refused_at = now
@@ -89,20 +89,20 @@ class Nodes:
         return [node for node in self.all.values() if node.heard_at <= since and not node.dismissed]
 
     def newly_lost(self, silent: list[Node], now: float) -> list[Node]:
-        since = now - link.LOST_S - self.rhythm.patience_s
+        since = now - wire.LOST_S - self.rhythm.extra_timeout_s
         found = [node for node in silent if not node.lost and node.heard_at <= since]
         for node in found:
             node.lost = True
         return found
 
     @property
-    def apart(self) -> wire.Apart | None:
-        return self.home.heartbeat.apart if self.home else None
+    def apart(self) -> wire.Isolation | None:
+        return self.home.heartbeat.isolation if self.home else None
 
     @property
     def lost_head(self) -> list[Lost]:
         apart = self.apart
-        return [Lost(apart.head, apart.silent_s)] if apart and apart.why == "silent" else []
+        return [Lost(apart.head, apart.silent_s)] if apart and apart.reason == "silent" else []
 
     def strangers(self, now: float) -> bool:
         """Whether a relay has just come with another key."""
@@ -111,4 +111,4 @@ class Nodes:
     def blind(self, now: float) -> bool:
         """Whether nodes are known to be there that cannot be heard."""
         apart = self.apart
-        return self.deaf or self.strangers(now) or (apart is not None and apart.why != "unheard")
+        return self.deaf or self.strangers(now) or (apart is not None and apart.reason != "unheard")

@@ -66,7 +66,7 @@ def _quiet_s(world: World, nodes: Nodes) -> float:
     return max(
         _LEAST_QUIET_S,
         2 * world.pace.longest_step_s() + 1,
-        nodes.rhythm.quiet_s + nodes.rhythm.pulse_s,
+        nodes.rhythm.quiet_s + nodes.rhythm.keepalive_s,
     )
 
 

@@ -55,15 +55,15 @@ class Questions:
         self._asked += 1
         pending = {node for node in ids if nodes.answers(node, now)}
         for node in pending:
-            ask = wire.Ask(self._asked, ids[node], want.stacks, want.calls, want.periods)
-            ask.whole = None if focus is None else [one for one in ids[node] if one in whole]
-            ask.native, ask.visit = want.native, want.visit
+            ask = wire.StateRequest(self._asked, ids[node], want.stacks, want.calls, want.periods)
+            ask.full_ids = None if focus is None else [one for one in ids[node] if one in whole]
+            ask.native, ask.for_user = want.native, want.visit
             self._sockets.send(nodes.all[node].route, ask)
         gathering = Gathering(self._job, world, asked=None if everyone else focus)
         self._open[self._asked] = _Question(world, want, now, pending, gathering, answered, now)
 
-    def hear(self, answer: wire.States, now: float) -> None:
-        question = self._open.get(answer.question or 0)
+    def hear(self, answer: wire.StateReply, now: float) -> None:
+        question = self._open.get(answer.request_id or 0)
         if question is not None and answer.node in question.pending:
             question.pending.remove(answer.node)
             question.heard_at = now
@@ -74,7 +74,7 @@ class Questions:
         for number, question in list(self._open.items()):
             if not self._awaits(question, now, behind):
                 del self._open[number]
-                aged = self._job.nodes.rhythm.every_s > 1  # Its first answers are seconds old.
+                aged = self._job.nodes.rhythm.heartbeat_s > 1  # Its first answers are seconds old.
                 at = max(now, question.want.due_at or now)
                 snapshot = question.gathering.assemble(at, aged)
                 question.answered(snapshot, at if aged else question.asked_at, now)
@@ -87,6 +87,7 @@ class Questions:
             wait_s = _NATIVE_WAIT_S if question.want.native else _LAST_WAIT_S
         # Very many answers take a while to read, so there it is the last one that counts.
         since = min(
-            now if behind else question.heard_at, question.asked_at + 2 * nodes.rhythm.patience_s
+            now if behind else question.heard_at,
+            question.asked_at + 2 * nodes.rhythm.extra_timeout_s,
         )
         return now - since < wait_s and any(not nodes.all[n].dismissed for n in question.pending)

@@ -20,9 +20,9 @@ def of_job(worlds: list[World], settings: Settings) -> SendPolicy:
     step_s = largest.pace.longest_step_s() or 1.0
     halves = (timeout / 2 for timeout in settings.timeout.values() if isinstance(timeout, float))
     return SendPolicy(
-        every_s=largest.size / BEATS_PER_S,
+        heartbeat_s=largest.size / BEATS_PER_S,
         stride=2 ** max(0, math.ceil(math.log2(largest.size / _STEPS_PER_S / step_s))),
         quiet_s=min([float(math.ceil(max(_LEAST_QUIET_S, 2 * step_s))), *halves]),
-        patience_s=_PATIENCE_S * min(1.0, largest.size / 2**17),
-        pulse_s=1.0 if largest.size <= _SLOWER_PULSE else 2.0,
+        extra_timeout_s=_PATIENCE_S * min(1.0, largest.size / 2**17),
+        keepalive_s=1.0 if largest.size <= _SLOWER_PULSE else 2.0,
     )

@@ -59,7 +59,7 @@ class Server:
         self._behind_since: float | None = None
         self._hosting: Meeting | None = None
         self._home_ended_at: float | None = None
-        self._kill: tuple[wire.Kill, float] | None = None
+        self._kill: tuple[wire.KillOrder, float] | None = None
 
     def run(self) -> None:
         job, sockets, now, ticked_at = self._job, self._sockets, 0.0, 0.0
@@ -79,7 +79,7 @@ class Server:
         job.output.close(_REPORT_WAIT_S)
         self._dismiss_the_others()
         if job.nodes.home is not None:
-            sockets.send(job.nodes.home.route, wire.Dismiss())
+            sockets.send(job.nodes.home.route, wire.Release())
         sockets.close()
 
     def _now(self) -> float:
@@ -100,12 +100,12 @@ class Server:
     def _dismiss_the_others(self) -> None:
         """A node that misses this would take the head for lost."""
         for route in self._guests.values():
-            self._sockets.send(route, wire.Dismiss())
+            self._sockets.send(route, wire.Release())
         now, nodes = self._clock.now(), self._job.nodes
         silent = {name for name, node in nodes.all.items() if now - node.heard_at > nodes.stale_s}
         while self._guests.keys() - silent and self._clock.now() - now < _BYE_S:
             for _, message in self._sockets.receive(0.02):
-                if isinstance(message, wire.Bye):
+                if isinstance(message, wire.Goodbye):
                     self._guests.pop(message.node, None)
 
     def _finished(self, now: float) -> bool:
@@ -123,15 +123,15 @@ class Server:
             self._hearing.pulse(route, message, now)
             if self._kill is not None and message.node in self._job.nodes.all:
                 self._send_kill(self._job.nodes.all[message.node], self._kill[0])
-        elif isinstance(message, (wire.Hello, wire.Heartbeat, wire.States)):
+        elif isinstance(message, (wire.Hello, wire.Heartbeat, wire.StateReply)):
             self._receive_from_node(route, message, now)
-        elif isinstance(message, wire.Bye):
+        elif isinstance(message, wire.Goodbye):
             self._guests.pop(message.node, None)
         elif isinstance(message, wire.Query):
             self._visitors.receive(message, partial(self._sockets.send, route), now)
 
     def _receive_from_node(
-        self, route: Route, message: wire.Hello | wire.Heartbeat | wire.States, now: float
+        self, route: Route, message: wire.Hello | wire.Heartbeat | wire.StateReply, now: float
     ) -> None:
         job = self._job
         if message.node not in job.nodes.all:
@@ -146,7 +146,7 @@ class Server:
             self._sockets.send(route, wire.Ack(job.nodes.rhythm))
         elif isinstance(message, wire.Heartbeat):
             self._hear(route, message, now)
-        elif message.question is None:
+        elif message.request_id is None:
             job.worlds.keep_testaments(message.states, now)
         else:
             self._questions.hear(message, now)
@@ -154,13 +154,13 @@ class Server:
     def _hear(self, route: Route, heartbeat: wire.Heartbeat, now: float) -> None:
         if heartbeat.beats and not self._job.worlds.all:
             mark(self._run_dir.registered)
-        if heartbeat.away:
+        if heartbeat.reports_to_head:
             for case in self._cases():
                 case.hand_over()
             self._watches.clear()
         node = self._hearing.heartbeat(route, heartbeat, now)
-        if node is self._job.nodes.home and heartbeat.hosts not in (None, self._hosting):
-            self._listen(heartbeat.hosts)
+        if node is self._job.nodes.home and heartbeat.listen_at not in (None, self._hosting):
+            self._listen(heartbeat.listen_at)
         if heartbeat.last:
             self._see_off(node, now)
         elif self._kill is not None:
@@ -185,7 +185,7 @@ class Server:
         elif not node.dismissed:
             node.dismissed = True
             job.worlds.lose(node.heartbeat.node)
-            self._sockets.send(node.route, wire.Dismiss())
+            self._sockets.send(node.route, wire.Release())
 
     def _cases(self) -> list[Case]:
         cases = (self._muster.case, *(watch.case for watch in self._watches.values()))
@@ -241,7 +241,7 @@ class Server:
             job.worlds.number(world)
         if watch.finished:
             for node, ids in world.by_node().items():
-                self._sockets.send(job.nodes.all[node].route, wire.Forget(ids))
+                self._sockets.send(job.nodes.all[node].route, wire.ForgetRanks(ids))
             job.worlds.retire(world)
         elif (job.ending or watch.interrupted or heard) and (want := watch.wants(now)):
             watch.asking = True
@@ -258,7 +258,7 @@ class Server:
     def _echo(self, line: str) -> None:
         for node in self._job.nodes.others():
             if node.heartbeat.own_log:
-                self._sockets.send(node.route, wire.Say(line))
+                self._sockets.send(node.route, wire.PrintLine(line))
 
     def _strike(self, case: Case) -> None:
         action, incident = self._plan.settings.on_hang, case.incident
@@ -274,14 +274,16 @@ class Server:
         if case.filing.path:
             elsewhere = f" on {self._plan.node}" if self._job.nodes.others() else ""
             reason += f"; see {case.filing.path}{elsewhere}"
-        kill = wire.Kill(reason, self._job.worlds.furthest_step, incident.bad_nodes)
+        kill = wire.KillOrder(reason, self._job.worlds.furthest_step, incident.bad_nodes)
         self._kill = (kill, self._clock.now() + _KILLING_S)
         for node in self._job.nodes.present():
             self._send_kill(node, kill)
 
-    def _send_kill(self, node: Node, kill: wire.Kill) -> None:
+    def _send_kill(self, node: Node, kill: wire.KillOrder) -> None:
         leads = node is self._job.nodes.home
-        self._sockets.send(node.route, wire.Kill(kill.reason, kill.step, kill.bad_nodes, leads))
+        self._sockets.send(
+            node.route, wire.KillOrder(kill.reason, kill.step, kill.bad_nodes, leads)
+        )
 
 
 def main() -> None:

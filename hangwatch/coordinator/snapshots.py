@@ -20,12 +20,12 @@ class Gathering:
         # Each likeness, with its last calls so far. The ranks share these objects.
         self._alike: dict[bytes, tuple[wire.SharedState | None, dict[object, list[Call]]]] = {}
 
-    def add(self, answer: wire.States, read_at: float) -> None:
+    def add(self, answer: wire.StateReply, read_at: float) -> None:
         members = self._world.members
         fresh = [state.beat for state in answer.states]
         self._states.update((state.beat.rank, state) for state in answer.states)
-        for alike in answer.alike:
-            raw = bytes(alike.likeness)
+        for alike in answer.similar:
+            raw = bytes(alike.shared)
             likeness, calls = self._alike.get(raw) or self._alike.setdefault(raw, (_read(raw), {}))
             for glance in alike.ranks:
                 if likeness is None or glance.id not in members:
@@ -75,7 +75,7 @@ class Gathering:
         if len(ranks) < world.size:
             snapshot.homes = _homes(job, world)
             apart = job.nodes.apart
-            if apart is not None and apart.why == "unheard":
+            if apart is not None and apart.reason == "unheard":
                 snapshot.absence = Absence([apart.head], [job.plan.node])
         return snapshot
 
@@ -114,7 +114,7 @@ def lost_nodes(
     if not members and not job.nodes.lost_head:
         return []
     quiet_s = min((beat.quiet_s for beat in beats.values() if not beat.dead), default=0.0)
-    grace_s = _GRACE_S + job.nodes.rhythm.patience_s / 2 + 2 * world.pace.longest_step_s()
+    grace_s = _GRACE_S + job.nodes.rhythm.extra_timeout_s / 2 + 2 * world.pace.longest_step_s()
     by_node: dict[str, Lost] = {}
     for member in members:
         node = job.nodes.all[member.node]
@@ -129,7 +129,7 @@ def lost_nodes(
 
 def _homes(job: Job, world: World) -> dict[int, str]:
     for node in job.nodes.all.values():
-        homes = node.heartbeat.launch.homes if node.heartbeat.launch else []
+        homes = node.heartbeat.launcher.ranks_per_host if node.heartbeat.launcher else []
         if len(homes) > 1 and sum(slots for _, slots in homes) == world.size:
             heard = {member.beat.rank for member in world.members.values()}
             hosts = (host for host, slots in homes for _ in range(slots))

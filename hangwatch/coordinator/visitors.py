@@ -33,12 +33,12 @@ class Visitors:
         home = self._job.nodes.home
         if home is not None and home.heartbeat.head is not None:
             reply(wire.Reply(head=home.heartbeat.head))
-        elif look.at == "status":
+        elif look.topic == "status":
             reply(wire.Reply(status=self._describe(now)))
-        elif look.at == "record":
+        elif look.topic == "record":
             reply(wire.Reply(record=self._summary.record()))
         else:
-            self._dump(look.at == "native stacks", reply, now)
+            self._dump(look.topic == "native stacks", reply, now)
 
     def _describe(self, now: float) -> Status:
         paused = self._job.nodes.home is not None and self._job.nodes.home.heartbeat.paused

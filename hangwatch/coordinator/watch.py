@@ -125,7 +125,7 @@ class Watch:
         quiet = self._looks.quiet_ranks(beats)
         if not quiet or self.interrupted or world.size == 1:
             return None
-        if self._job.nodes.rhythm.every_s > 1 and not focus.may_prove(graph):
+        if self._job.nodes.rhythm.heartbeat_s > 1 and not focus.may_prove(graph):
             return None
         if (counts := _counts(beats, quiet)) != self._examined:
             self._examined, self._lead, self._unconfirmed = counts, None, None

@@ -170,7 +170,7 @@ class Worlds:
                     member = world.members[beat.id] = Member(node, beat, now, signs)
                 world.changed = world.changed or _differ(member.beat, beat) or member.lost
                 member.beat, member.heard_at, member.lost = beat, now, False
-                member.bit, world.epoch = wire.bit(index), max(world.epoch, beat.epoch)
+                member.bit, world.epoch = wire.rank_bit(index), max(world.epoch, beat.epoch)
                 if beat.gpu is not None and beat.gpu[1] is not None:
                     world.trends.course.note_gpu(beat.gpu[1])
                 if clock_s is not None:
@@ -199,7 +199,7 @@ class Worlds:
         if len(signs) >= _MAX_SIGNS:
             signs.clear()
             signs[-1, -1, -1] = now  # As if all had moved, which raises no alarm.
-        signs[pulse.signs] = now
+        signs[pulse.moved] = now
 
     def hear_steps(
         self, steps: dict[str, list[Step]], clock_offset_s: float, every: bool, now: float

@@ -17,7 +17,7 @@ from hangwatch.launch.cleanup import Cleanup
 from hangwatch.model.plan import JobPlan
 from hangwatch.runtime.rundir import RunDir, mark
 from hangwatch.runtime.stderr import say
-from hangwatch.transport.wire import Kill
+from hangwatch.transport.wire import KillOrder
 
 _COORDINATOR, _RELAY = "hangwatch.coordinator.server", "hangwatch.node.relay"
 _FAREWELL_S = 15.0
@@ -159,7 +159,7 @@ class Helpers:
             mark(self._run_dir.spread)
         return True
 
-    def finish(self, status: int) -> Kill | None:
+    def finish(self, status: int) -> KillOrder | None:
         """Let them report how the job ended, or finish ending it, then remove every trace."""
         self.tell(f"ended {status}")
         for process in self._running:
@@ -184,14 +184,14 @@ class Helpers:
             self._heir.dismiss()
         return kill
 
-    def _read_kill(self) -> Kill | None:
+    def _read_kill(self) -> KillOrder | None:
         """Return the order that the relay saved before it ended the job, if it did."""
         try:
-            return msgspec.json.decode(self._run_dir.killed.read_bytes(), type=Kill)
+            return msgspec.json.decode(self._run_dir.killed.read_bytes(), type=KillOrder)
         except OSError:
             return None
         except msgspec.DecodeError:
-            return Kill("the disk was too full to hold the reason")
+            return KillOrder("the disk was too full to hold the reason")
 
     def _patience_s(self) -> float:
         if self._run_dir.killed.exists() or self._run_dir.linked.exists():

@@ -23,7 +23,7 @@ from hangwatch.runtime.clock import INTERRUPT_LASTS_S
 from hangwatch.runtime.errors import EXIT_HUNG, HangwatchError
 from hangwatch.runtime.rundir import RunDir, mark
 from hangwatch.runtime.stderr import hold_closed_streams, say
-from hangwatch.transport.wire import Kill
+from hangwatch.transport.wire import KillOrder
 
 _PR_SET_CHILD_SUBREAPER = 36
 _AWAITED = signals.FORWARDED | {signal.SIGCHLD}
@@ -33,7 +33,7 @@ _ROOM_BYTES = 32 * 2**20  # for the journals, and so as not to take the last of 
 
 class _Outcome(NamedTuple):
     status: int
-    kill: Kill | None
+    kill: KillOrder | None
     interrupted: bool
     alone: bool  # the job had no other node
 
@@ -68,10 +68,10 @@ def run(
             return EXIT_HUNG
 
 
-def _act(plan: JobPlan, outcome: _Outcome, kill: Kill) -> bool:
+def _act(plan: JobPlan, outcome: _Outcome, kill: KillOrder) -> bool:
     """What follows a kill. Returns whether to run the command again."""
     action, count, limit = plan.settings.on_hang, plan.reruns.count, plan.settings.max_restarts
-    tell = say if plan.own_log or kill.leads else lambda line: None
+    tell = say if plan.own_log or kill.acts_for_job else lambda line: None
     # Last, since the launcher's own complaints about the signal follow the verdict.
     tell(f"ended the hung job: {kill.reason}")
     if action == "kill":
@@ -86,7 +86,7 @@ def _act(plan: JobPlan, outcome: _Outcome, kill: Kill) -> bool:
     if action == "restart":
         # No node may meet a launcher of the last run, which another is still ending.
         return not _interrupted_within(0 if outcome.alone else GRACE_S + 1)
-    if kill.leads:
+    if kill.acts_for_job:
         from hangwatch.launch.slurm import requeue
 
         requeue.remember(plan.out, plan.reruns)

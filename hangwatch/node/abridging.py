@@ -14,7 +14,7 @@ from hangwatch.transport import wire
 
 def abridge(
     states: list[RankState], whole: Collection[str], told: Mapping[str, RankHeartbeat]
-) -> tuple[list[RankState], list[wire.Alike]]:
+) -> tuple[list[RankState], list[wire.SimilarRanks]]:
     """The states that go as they are, and the rest. `told` is what the coordinator knows."""
     kept = []
     alike: dict[bytes, list[wire.RankDelta]] = {}
@@ -40,7 +40,9 @@ def abridge(
                 state.gpu,
             )
             alike.setdefault(msgspec.msgpack.encode(likeness), []).append(glance)
-    return kept, [wire.Alike(msgspec.Raw(likeness), ranks) for likeness, ranks in alike.items()]
+    return kept, [
+        wire.SimilarRanks(msgspec.Raw(likeness), ranks) for likeness, ranks in alike.items()
+    ]
 
 
 def _stands_out(state: RankState) -> bool:

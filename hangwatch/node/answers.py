@@ -16,7 +16,7 @@ from hangwatch.probes.gpus import Gpus
 from hangwatch.transport import wire
 
 _LAST_CALLS, _ALL_LAST_CALLS = 64, 2**16
-_UNASKED = wire.Ask(0, [], stacks=False)
+_UNASKED = wire.StateRequest(0, [], stacks=False)
 
 
 class Answers:
@@ -24,17 +24,17 @@ class Answers:
         self._run_dir = run_dir
         self._node = node
         self._roster = roster
-        self._ready: SimpleQueue[wire.States] = SimpleQueue()
+        self._ready: SimpleQueue[wire.StateReply] = SimpleQueue()
         self._taking_stacks = threading.Lock()
         self._told: set[tuple[str, bool]] = set()
         self.pending = 0
         self.gpus = Gpus()
 
-    def answer(self, ask: wire.Ask, told: Mapping[str, RankHeartbeat], now: float) -> None:
+    def answer(self, ask: wire.StateRequest, told: Mapping[str, RankHeartbeat], now: float) -> None:
         """`told` is how the ranks stood in the last heartbeat."""
         self._roster.poll(now)
         readings = [
-            states.read(w, now, ask.calls if ask.whole is None or w.id in ask.whole else 1)
+            states.read(w, now, ask.calls if ask.full_ids is None or w.id in ask.full_ids else 1)
             for w in self._roster.ranks()
             if w.id in ask.ids
         ]
@@ -53,7 +53,7 @@ class Answers:
 
     def _begin(
         self,
-        ask: wire.Ask | None,
+        ask: wire.StateRequest | None,
         readings: list[states.Reading],
         told: Mapping[str, RankHeartbeat],
     ) -> None:
@@ -61,14 +61,14 @@ class Answers:
 
         # In a thread, since a source file or a lock may lie on the mount that hangs the job.
         def work() -> None:
-            answer = wire.States(self._node, ask.question if ask else None, [])
+            answer = wire.StateReply(self._node, ask.request_id if ask else None, [])
             try:
                 answer.states = self._complete(ask or _UNASKED, readings, pids)
-                if ask is not None and ask.whole is not None:
-                    answer.states, answer.alike = abridge(answer.states, ask.whole, told)
+                if ask is not None and ask.full_ids is not None:
+                    answer.states, answer.similar = abridge(answer.states, ask.full_ids, told)
             finally:
                 # The work of taking stacks is no activity. But dumps in a row must not hide any.
-                for reading in readings if ask and ask.stacks and not ask.visit else ():
+                for reading in readings if ask and ask.stacks and not ask.for_user else ():
                     reading.watched.meter.reset()
                 self._ready.put(answer)
 
@@ -76,7 +76,7 @@ class Answers:
         threading.Thread(target=work, daemon=True).start()
 
     def _complete(
-        self, ask: wire.Ask, readings: list[states.Reading], pids: frozenset[int]
+        self, ask: wire.StateRequest, readings: list[states.Reading], pids: frozenset[int]
     ) -> list[RankState]:
         with self._taking_stacks if ask.stacks else contextlib.nullcontext():
             fresh = self.gpus.refresh() if ask.stacks or ask.periods else None
@@ -89,7 +89,7 @@ class Answers:
             self.gpus.describe(found, [reading.watched for reading in readings], fresh)
         return found
 
-    def take(self, wait_s: float) -> list[wire.States]:
+    def take(self, wait_s: float) -> list[wire.StateReply]:
         found = []
         with contextlib.suppress(Empty):
             while self.pending:

@@ -28,8 +28,8 @@ class Cadence:
         self._quiet_at: float | None = None
 
     def hear(self, ack: wire.Ack) -> None:
-        self.rhythm = ack.rhythm
-        self._round = -1 if ack.again else self._round
+        self.rhythm = ack.policy
+        self._round = -1 if ack.resend else self._round
 
     def choose(
         self, heartbeat: wire.Heartbeat, news: bool, now: float
@@ -44,8 +44,8 @@ class Cadence:
         }
         heartbeat = replace(heartbeat, steps=steps, quiet=quiet)
         stand = {beat.id: standing(beat) for beat in beats}
-        this_round = int(now / rhythm.every_s + self._spread)
-        due = news or rhythm.every_s <= 1 or not beats or this_round != self._round
+        this_round = int(now / rhythm.heartbeat_s + self._spread)
+        due = news or rhythm.heartbeat_s <= 1 or not beats or this_round != self._round
         if quiet and stand != self.told and self._may_tell_quiet(now):
             due, self._quiet_at = True, now
         if due:
@@ -62,7 +62,7 @@ class Cadence:
         )
 
     def _may_tell_quiet(self, now: float) -> bool:
-        pause_s = self.rhythm.every_s / _QUIET_SHARE
+        pause_s = self.rhythm.heartbeat_s / _QUIET_SHARE
         return self._quiet_at is None or now - self._quiet_at >= pause_s
 
 
@@ -71,5 +71,5 @@ def _mask(ages_s: Iterable[float | None], since_s: float) -> int:
     mask = 0
     for index, age_s in enumerate(ages_s):
         if age_s is not None and age_s <= since_s:
-            mask |= wire.bit(index)
+            mask |= wire.rank_bit(index)
     return mask

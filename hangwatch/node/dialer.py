@@ -101,7 +101,7 @@ class Dialer:
                 self.hang_up(but=candidate)
                 self.heard_at, self.refused = now, False
                 for ack in (message for message in messages if isinstance(message, wire.Ack)):
-                    self.patience_s = ack.rhythm.patience_s
+                    self.patience_s = ack.policy.extra_timeout_s
                 return messages
         return []
 

@@ -13,7 +13,7 @@ from hangwatch.probes.records import Identity
 from hangwatch.runtime.rundir import RunDir
 from hangwatch.runtime.settings import split_address
 from hangwatch.transport import link
-from hangwatch.transport.wire import Launch
+from hangwatch.transport.wire import LauncherInfo
 
 _PARTIAL_S = 2.0  # Ranks of one node start a little apart.
 # A rank that has one of these came from a launcher that hands the wrapper's variables on.
@@ -24,12 +24,12 @@ class Meetings:
     def __init__(self, run_dir: RunDir, plan: JobPlan) -> None:
         self._run_dir = run_dir
         self._plan = plan
-        self._launches: dict[str, Launch] = {}
+        self._launches: dict[str, LauncherInfo] = {}
         self._partial_since: float | None = None
         self._whole: set[tuple[str | None, int]] = set()
 
     @property
-    def launch(self) -> Launch | None:
+    def launch(self) -> LauncherInfo | None:
         """The oldest that still runs, or else the last."""
         launches = list(self._launches.values())
         running = (launch for launch in launches if not launch.ended)
@@ -42,7 +42,11 @@ class Meetings:
     def _follow_launches(self) -> None:
         folder = self._run_dir.path
         names = {name for name in os.listdir(folder) if name.endswith(".launch")}
-        new = {n: x for n in names - self._launches.keys() if (x := read_file(folder / n, Launch))}
+        new = {
+            n: x
+            for n in names - self._launches.keys()
+            if (x := read_file(folder / n, LauncherInfo))
+        }
         # A runner and the launcher that it starts may appear at once, and pids wrap around.
         for name in sorted(new, key=lambda name: (new[name].kind != "runner", new[name].pid)):
             new[name].waiting = new[name].kind == "torchrun"
@@ -63,16 +67,18 @@ class Meetings:
         hosting = meeting.hosting if meeting.exported else None
         return replace(meeting, hosts=(host,), port=port, hosting=hosting)
 
-    def _choose(self, launch: Launch | None, ranks: list[Identity], now: float) -> Meeting | None:
+    def _choose(
+        self, launch: LauncherInfo | None, ranks: list[Identity], now: float
+    ) -> Meeting | None:
         exported = Meeting(self._run_dir.path.name, (host_name(),), hosting=True, exported=True)
         if self._run_dir.spread.exists() or (launch and launch.kind == "runner"):
             return exported
         if launch is not None and not launch.ended:
-            if launch.spans and self._was_spread(launch.pid):
+            if launch.multi_node and self._was_spread(launch.pid):
                 return exported
-            hosting = None if launch.index is None else launch.index == 0
-            host = _host(launch.address, with_port=launch.index is not None)
-            return Meeting(launch.id, (host,), hosting) if launch.spans else None
+            hosting = None if launch.node_rank is None else launch.node_rank == 0
+            host = _host(launch.address, with_port=launch.node_rank is not None)
+            return Meeting(launch.id, (host,), hosting) if launch.multi_node else None
         world = self._partial(ranks, now)
         if not world:
             return None

@@ -66,7 +66,9 @@ class Relay:
                 self._uplink.send(states)
             self._send_heartbeat(now, paused)
             self._wait(now)
-        self._uplink.close(wire.Heartbeat(self._node, self._plan.node, [], last=True, away=True))
+        self._uplink.close(
+            wire.Heartbeat(self._node, self._plan.node, [], last=True, reports_to_head=True)
+        )
         self._explain_absence(self._clock.now(), ended=True)
         if self._orders is None:
             shutil.rmtree(self._run_dir.path, ignore_errors=True)
@@ -88,7 +90,7 @@ class Relay:
     def _explain_absence(self, now: float, ended: bool) -> None:
         launch = self._meetings.launch
         # A launcher that waits for other nodes is the coordinator's to report.
-        if self._absence is not None and not (launch and launch.waiting and launch.spans):
+        if self._absence is not None and not (launch and launch.waiting and launch.multi_node):
             self._absence.check(now, ended, self._failed, bool(launch and not launch.ended))
 
     def _wait(self, now: float) -> None:
@@ -138,11 +140,11 @@ class Relay:
             last = now - self._ended_at > _LAST_DIAL_S
         rhythm = self._cadence.rhythm
         # A rank that has just gone quiet is reported at once, for a proof's sake.
-        quiet = [rhythm.every_s <= 1 and w.quiet_s(now) >= rhythm.quiet_s for w in ranks]
+        quiet = [rhythm.heartbeat_s <= 1 and w.quiet_s(now) >= rhythm.quiet_s for w in ranks]
         lives = [(w.id, w.dead, w.ending is None, w.identity.epoch) for w in ranks]
         summary = (lives, quiet, interrupted, paused, last, self._uplink.route)
         news = summary != self._sent or paused
-        if news or now - self._sent_at >= rhythm.pulse_s:
+        if news or now - self._sent_at >= rhythm.keepalive_s:
             heartbeat = wire.Heartbeat(
                 self._node,
                 self._plan.node,
@@ -167,21 +169,21 @@ class Relay:
             self._parting = (self._parting or (sent and last)) and not self._uplink.away
 
     def _obey(self, message: wire.Message | None) -> None:
-        if isinstance(message, wire.Ask):
+        if isinstance(message, wire.StateRequest):
             self._answers.answer(message, self._cadence.told, self._clock.now())
         elif isinstance(message, wire.Ack):
             self._cadence.hear(message)
-        elif isinstance(message, wire.Forget):
+        elif isinstance(message, wire.ForgetRanks):
             self._roster.forget(message.ids)
-        elif isinstance(message, wire.Say):
+        elif isinstance(message, wire.PrintLine):
             say(message.line)
-        elif isinstance(message, wire.Kill) and not self._run_dir.killed.exists():
+        elif isinstance(message, wire.KillOrder) and not self._run_dir.killed.exists():
             self._kill(message)
-        elif isinstance(message, wire.Dismiss):
+        elif isinstance(message, wire.Release):
             self._done = self._ended_at is not None
             self._roster.forget([watched.id for watched in self._roster.ranks()])
 
-    def _kill(self, kill: wire.Kill) -> None:
+    def _kill(self, kill: wire.KillOrder) -> None:
         with contextlib.suppress(OSError):
             self._run_dir.killed.write_bytes(msgspec.json.encode(kill))
         plan, description = self._plan, os.environ.get(layout.KEPT_VARIABLE, "")

@@ -3,10 +3,12 @@
 from hangwatch.model.plan import JobPlan
 from hangwatch.node.roster import Roster
 from hangwatch.probes import procfs
-from hangwatch.transport.wire import Launch
+from hangwatch.transport.wire import LauncherInfo
 
 
-def is_suspended(plan: JobPlan, command: int | None, launch: Launch | None, roster: Roster) -> bool:
+def is_suspended(
+    plan: JobPlan, command: int | None, launch: LauncherInfo | None, roster: Roster
+) -> bool:
     """Ctrl-Z stops the wrapper. Otherwise it takes every rank here, and what launched them."""
     if _is_stopped(plan.owner):
         return True

@@ -58,7 +58,7 @@ class Uplink:
         if found is None:
             return
         found.tick(now)
-        if self.away and now - (found.heard_at or 0.0) >= link.LOST_S + found.patience_s:
+        if self.away and now - (found.heard_at or 0.0) >= wire.LOST_S + found.patience_s:
             self.give_up(now)
         waited_s = now - self._aimed_at
         if not joined or not self.seeking or self._complained:
@@ -68,7 +68,7 @@ class Uplink:
             cause = found.problem
         elif found.refused and waited_s >= _REFUSED_S:
             cause = f"it shares no secret with {head}; {HOW_TO_SHARE}"
-        elif waited_s >= link.LOST_S:
+        elif waited_s >= wire.LOST_S:
             ports = ", ".join(map(str, link.ports(found.meeting.id, found.meeting.port)))
             cause = (
                 f"no coordinator answers on {head} (ports {ports}); run hangwatch there too, "
@@ -95,31 +95,33 @@ class Uplink:
     def send_heartbeat(self, heartbeat: wire.Heartbeat | wire.Keepalive, now: float) -> bool:
         found = self._dialer
         if self.away and found is not None:
-            note = wire.Heartbeat(self._node, self._name, [], away=True, head=found.meeting)
+            note = wire.Heartbeat(
+                self._node, self._name, [], reports_to_head=True, head=found.meeting
+            )
             dialer.send(self._local, note)
         if isinstance(heartbeat, wire.Keepalive):
             return self.send(heartbeat)
         if self.away:
-            launch = heartbeat.launch
+            launch = heartbeat.launcher
             # Every node has the whole list of hosts. One copy is enough.
-            launch = replace(launch, homes=[]) if launch and launch.index else launch
-            return self.send(replace(heartbeat, launch=launch))
+            launch = replace(launch, ranks_per_host=[]) if launch and launch.node_rank else launch
+            return self.send(replace(heartbeat, launcher=launch))
         if found is not None and found.hosting:
-            return self.send(replace(heartbeat, hosts=found.meeting))
-        return self.send(replace(heartbeat, apart=self._apart(now)))
+            return self.send(replace(heartbeat, listen_at=found.meeting))
+        return self.send(replace(heartbeat, isolation=self._apart(now)))
 
-    def _apart(self, now: float) -> wire.Apart | None:
+    def _apart(self, now: float) -> wire.Isolation | None:
         found = self._dialer
         if found is None:
             return None
         head = found.meeting.hosts[0]
         if self._released:
-            return wire.Apart(head, "ended")
+            return wire.Isolation(head, "ended")
         if found.heard_at is not None:
-            return wire.Apart(head, "silent", now - found.heard_at)
+            return wire.Isolation(head, "silent", now - found.heard_at)
         if found.problem or found.refused:
-            return wire.Apart(head, "no key")
-        return wire.Apart(head, "unheard") if found.meeting.certain else None
+            return wire.Isolation(head, "no key")
+        return wire.Isolation(head, "unheard") if found.meeting.certain else None
 
     def receive(self, now: float) -> list[wire.Message | None]:
         """What the coordinator in charge has sent."""
@@ -132,8 +134,8 @@ class Uplink:
         messages = remote if self.away else local
         if messages:
             self.heard_at = now
-        if self._dialer and any(isinstance(message, wire.Dismiss) for message in remote):
-            self.send(wire.Bye(self._node))
+        if self._dialer and any(isinstance(message, wire.Release) for message in remote):
+            self.send(wire.Goodbye(self._node))
             self.away, self._released = False, True
             self._dialer.hang_up(linger_ms=500)
             self._dialer.pause(now)

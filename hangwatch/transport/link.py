@@ -13,7 +13,6 @@ from zmq.utils import z85
 PORTS = range(63001, 65501)
 _CANDIDATES = 4
 MAX_FRAME_BYTES = 65 * 2**10  # a frame of the wire's, with what CURVE adds
-LOST_S = 10.0  # the silence after which the other end counts as lost
 _REFUSALS = (
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL

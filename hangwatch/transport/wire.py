@@ -1,9 +1,14 @@
-"""The messages between the coordinator and a relay, or a command that looks into the job."""
+"""The messages that the coordinator exchanges with relays and with commands such as `status`.
+
+A message is one version byte followed by MessagePack. It is encoded as an array that begins with
+its tag, so tags and the order of fields are part of the protocol: add fields only at the end, with
+a default. This module does no I/O, so that the coordinator's core can import it.
+"""
 
 from typing import Annotated, Literal, get_args
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from hangwatch.model import Call, Gpu, Process, RankHeartbeat, RankState, Seconds, Size, Step
 from hangwatch.model.plan import Meeting
@@ -11,8 +16,9 @@ from hangwatch.model.record import Record
 from hangwatch.model.status import Dump, Status
 
 VERSION = 1
+LOST_S = 10.0  # After this much silence, either end of a connection counts the other as lost.
 MAX_MESSAGE_BYTES = 64 * 2**20
-# libzmq takes a whole frame from anyone before it asks for a key, so frames are kept small.
+# libzmq accepts a whole frame from anyone before it asks for a key, so frames are kept small.
 FRAME_BYTES = 64 * 2**10
 _HEAD = bytes([VERSION])
 
@@ -21,168 +27,188 @@ class _Message(Struct, tag=True, omit_defaults=True, array_like=True):
     pass
 
 
-class Launch(Struct, omit_defaults=True):
-    """What a launcher on a node has said of the job."""
+class LauncherInfo(Struct, omit_defaults=True):
+    """What a launcher on a node knows about the job. Its agent writes this to `PID.launch`."""
 
     pid: int
-    # torchrun; DeepSpeed's launcher on one node; its runner, which starts those on all nodes.
+    # "deepspeed" is DeepSpeed's launcher on one node, and "runner" starts those on all nodes.
     kind: Literal["torchrun", "deepspeed", "runner"]
-    id: str = ""
-    address: str = ""
-    nodes: Size = 1  # the least that it starts with
-    spans: bool = False  # there may be more than one
-    index: int | None = None  # the node's rank, where it is fixed
-    hostlist: str = ""  # from Slurm
-    homes: list[tuple[str, int]] = []  # hosts in order, each with its number of ranks
-    waiting: bool = False  # for the other nodes, with no rank started
+    id: str = ""  # the same on every node of the job
+    address: str = ""  # of the rendezvous
+    min_nodes: Size = field(default=1, name="nodes")
+    multi_node: bool = field(default=False, name="spans")  # The job may have several nodes.
+    node_rank: int | None = field(default=None, name="index")  # None if the rendezvous assigns it
+    hostlist: str = ""  # the nodes of the Slurm step
+    # Each host with its number of ranks, in rank order.
+    ranks_per_host: list[tuple[str, int]] = field(default_factory=list, name="homes")
+    waiting: bool = False  # It has started no rank yet, because it waits for the other nodes.
     ended: bool = False
 
 
-class Apart(Struct, frozen=True, omit_defaults=True):
-    """Why a node that is not the head watches itself."""
+class Isolation(Struct, frozen=True, omit_defaults=True):
+    """Why a node reports to its own coordinator, and not to the one on the head node.
+
+    The head node has never answered ("unheard"), shares no key with this node ("no key"), has
+    stopped answering ("silent"), or has finished its command ("ended").
+    """
 
     head: str
-    why: Literal["unheard", "no key", "silent", "ended"]
+    reason: Literal["unheard", "no key", "silent", "ended"] = field(name="why")
     silent_s: float = 0.0
 
 
 class SendPolicy(Struct, frozen=True, array_like=True):
-    """How much a relay is to send."""
+    """How often and how much a relay sends. The coordinator asks for less as the job grows."""
 
-    every_s: Annotated[float, Meta(ge=1, le=1e6)] = 1.0  # a heartbeat; pulses in between
-    stride: Annotated[int, Meta(ge=1)] = 1  # only steps whose number is a multiple of it
-    quiet_s: Seconds = 0.6  # without progress, after which the coordinator must know all
-    patience_s: Seconds = 0.0  # added to each silence that either side puts up with
-    pulse_s: Annotated[float, Meta(ge=1, le=10)] = 1.0  # between any two messages
+    # The time between full heartbeats. Keepalives fill the gaps.
+    heartbeat_s: Annotated[float, Meta(ge=1, le=1e6)] = 1.0
+    stride: Annotated[int, Meta(ge=1)] = 1  # Only steps numbered a multiple of this are sent.
+    quiet_s: Seconds = 0.6  # A rank without progress for this long is reported without delay.
+    extra_timeout_s: Seconds = 0.0  # Both sides add this to their timeouts for silence.
+    keepalive_s: Annotated[float, Meta(ge=1, le=10)] = 1.0  # the longest time between messages
 
 
-class Hello(_Message):
-    """From a relay, to each port on which its coordinator may listen."""
+class Hello(_Message, tag="Hello"):
+    """From a relay: sent to each port on which the head node's coordinator may be listening."""
 
     node: str
 
 
-class Heartbeat(_Message):
-    """From a relay: every rank of its node."""
+class Heartbeat(_Message, tag="Heartbeat"):
+    """From a relay: the current progress of every rank on its node."""
 
-    node: str  # unique, also where two wrappers share a host
-    name: str
+    node: str  # a unique id, even where two wrappers share a host
+    name: str  # the node's name, as users see it
     beats: list[RankHeartbeat]
-    interrupted: bool = False  # the job was told to stop a moment ago
-    paused: bool = False  # the job is suspended
-    last: bool = False  # the command has ended
-    failed: bool = False  # with a status other than 0
-    own_log: bool = False  # its stderr is not the head node's
-    launch: Launch | None = None
-    steps: dict[str, list[Step]] = {}  # those made since the last heartbeat, by the rank's id
-    sent_at: Seconds = 0.0  # on the clock of the steps
-    clock_s: Seconds = 0.0  # the relay's own, which stands while the job is suspended
-    serial: int = 0
-    quiet: bool = False  # some rank has made no progress for the rhythm's `quiet_s`
-    setup: dict[str, str] = {}  # rank 0's versions, and its NCCL settings
-    # These go only to the coordinator on the relay's own node.
-    hosts: Meeting | None = None
-    apart: Apart | None = None
-    away: bool = False  # the head node's coordinator has the ranks
-    head: Meeting | None = None  # where that one is found
+    interrupted: bool = False  # The job was told to stop a moment ago.
+    paused: bool = False  # The job is suspended, as by Ctrl-Z.
+    last: bool = False  # The node's command has ended.
+    failed: bool = False  # It ended with a status other than 0.
+    own_log: bool = False  # The node's stderr goes elsewhere than the head node's.
+    launcher: LauncherInfo | None = None
+    steps: dict[str, list[Step]] = {}  # those made since the last message, by rank id
+    sent_at: Seconds = 0.0  # on the same clock as the steps
+    clock_s: Seconds = 0.0  # the relay's own clock, which stops while the job is suspended
+    serial: int = 0  # counts the node's heartbeats, so that a keepalive can refer to one
+    quiet: bool = False  # Some rank has made no progress for the policy's `quiet_s`.
+    setup: dict[str, str] = {}  # rank 0's library versions and NCCL settings
+    # The remaining fields go only to the coordinator on the relay's own node.
+    listen_at: Meeting | None = None  # This is the head node, and the others will connect here.
+    isolation: Isolation | None = None
+    reports_to_head: bool = False  # The head node's coordinator watches this node's ranks.
+    head: Meeting | None = None  # where that coordinator is found
 
 
 class Keepalive(_Message, tag="Pulse"):
-    """From a relay, in place of a heartbeat: which of that one's ranks have moved since."""
+    """From a relay in a very large job: a short stand-in for a heartbeat.
+
+    It says which ranks of the last full heartbeat have moved since the previous message.
+    """
 
     node: str
-    serial: int  # of the last heartbeat
-    signs: tuple[int, int, int]  # of progress, a call and activity, with a `bit` for each rank
+    serial: int  # of the last full heartbeat
+    # Masks of the ranks that made progress, made a call, and were active. See `rank_bit`.
+    moved: tuple[int, int, int]
     quiet: bool
-    step: int  # of its first rank
-    phase: str
+    step: int  # of the node's first rank
+    phase: str  # of the node's first rank
     sent_at: Seconds
     steps: dict[str, list[Step]] = {}
 
 
-def bit(index: int) -> int:
+def rank_bit(index: int) -> int:
+    """Return the bit in `Keepalive.moved` for the rank at `index` of the heartbeat.
+
+    On a node with more than 63 ranks, several ranks share a bit.
+    """
     return 1 << index % 63
 
 
 class SharedState(Struct, array_like=True):
-    """What ranks that stand alike have in common. The call has no channel and no number."""
+    """The part of a state that ranks stopped at the same place have in common."""
 
     process: Process
-    call: Call | None
+    call: Call | None  # the last call, with its channel and sequence number blanked
     no_gpu_because: str | None
 
 
 class RankDelta(Struct, array_like=True, gc=False):
-    """What is left of a rank's state besides its likeness."""
+    """The part of a rank's state that is not in its `SharedState`."""
 
     id: str
-    beat: RankHeartbeat | None  # None where it stands as in the last heartbeat
-    call: tuple[str, int] | None
+    beat: RankHeartbeat | None  # None if it has not changed since the last heartbeat
+    call: tuple[str, int] | None  # the channel and sequence number of the last call
     outstanding: dict[str, int | None]
     gpu: Gpu | None
 
 
-class Alike(Struct, array_like=True):
-    likeness: msgspec.Raw  # Thousands of nodes send the same, so it is decoded only once.
+class SimilarRanks(Struct, array_like=True):
+    """The abridged states of a node's ranks that have the same `SharedState`."""
+
+    # An encoded `SharedState`. Thousands of nodes send the same bytes, which are decoded once.
+    shared: msgspec.Raw
     ranks: list[RankDelta]
 
 
-class States(_Message):
-    """From a relay: the answer to an `Ask`; or, unasked, ranks that have just ended."""
+class StateReply(_Message, tag="States"):
+    """From a relay: the answer to a `StateRequest`, or the states of ranks that have just ended."""
 
     node: str
-    question: int | None
+    request_id: int | None  # None if nobody asked
     states: list[RankState]
-    alike: list[Alike] = []
+    similar: list[SimilarRanks] = []
 
 
-class Ack(_Message):
-    """To a relay: it is heard."""
+class Ack(_Message, tag="Ack"):
+    """To a relay: the coordinator is receiving its messages."""
 
-    rhythm: SendPolicy = SendPolicy()
-    again: bool = False  # its last heartbeat has not come
+    policy: SendPolicy = SendPolicy()
+    resend: bool = False  # The last full heartbeat was lost, so send another.
 
 
-class Ask(_Message):
-    """To a relay. Without `stacks` it reads journals alone, which the ranks cannot feel."""
+class StateRequest(_Message, tag="Ask"):
+    """To a relay: send the detailed state of these ranks.
 
-    question: int
+    Without `stacks` the relay reads only the journals, which does not disturb the ranks.
+    """
+
+    request_id: int
     ids: list[str]
     stacks: bool
-    calls: int = 512  # of each rank's most recent
-    periods: list[tuple[int, int]] = []  # first and last steps, for each of which a profile is due
-    whole: list[str] | None = None  # where given, the other ranks are abridged
-    native: bool = False  # with C frames
-    visit: bool = False  # for a user, who may ask again and again
+    calls: int = 512  # how many of each rank's latest calls to send
+    periods: list[tuple[int, int]] = []  # the first and last step of each period to profile
+    full_ids: list[str] | None = None  # If given, the states of all other ranks are abridged.
+    native: bool = False  # Include C frames in the stacks.
+    for_user: bool = False  # A user asked, and may ask many times in a row.
 
 
-class Forget(_Message):
-    """To a relay: these dead ranks are of no more interest."""
+class ForgetRanks(_Message, tag="Forget"):
+    """To a relay: stop reporting these dead ranks."""
 
     ids: list[str]
 
 
-class Say(_Message):
-    """To a relay: a line for its node's own log."""
+class PrintLine(_Message, tag="Say"):
+    """To a relay: write this line to the node's own stderr."""
 
     line: str
 
 
-class Kill(_Message):
-    """To a relay: end the job."""
+class KillOrder(_Message, tag="Kill"):
+    """To a relay: end the job's processes on this node."""
 
     reason: str
-    step: int = 0  # the furthest that it got
+    step: int = 0  # the furthest step that the job reached
     bad_nodes: list[str] = []
-    leads: bool = False  # this node acts for the whole job, as by a requeue
+    acts_for_job: bool = False  # This node does what is done once per job, such as a requeue.
 
 
-class Dismiss(_Message):
-    """To a relay: nothing more will be asked, since its command or the head node's has ended."""
+class Release(_Message, tag="Dismiss"):
+    """To a relay: no more requests will come, because its command or the head node's has ended."""
 
 
-class Bye(_Message):
-    """From a relay: it has had its dismissal, which a closing socket could otherwise lose."""
+class Goodbye(_Message, tag="Bye"):
+    """From a relay: confirms a `Release`, which a closing socket could otherwise have lost."""
 
     node: str
 
@@ -192,9 +218,9 @@ TOPICS: tuple[Topic, ...] = get_args(Topic)
 
 
 class Query(_Message, tag="Look"):
-    """From a command of the user's."""
+    """From a command such as `hangwatch status`: a question about the running job."""
 
-    at: Topic
+    topic: Topic
 
 
 class Reply(_Message, tag="Sight"):
@@ -203,21 +229,21 @@ class Reply(_Message, tag="Sight"):
     status: Status | None = None
     record: Record | None = None
     dumps: list[Dump] | None = None
-    head: Meeting | None = None  # instead, from a node that is not the head
+    head: Meeting | None = None  # This node is not the head node, so ask there.
 
 
 Message = (
     Hello
-    | Bye
+    | Goodbye
     | Heartbeat
     | Keepalive
-    | States
+    | StateReply
     | Ack
-    | Ask
-    | Forget
-    | Say
-    | Kill
-    | Dismiss
+    | StateRequest
+    | ForgetRanks
+    | PrintLine
+    | KillOrder
+    | Release
     | Query
     | Reply
 )
@@ -229,12 +255,13 @@ def encode(message: Message) -> bytes:
 
 
 def frames(message: Message) -> list[bytes]:
+    """Encode the message, and cut it into the frames of one multipart ZeroMQ message."""
     data = encode(message)
     return [data[start : start + FRAME_BYTES] for start in range(0, len(data), FRAME_BYTES)]
 
 
 def decode(data: bytes) -> Message | None:
-    """None for whatever is not a message of this version."""
+    """Return the message in `data`, or None if it is not a valid message of this version."""
     if data[:1] != _HEAD or len(data) > MAX_MESSAGE_BYTES:
         return None
     try:
