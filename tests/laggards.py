@@ -8,7 +8,7 @@ import states
 
 from hangwatch.agent import phases
 from hangwatch.agent.places import CodeMap
-from hangwatch.coordinator.trends import Trends
+from hangwatch.coordinator.core.trends import Trends
 from hangwatch.diagnosis import explain_trend
 from hangwatch.model import Step
 from hangwatch.node.history import History

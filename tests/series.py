@@ -2,7 +2,7 @@
 
 import math
 
-from hangwatch.coordinator.changes import Detector
+from hangwatch.coordinator.core.slowdown import SlowdownDetector
 from hangwatch.model import Step
 
 
@@ -25,14 +25,14 @@ def healthy(dice):
 
 
 def false_alarm(dice, steps):
-    detector = Detector()
+    detector = SlowdownDetector()
     times = zip(range(steps), healthy(dice), strict=False)
     return any(detector.add(Step(number, 0, length_s)) for number, length_s in times)
 
 
 def delay(dice, ratio, limit=200):
     """How many steps after a lasting slowdown it is caught. None if not within the limit."""
-    detector, start = Detector(), dice.randint(100, 1000)
+    detector, start = SlowdownDetector(), dice.randint(100, 1000)
     for number, length_s in zip(range(start + limit), healthy(dice), strict=False):
         slowed = number >= start
         if detector.add(Step(number, 0, length_s * (ratio if slowed else 1))) and slowed:

@@ -3,10 +3,10 @@
 import pytest
 from states import beat, channel
 
-from hangwatch.coordinator.deadlines import assess
-from hangwatch.coordinator.pace import Pace
+from hangwatch.coordinator.core.deadlines import assess
+from hangwatch.coordinator.core.pace import Pace
+from hangwatch.coordinator.core.worlds import Worlds
 from hangwatch.coordinator.policy import may_strike
-from hangwatch.coordinator.worlds import Worlds
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import Stall
 from hangwatch.model.settings import Settings

@@ -8,11 +8,11 @@ import pytest
 from msgspec.structs import replace
 from states import at, beat, blamed, channel, snapshot, state
 
-from hangwatch.coordinator.job import Job
-from hangwatch.coordinator.looks import Looks
-from hangwatch.coordinator.nodes import Nodes
-from hangwatch.coordinator.watch import Watch
-from hangwatch.coordinator.worlds import World
+from hangwatch.coordinator.core.job import Job
+from hangwatch.coordinator.core.monitor import Watch
+from hangwatch.coordinator.core.nodes import Nodes
+from hangwatch.coordinator.core.schedule import Looks
+from hangwatch.coordinator.core.worlds import World
 from hangwatch.model import Ending, Error
 from hangwatch.model.plan import JobPlan
 from hangwatch.model.settings import Settings
@@ -37,7 +37,7 @@ def test_a_runner_leads_although_its_launcher_is_seen_at_once_with_a_lower_pid(t
 def test_a_crash_is_reported_although_the_end_overtakes_a_snapshot(monkeypatch):
     filed = []
     monkeypatch.setattr(
-        "hangwatch.coordinator.case.Case.record", lambda _, v, *rest: filed.append(v)
+        "hangwatch.coordinator.core.incidents.Case.record", lambda _, v, *rest: filed.append(v)
     )
     job, pair = Job(PLAN, Mock(), Mock()), channel(range(2))
     waiting, exiting = state(0, [(pair, "all_reduce", 5)]), state(1)

@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from states import beat, channel
 
 from hangwatch.agent.discovery import helper_command
-from hangwatch.coordinator.course import Course
+from hangwatch.coordinator.core.step_history import StepHistory
+from hangwatch.coordinator.core.worlds import Worlds
 from hangwatch.coordinator.sockets import Sockets
-from hangwatch.coordinator.worlds import Worlds
 from hangwatch.launch import injection
 from hangwatch.model import Step
 from hangwatch.model.plan import JobPlan
@@ -121,7 +121,7 @@ def test_a_real_relay_sends_pulses_and_merges_ranks_that_stand_alike(job, tmp_pa
 
 
 def test_a_months_course_takes_bounded_memory_and_keeps_its_shape():
-    course, step = Course(), Step(0, 0, 1.0)
+    course, step = StepHistory(), Step(0, 0, 1.0)
     for number in range(1, 20_001):
         course.add(replace(step, number=number, length_s=1.0 if number <= 10_000 else 3.0))
     points = course.points()

@@ -9,8 +9,8 @@ from jobs import KILL, WORLD, blamed, hosts, summary, torchrun
 from test_nodes import static
 
 from hangwatch.agent.places import CodeMap
-from hangwatch.coordinator.changes import Detector
-from hangwatch.coordinator.lateness import Lateness
+from hangwatch.coordinator.core.lateness import LatenessTracker
+from hangwatch.coordinator.core.slowdown import SlowdownDetector
 from hangwatch.model import Step
 from hangwatch.node.history import MAX_SPANS, History
 from hangwatch.probes import records
@@ -124,7 +124,7 @@ def test_a_fixed_laggard_is_one_straggler_incident(job, since):
 
 @pytest.mark.parametrize("slow_steps", [14, 18, 25])
 def test_the_steps_before_a_lag_do_not_make_a_fixed_laggard_rotate(slow_steps):
-    lateness = Lateness()
+    lateness = LatenessTracker()
     for number in range(40 + slow_steps):
         last, late_s = (1, 0.24) if number >= 40 else (number % 2 * 2, 0.001)
         for rank in range(3):
@@ -262,13 +262,13 @@ def test_history_stays_bounded_and_keeps_the_beginning(tmp_path):
 
 
 def test_a_steep_drift_from_the_first_step_is_not_taken_for_noise():
-    detector = Detector()
+    detector = SlowdownDetector()
     changes = [detector.add(Step(number, 0, 0.1 * number)) for number in range(1, 50)]
     assert changes[-1].since.number < 20
 
 
 def alarms(steps):
-    detector = Detector()
+    detector = SlowdownDetector()
     return any(detector.add(Step(number, 0, *step)) for number, step in enumerate(steps))
 
 

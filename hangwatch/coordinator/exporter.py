@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from hangwatch.coordinator.job import Job
+from hangwatch.coordinator.core.job import Job
 from hangwatch.model.status import Status
 from hangwatch.runtime.rundir import RunDir
 from hangwatch.transport import link, queries, wire

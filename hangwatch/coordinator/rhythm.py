@@ -2,7 +2,7 @@
 
 import math
 
-from hangwatch.coordinator.worlds import World
+from hangwatch.coordinator.core.worlds import World
 from hangwatch.model.settings import Settings
 from hangwatch.transport.wire import SendPolicy
 

@@ -6,19 +6,19 @@ import time
 from functools import partial
 
 from hangwatch.coordinator import rhythm
-from hangwatch.coordinator.case import Case
+from hangwatch.coordinator.core.heartbeats import Hearing
+from hangwatch.coordinator.core.incidents import Case
+from hangwatch.coordinator.core.job import Job
+from hangwatch.coordinator.core.monitor import Watch
+from hangwatch.coordinator.core.nodes import Node
+from hangwatch.coordinator.core.queries import Visitors
+from hangwatch.coordinator.core.rendezvous import Muster
+from hangwatch.coordinator.core.requests import Questions
+from hangwatch.coordinator.core.summary import Summary
+from hangwatch.coordinator.core.worlds import World
 from hangwatch.coordinator.exporter import Exporter
-from hangwatch.coordinator.hearing import Hearing
-from hangwatch.coordinator.job import Job
-from hangwatch.coordinator.muster import Muster
-from hangwatch.coordinator.nodes import Node
 from hangwatch.coordinator.output import Output
-from hangwatch.coordinator.questions import Questions
 from hangwatch.coordinator.sockets import Route, Sockets
-from hangwatch.coordinator.summary import Summary
-from hangwatch.coordinator.visitors import Visitors
-from hangwatch.coordinator.watch import Watch
-from hangwatch.coordinator.worlds import World
 from hangwatch.model import Snapshot
 from hangwatch.model.hostlist import MAX_NODES
 from hangwatch.model.plan import Meeting

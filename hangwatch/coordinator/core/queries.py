@@ -3,12 +3,13 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from hangwatch.coordinator import focus, overview
-from hangwatch.coordinator.job import Job
-from hangwatch.coordinator.questions import Questions, Want
-from hangwatch.coordinator.summary import Summary
-from hangwatch.coordinator.watch import Watch
-from hangwatch.coordinator.worlds import World
+from hangwatch.coordinator import status
+from hangwatch.coordinator.core import focus
+from hangwatch.coordinator.core.job import Job
+from hangwatch.coordinator.core.monitor import Watch
+from hangwatch.coordinator.core.requests import Questions, Want
+from hangwatch.coordinator.core.summary import Summary
+from hangwatch.coordinator.core.worlds import World
 from hangwatch.diagnosis import merged_stacks
 from hangwatch.model import Snapshot
 from hangwatch.model.status import Dump, Status
@@ -46,7 +47,7 @@ class Visitors:
             return self._status[0]
         job, plan = self._job, self._job.plan
         worlds = [
-            overview.describe(world, job.nodes, watch.outlook, now)
+            status.describe(world, job.nodes, watch.outlook, now)
             for world, watch in sorted(self._watches.items(), key=lambda item: -item[0].size)
             if world.members
         ]

@@ -3,8 +3,8 @@
 import msgspec
 from msgspec.structs import replace
 
-from hangwatch.coordinator.job import Job
-from hangwatch.coordinator.worlds import Member, World
+from hangwatch.coordinator.core.job import Job
+from hangwatch.coordinator.core.worlds import Member, World
 from hangwatch.model import Absence, Call, Lost, Process, RankHeartbeat, RankState, Snapshot
 from hangwatch.transport import wire
 

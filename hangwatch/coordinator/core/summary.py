@@ -3,8 +3,8 @@
 from collections import Counter
 
 from hangwatch.agent.layout import PHASES
-from hangwatch.coordinator.job import Job
-from hangwatch.coordinator.worlds import World
+from hangwatch.coordinator.core.job import Job
+from hangwatch.coordinator.core.worlds import World
 from hangwatch.model.record import Record
 from hangwatch.runtime import words
 from hangwatch.runtime.clock import timestamp

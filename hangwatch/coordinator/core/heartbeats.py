@@ -1,8 +1,8 @@
 """Takes in the relays' heartbeats and pulses, and tells each relay that it is heard."""
 
 from hangwatch.coordinator import rhythm
-from hangwatch.coordinator.job import Job
-from hangwatch.coordinator.nodes import Node
+from hangwatch.coordinator.core.job import Job
+from hangwatch.coordinator.core.nodes import Node
 from hangwatch.coordinator.sockets import Route, Sockets
 from hangwatch.transport import wire
 

@@ -4,7 +4,7 @@ Heartbeats carry digests of each group's calls. Where two ranks' digests differ 
 the journals are fetched, and the diagnosis decides.
 """
 
-from hangwatch.coordinator.case import Case
+from hangwatch.coordinator.core.incidents import Case
 from hangwatch.coordinator.output import Output
 from hangwatch.diagnosis import wrong_data
 from hangwatch.model import RankHeartbeat, Snapshot, Verdict

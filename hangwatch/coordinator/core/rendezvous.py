@@ -1,8 +1,8 @@
 """Counts the nodes that a launcher waits for. Until all have come, there is no rank to watch."""
 
-from hangwatch.coordinator.case import Case
-from hangwatch.coordinator.job import Job
-from hangwatch.coordinator.pace import UNTIMED_S
+from hangwatch.coordinator.core.incidents import Case
+from hangwatch.coordinator.core.job import Job
+from hangwatch.coordinator.core.pace import UNTIMED_S
 from hangwatch.coordinator.policy import may_strike
 from hangwatch.diagnosis import diagnose
 from hangwatch.model import Absence, Snapshot, Stall, hostlist

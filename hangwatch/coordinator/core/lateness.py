@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from heapq import nlargest
 from statistics import fmean, median, median_low
 
-from hangwatch.coordinator.changes import LEAST_S, LEAST_STEPS, round_of
+from hangwatch.coordinator.core.slowdown import LEAST_S, LEAST_STEPS, round_of
 from hangwatch.model import Lag, Step
 
 _SETTLE_S = 2.5  # for every node's heartbeat to come
@@ -39,7 +39,7 @@ class _Row:
     late_now: frozenset[int]  # in this very step, where the others are averages over a round
 
 
-class Lateness:
+class LatenessTracker:
     def __init__(self, waited: Callable[[int, float], None] = lambda step, seconds: None) -> None:
         """`waited` is told how long an average rank has waited in each step."""
         self._waited = waited

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import TypeVar, get_args
 
-from hangwatch.coordinator.nodes import Nodes
-from hangwatch.coordinator.worlds import Member, World
+from hangwatch.coordinator.core.nodes import Nodes
+from hangwatch.coordinator.core.worlds import Member, World
 from hangwatch.diagnosis.reading import where
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import Incident, RankHeartbeat

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from hangwatch.coordinator.job import Job
-from hangwatch.coordinator.snapshots import Gathering
+from hangwatch.coordinator.core.job import Job
+from hangwatch.coordinator.core.snapshots import Gathering
+from hangwatch.coordinator.core.worlds import World
 from hangwatch.coordinator.sockets import Sockets
-from hangwatch.coordinator.worlds import World
 from hangwatch.model import Snapshot
 from hangwatch.transport import wire
 

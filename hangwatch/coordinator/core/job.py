@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from hangwatch.coordinator.case import Case
-from hangwatch.coordinator.nodes import Nodes
+from hangwatch.coordinator.core.incidents import Case
+from hangwatch.coordinator.core.nodes import Nodes
+from hangwatch.coordinator.core.worlds import Worlds
 from hangwatch.coordinator.output import Output
-from hangwatch.coordinator.worlds import Worlds
 from hangwatch.model.plan import JobPlan
 from hangwatch.model.settings import Settings
 

@@ -52,7 +52,7 @@ def round_of(step: Step) -> int:
     return max(1, min(step.workers, _MAX_ROUND))
 
 
-class Detector:
+class SlowdownDetector:
     def __init__(self) -> None:
         self.baseline: list[Step] = []
         self.recent: deque[Step] = deque(maxlen=_RECENT)

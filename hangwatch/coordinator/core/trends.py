@@ -2,10 +2,10 @@
 
 from statistics import median
 
-from hangwatch.coordinator.case import Case
-from hangwatch.coordinator.changes import LEAST_STEPS, Change, Detector, typical
-from hangwatch.coordinator.course import Course
-from hangwatch.coordinator.lateness import Lateness
+from hangwatch.coordinator.core.incidents import Case
+from hangwatch.coordinator.core.lateness import LatenessTracker
+from hangwatch.coordinator.core.slowdown import LEAST_STEPS, Change, SlowdownDetector, typical
+from hangwatch.coordinator.core.step_history import StepHistory
 from hangwatch.coordinator.output import Output
 from hangwatch.diagnosis import explain_trend
 from hangwatch.model import Parts, Snapshot, Step, Trend
@@ -18,13 +18,13 @@ _WORSE = 1.5  # An open incident is brought up to date when the steps have grown
 
 class Trends:
     def __init__(self) -> None:
-        self.course = Course()
-        self.lateness = Lateness(self.course.note_wait)
+        self.course = StepHistory()
+        self.lateness = LatenessTracker(self.course.note_wait)
         self.stride = 1  # All ranks tell of the steps whose number is a multiple of it.
         self.data_s = self.steps_s = 0.0
         self.wanted: Trend | None = None  # what the next snapshot is to explain
-        self._detectors: dict[int, Detector] = {}
-        self._main: Detector | None = None
+        self._detectors: dict[int, SlowdownDetector] = {}
+        self._main: SlowdownDetector | None = None
         self._reference: int | None = None  # In a synchronous job, one rank's steps are all ranks'.
         self._change: Change | None = None
         self._case: Case | None = None
@@ -45,7 +45,7 @@ class Trends:
             if rank == self._reference and (
                 step.series in self._detectors or len(self._detectors) < _MAX_SERIES
             ):
-                self._main = self._detectors.setdefault(step.series, Detector())
+                self._main = self._detectors.setdefault(step.series, SlowdownDetector())
                 self._change = self._main.add(step)
                 self.course.add(step)
 

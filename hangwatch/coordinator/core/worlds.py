@@ -7,9 +7,9 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from hangwatch.agent.encode import runs
-from hangwatch.coordinator.audit import Audit
-from hangwatch.coordinator.pace import Pace
-from hangwatch.coordinator.trends import Trends
+from hangwatch.coordinator.core.audit import Audit
+from hangwatch.coordinator.core.pace import Pace
+from hangwatch.coordinator.core.trends import Trends
 from hangwatch.model import MAX_RANKS, Channel, RankHeartbeat, RankState, Step
 from hangwatch.transport import wire
 

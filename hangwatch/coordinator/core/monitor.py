@@ -5,15 +5,16 @@ import time
 from collections.abc import Iterable
 
 from hangwatch.agent.layout import RING_RECORDS
-from hangwatch.coordinator import deadlines, focus, policy
-from hangwatch.coordinator.case import Case, gist
-from hangwatch.coordinator.cautions import Cautions
-from hangwatch.coordinator.job import Job
-from hangwatch.coordinator.looks import Looks
-from hangwatch.coordinator.overview import Outlook
-from hangwatch.coordinator.questions import Want
-from hangwatch.coordinator.snapshots import lost_nodes
-from hangwatch.coordinator.worlds import World
+from hangwatch.coordinator import policy
+from hangwatch.coordinator.core import deadlines, focus
+from hangwatch.coordinator.core.incidents import Case, gist
+from hangwatch.coordinator.core.job import Job
+from hangwatch.coordinator.core.requests import Want
+from hangwatch.coordinator.core.schedule import Looks
+from hangwatch.coordinator.core.snapshots import lost_nodes
+from hangwatch.coordinator.core.warnings import Cautions
+from hangwatch.coordinator.core.worlds import World
+from hangwatch.coordinator.status import Outlook
 from hangwatch.diagnosis import diagnose, early_exit, may_prove
 from hangwatch.diagnosis.endings import was_told_to_stop
 from hangwatch.diagnosis.reading import is_unread

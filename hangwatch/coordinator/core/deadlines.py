@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 
 from msgspec.structs import replace
 
-from hangwatch.coordinator.pace import Pace
+from hangwatch.coordinator.core.pace import Pace
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import RankHeartbeat, Stall
 from hangwatch.model.settings import Settings

@@ -22,7 +22,7 @@ class _Span:
         return self.sums[name] / self.counts[name] if name in self.sums else None
 
 
-class Course:
+class StepHistory:
     def __init__(self) -> None:
         self._spans: list[_Span] = []
         self._width = 1  # steps in a span

@@ -7,9 +7,9 @@ they are spaced out, and the stacks are sent for before the deadline.
 import math
 from collections.abc import Iterable, Mapping
 
-from hangwatch.coordinator.focus import WHOLE_WORLD
-from hangwatch.coordinator.nodes import Nodes
-from hangwatch.coordinator.worlds import World
+from hangwatch.coordinator.core.focus import WHOLE_WORLD
+from hangwatch.coordinator.core.nodes import Nodes
+from hangwatch.coordinator.core.worlds import World
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import RankHeartbeat, Snapshot, Verdict
 

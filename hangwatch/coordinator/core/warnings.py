@@ -1,8 +1,8 @@
 """The one-line warnings about a world that is not hung. Each is given once."""
 
 from hangwatch.coordinator import overrun
-from hangwatch.coordinator.job import Job
-from hangwatch.coordinator.worlds import World
+from hangwatch.coordinator.core.job import Job
+from hangwatch.coordinator.core.worlds import World
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import RankHeartbeat
 from hangwatch.runtime import words

@@ -1,0 +1,1 @@
+"""The decisions of the coordinator, with no socket, file, thread or clock."""
