@@ -33,9 +33,8 @@ from hangwatch.model import (
 )
 from hangwatch.model.plan import JobPlan, Meeting
 from hangwatch.model.settings import Settings
-from hangwatch.node import dialer
 from hangwatch.node.abridging import abridge
-from hangwatch.node.cadence import Cadence
+from hangwatch.node.pacing import HeartbeatPacer
 from hangwatch.runtime.rundir import RunDir
 from hangwatch.transport import keys, link, wire
 
@@ -67,7 +66,7 @@ class _Relay:
         self.name, self.size, self.fault = f"n{index:05}", size, fault
         self.ranks = range(index * PER_NODE, (index + 1) * PER_NODE)
         self.spread = index * 0.618 % 1
-        self.cadence = Cadence(self.spread)
+        self.cadence = HeartbeatPacer(self.spread)
         self.socket, self.serial, self.round = None, 0, None
         self.turn, self.told_step, self.told_stop = index, 0, False
 
@@ -306,10 +305,10 @@ class Crowd:
 
 def _keep_home(endpoint, meeting):
     """The head node's own relay, which has no rank."""
-    home, parent = dialer.dealer(), os.getppid()
+    home, parent = link.dealer(), os.getppid()
     home.connect(endpoint)
     while os.getppid() == parent:
         setup = {"script": "train.py", "torch": "2.13.0"}
-        dialer.send(home, wire.Heartbeat("head", "head", [], listen_at=meeting, setup=setup))
-        dialer.receive(home)
+        link.send(home, wire.Heartbeat("head", "head", [], listen_at=meeting, setup=setup))
+        link.receive(home)
         time.sleep(0.5)

@@ -11,9 +11,9 @@ from hangwatch.agent.places import CodeMap
 from hangwatch.coordinator.core.trends import Trends
 from hangwatch.diagnosis import explain_trend
 from hangwatch.model import Step
-from hangwatch.node.history import History
+from hangwatch.node.history import SampleHistory
 from hangwatch.probes import records
-from hangwatch.probes.frames import Framer
+from hangwatch.probes.frames import FrameBuilder
 
 KINDS = ("slowdown", "fixed", "rotating")
 # Lines. All ranks work at 1, 2 and 3. A wait at ITEM looks like work, as on a GPU.
@@ -23,7 +23,7 @@ _CODE = CodeMap(["/app"], [])
 
 class Rank:
     def __init__(self, dice):
-        self.history = History(Path("/nowhere"), os.getpid())
+        self.history = SampleHistory(Path("/nowhere"), os.getpid())
         self.now = 0.0
         self._dice = dice
         self._sample_at = dice.uniform(0, 0.2)
@@ -36,7 +36,7 @@ class Rank:
         while self._sample_at < until:
             flags = [phases.COMMUNICATING] if line == COLLECTIVE else []
             place = [("/app/train.py", line, "main")]
-            sample = records.Sample(self._sample_at, (1, done), None, flags, place)
+            sample = records.SampleRecord(self._sample_at, (1, done), None, flags, place)
             self.history.note(sample, done, _CODE)
             self._sample_at += self._dice.uniform(0.1, 0.3)
 
@@ -72,8 +72,10 @@ def _judge(ranks, trend):
     snapshot.trend = trend
     for index, rank in enumerate(ranks):
         state = snapshot.ranks[index]
-        state.periods = [rank.history.period(*steps, Framer(_CODE)) for steps in trend.periods]
-        state.sightings = rank.history.by_step.sightings(Framer(_CODE))
+        state.periods = [
+            rank.history.period(*steps, FrameBuilder(_CODE)) for steps in trend.periods
+        ]
+        state.sightings = rank.history.by_step.sightings(FrameBuilder(_CODE))
     return explain_trend(snapshot)
 
 

@@ -9,7 +9,7 @@ from jobs import blamed, torchrun, training_python, until
 
 from hangwatch.agent import layout
 from hangwatch.node import journal_guard
-from hangwatch.node.watched import Watched
+from hangwatch.node.tracker import RankTracker
 from hangwatch.probes import procfs
 
 TRAINING = """\
@@ -232,7 +232,7 @@ def test_a_rank_that_ends_while_no_relay_runs_leaves_its_journal(job):
     os.kill(relay, signal.SIGSTOP)
     (job.folder / "go").touch()
     until(lambda: not procfs.alive(pid))
-    watched = Watched(path, "host", 0.0)
+    watched = RankTracker(path, "host", 0.0)
     watched.journal.close()
     os.kill(relay, signal.SIGCONT)
     assert (watched.ending.how, watched.ending.status) == ("sys.exit", 3)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from jobs import PATIENCE_S, blamed, details, needs, torchrun, until
 
-from hangwatch.probes import procfs, spy
+from hangwatch.probes import procfs, pyspy
 from hangwatch.runtime.errors import HangwatchError
 from hangwatch.sources.attach import command, ranks
 
@@ -90,7 +90,7 @@ def hang(pid):
 
 def whole(printed):
     """The incident, unless py-spy was starved."""
-    return None if spy.LATE in printed else json.loads(printed)
+    return None if pyspy.LATE in printed else json.loads(printed)
 
 
 def no_hang(pid, headline):
@@ -178,7 +178,7 @@ def test_the_command_names_a_rank_that_holds_the_gil_and_changes_nothing(job):
 
     def look():
         done = run(job, "attach", "--duration=1", pid)
-        return "HANG" in done.stdout and spy.LATE not in done.stdout and done
+        return "HANG" in done.stdout and pyspy.LATE not in done.stdout and done
 
     done = until(look)
     assert (done.returncode, done.stderr) == (0, "")
@@ -191,7 +191,7 @@ def test_the_command_names_a_rank_that_holds_the_gil_and_changes_nothing(job):
 
     def saved():
         done = run(job, "--out=out", "attach", "--json", "--duration=1", pid)
-        return spy.LATE not in done.stdout and json.loads(done.stdout)
+        return pyspy.LATE not in done.stdout and json.loads(done.stdout)
 
     printed = until(saved)
     assert job.incidents()[-1] == printed and blamed(printed) == [(2, job.line())]

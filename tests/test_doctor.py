@@ -9,7 +9,7 @@ from jobs import BIN, PATIENCE_S, needs
 from test_stacks import drop_ptrace_capability
 
 from hangwatch.doctor import python
-from hangwatch.probes import spy
+from hangwatch.probes import pyspy
 
 NAMES = ["settings", "injection", "torch", "ptrace", "NVML", "key", "Slurm", "room"]
 
@@ -99,7 +99,7 @@ def test_ptrace_is_really_tried(job):
         [sys.executable, "-c", code], text=True, preexec_fn=drop_ptrace_capability
     )
     assert said.startswith("limited no right to ptrace")
-    assert spy.yama_scope() == 3 or ("SYS_PTRACE" if os.geteuid() == 0 else "sudo") in said
+    assert pyspy.yama_scope() == 3 or ("SYS_PTRACE" if os.geteuid() == 0 else "sudo") in said
 
 
 def test_an_nvml_that_blocks_does_not_hold_up_the_answer(job, driver):

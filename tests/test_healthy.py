@@ -8,7 +8,7 @@ import time
 import pytest
 from jobs import KILL, PATIENCE_S, WORLD, torchrun, until
 
-from hangwatch.node.activity import Meter
+from hangwatch.node.activity import ActivityMeter
 
 SOLO = "import os, sys, time, hangwatch\nhangwatch.step()\n"
 
@@ -246,7 +246,7 @@ def test_work_that_gets_little_of_an_overloaded_core_is_activity(tmp_path):
         try:
             for process in (spinner, starved):
                 os.sched_setaffinity(process.pid, core)
-            meter = Meter(tmp_path, starved.pid)
+            meter = ActivityMeter(tmp_path, starved.pid)
             until(lambda: meter.read(time.monotonic(), frozenset()).busy, "activity")
         finally:
             spinner.kill()

@@ -18,8 +18,8 @@ from hangwatch.agent.journal import Journal
 from hangwatch.model import MAX_RANKS, RankHeartbeat, RankState, Step
 from hangwatch.node import states
 from hangwatch.node.journal import JournalReader
-from hangwatch.node.watched import Watched
-from hangwatch.probes.frames import Framer
+from hangwatch.node.tracker import RankTracker
+from hangwatch.probes.frames import FrameBuilder
 from hangwatch.transport import wire
 
 CHANNEL = {
@@ -98,7 +98,7 @@ def test_a_ranks_setup_has_its_versions_and_its_nccl_variables_alone(job):
     ).start(options=[]).printed("\n")
     [path] = Path(job.stdout.strip()).glob("*.journal")
     job.until(lambda: not path.stat().st_size, "the relay")  # It moves the file.
-    watched = Watched(path, "host", 0.0)
+    watched = RankTracker(path, "host", 0.0)
     job.until(lambda: watched.poll(0.0, frozenset()) or "deepspeed" in watched.setup())
     job.until(lambda: "TORCH_NCCL_00" in watched.setup())
     setup = watched.setup()
@@ -250,7 +250,7 @@ def test_whatever_a_journal_holds_becomes_a_sound_message(tmp_path):
                 if dice.random() < 0.05:
                     file.truncate(dice.randrange(layout.HEAP_START))
                 try:
-                    watched = watched or Watched(path, "host", 0.0)
+                    watched = watched or RankTracker(path, "host", 0.0)
                 except ValueError:
                     seen["refused"] += 1
                     continue
@@ -258,8 +258,8 @@ def test_whatever_a_journal_holds_becomes_a_sound_message(tmp_path):
                 beat, steps = watched.beat(turn), watched.take_steps()
                 reading = states.read(watched, turn, 64)
                 [state] = states.complete(tmp_path, [reading], frozenset(), False, False)
-                state.periods = [watched.history.period(0, 2**64, Framer(watched.identity))]
-                state.sightings = watched.history.by_step.sightings(Framer(watched.identity))
+                state.periods = [watched.history.period(0, 2**64, FrameBuilder(watched.identity))]
+                state.sightings = watched.history.by_step.sightings(FrameBuilder(watched.identity))
                 message = [beat, steps, state, watched.setup()]
                 kind = tuple[RankHeartbeat, list[Step], RankState, dict[str, str]]
                 assert msgpack.decode(msgpack.encode(message), type=kind)[:2] == (beat, steps)

@@ -9,7 +9,6 @@ from jobs import TRAINING, Job, blamed, free_port, until
 
 from hangwatch.coordinator.sockets import Sockets
 from hangwatch.model.plan import Meeting
-from hangwatch.node import dialer
 from hangwatch.runtime.errors import HangwatchError
 from hangwatch.runtime.rundir import RunDir
 from hangwatch.transport import keys, link, wire
@@ -62,7 +61,7 @@ def coordinator(home, tmp_path_factory):
 )
 def test_only_the_jobs_key_is_admitted(coordinator, server_key, own_key, admitted):
     heard = []
-    with dialer.dealer() as peer:
+    with link.dealer() as peer:
         if server_key is not None:
             peer.curve_serverkey = link.key_pair(keys.derive(server_key), "coordinator")[0]
             peer.curve_publickey, peer.curve_secretkey = link.key_pair(
@@ -71,7 +70,7 @@ def test_only_the_jobs_key_is_admitted(coordinator, server_key, own_key, admitte
         peer.connect(link.endpoint("127.0.0.1", coordinator.port))
 
         def settled():
-            dialer.send(peer, wire.Hello("n2"))
+            link.send(peer, wire.Hello("n2"))
             heard.extend(message for _, message in coordinator.receive(0.05))
             return heard or coordinator.any_refused()
 
@@ -81,7 +80,7 @@ def test_only_the_jobs_key_is_admitted(coordinator, server_key, own_key, admitte
 
 def test_nothing_crosses_the_wire_in_the_clear(coordinator):
     key, seen = keys.derive("job"), b""
-    with socket.create_server(("127.0.0.1", 0)) as tap, dialer.dealer() as peer:
+    with socket.create_server(("127.0.0.1", 0)) as tap, link.dealer() as peer:
         peer.curve_serverkey = link.key_pair(key, "coordinator")[0]
         peer.curve_publickey, peer.curve_secretkey = link.key_pair(key, "relay")
         peer.connect(link.endpoint("127.0.0.1", tap.getsockname()[1]))
@@ -90,7 +89,7 @@ def test_nothing_crosses_the_wire_in_the_clear(coordinator):
             socket.create_connection(("127.0.0.1", coordinator.port)) as far,
         ):
             while not (messages := coordinator.receive(0.01)):
-                dialer.send(peer, wire.Hello("a-telling-name"))
+                link.send(peer, wire.Hello("a-telling-name"))
                 for source, sink in ((near, far), (far, near)):
                     if zmq.select([source.fileno()], [], [], 0)[0]:
                         data = source.recv(65536)

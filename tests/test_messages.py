@@ -19,7 +19,6 @@ from hangwatch.coordinator.sockets import Route, Sockets
 from hangwatch.model import Step
 from hangwatch.model.plan import JobPlan, Meeting
 from hangwatch.model.settings import Settings
-from hangwatch.node import dialer
 from hangwatch.node.abridging import abridge
 from hangwatch.runtime.rundir import RunDir
 from hangwatch.transport import link, wire
@@ -133,7 +132,7 @@ def test_a_job_is_watched_on_through_junk_and_a_flood(job):
         "messages a second": [[hello]] * 5000,
     }
     for refusal, batch in rounds.items():
-        with dialer.dealer() as peer:
+        with link.dealer() as peer:
             peer.setsockopt(zmq.SNDTIMEO, 60_000)
             peer.connect(RunDir(job.stdout.strip()).endpoint)
             for frames in batch:

@@ -16,7 +16,7 @@ from hangwatch.coordinator.core.worlds import World
 from hangwatch.model import Ending, Error
 from hangwatch.model.plan import JobPlan
 from hangwatch.model.settings import Settings
-from hangwatch.node.meetings import Meetings
+from hangwatch.node.head_finder import HeadFinder
 from hangwatch.runtime.rundir import RunDir
 from hangwatch.transport.wire import Heartbeat, LauncherInfo
 
@@ -30,7 +30,7 @@ def test_a_runner_leads_although_its_launcher_is_seen_at_once_with_a_lower_pid(t
     }
     for name, launch in launches.items():
         (tmp_path / name).write_bytes(msgspec.json.encode(launch))
-    meeting = Meetings(RunDir(tmp_path), PLAN).current([], 0.0)
+    meeting = HeadFinder(RunDir(tmp_path), PLAN).current([], 0.0)
     assert (meeting.id, meeting.exported) == (tmp_path.name, True)
 
 

@@ -21,10 +21,10 @@ from hangwatch.model import Step
 from hangwatch.model.plan import JobPlan
 from hangwatch.model.record import MAX_POINTS
 from hangwatch.model.settings import Settings
-from hangwatch.node.cadence import Cadence
+from hangwatch.node.pacing import HeartbeatPacer
 from hangwatch.runtime import words
 from hangwatch.runtime.rundir import RunDir
-from hangwatch.transport import queries, wire
+from hangwatch.transport import link, wire
 
 
 @pytest.mark.parametrize("mismatch", [False, True], ids=["a stuck rank", "a mismatch"])
@@ -32,7 +32,7 @@ def test_of_thousands_the_one_rank_is_named_and_few_are_heard_out(tmp_path, mism
     crowd = Crowd(2560, tmp_path, timeout="off" if mismatch else 15.0)
 
     def rows():
-        sight = queries.look(crowd.run_dir, wire.Query("status"), 10)
+        sight = link.query(crowd.run_dir, wire.Query("status"), 10)
         worlds = sight.status.worlds if sight else []
         return [(row.state, len(row.ranks)) for world in worlds for row in world.rows]
 
@@ -53,7 +53,7 @@ def test_of_thousands_the_one_rank_is_named_and_few_are_heard_out(tmp_path, mism
 
 def test_pulses_keep_every_ranks_age_within_a_second_and_never_older_than_it_is():
     chance, group = random.Random(7), channel(range(8))
-    cadence, worlds = Cadence(0.5), Worlds()
+    cadence, worlds = HeartbeatPacer(0.5), Worlds()
     cadence.hear(wire.Ack(wire.SendPolicy(heartbeat_s=64, quiet_s=3)))
     moved_at, calls, heartbeats = [0.0] * 8, [0] * 8, 0
     for now in range(1, 600):

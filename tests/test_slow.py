@@ -12,9 +12,9 @@ from hangwatch.agent.places import CodeMap
 from hangwatch.coordinator.core.lateness import LatenessTracker
 from hangwatch.coordinator.core.slowdown import SlowdownDetector
 from hangwatch.model import Step
-from hangwatch.node.history import MAX_SPANS, History
+from hangwatch.node.history import MAX_SPANS, SampleHistory
 from hangwatch.probes import records
-from hangwatch.probes.frames import Framer
+from hangwatch.probes.frames import FrameBuilder
 
 DONE = 'os.path.exists("out/incident-0001.json")'
 GROWS = f"""\
@@ -251,13 +251,15 @@ def test_the_closing_summary(job):
 
 
 def test_history_stays_bounded_and_keeps_the_beginning(tmp_path):
-    history, code = History(tmp_path, os.getpid()), CodeMap(["/app"], [])
+    history, code = SampleHistory(tmp_path, os.getpid()), CodeMap(["/app"], [])
     for second in range(1, 3000):
-        sample = records.Sample(second, place=[("/app/train.py", min(second // 20, 99), "main")])
+        sample = records.SampleRecord(
+            second, place=[("/app/train.py", min(second // 20, 99), "main")]
+        )
         history.note(sample, second, code)
     assert len(history.spans) == MAX_SPANS
-    identity = records.Identity(1, None, None, 0, 1, None, None, 0, False, ["/app"], [], [])
-    [share] = history.period(1, 19, Framer(identity)).own
+    identity = records.IdentityRecord(1, None, None, 0, 1, None, None, 0, False, ["/app"], [], [])
+    [share] = history.period(1, 19, FrameBuilder(identity)).own
     assert (share.frame.line, share.share) == (0, 1.0)
 
 

@@ -10,9 +10,9 @@ from states import blamed
 
 from hangwatch.agent.places import CodeMap
 from hangwatch.model import Step
-from hangwatch.node.history import History
+from hangwatch.node.history import SampleHistory
 from hangwatch.probes import records
-from hangwatch.probes.frames import Framer
+from hangwatch.probes.frames import FrameBuilder
 
 WORK_S = [0.02, 0.2, 0.03]
 
@@ -93,18 +93,20 @@ def test_samples_of_a_step_that_is_left_out_count_for_no_other():
     rank.stay(5, 60, done=0)
     rank.stay(1, 61, done=1)
     rank.history.by_step.note_steps([Step(2, 0, 1, arrivals=[(1, 61)])])
-    [seen] = rank.history.by_step.sightings(Framer(CodeMap(["/app"], [])))
+    [seen] = rank.history.by_step.sightings(FrameBuilder(CodeMap(["/app"], [])))
     assert seen.frame.line == 1
 
 
 def test_samples_by_step_stay_bounded(tmp_path):
-    history, code = History(tmp_path, os.getpid()), CodeMap(["/app"], [])
+    history, code = SampleHistory(tmp_path, os.getpid()), CodeMap(["/app"], [])
     for tick in range(1, 20_001):
         line = 1 if tick % 2 else tick
         place = [("/app/train.py", line, "main")]
-        history.note(records.Sample(tick / 100, (1, tick // 100), place=place), tick // 100, code)
+        history.note(
+            records.SampleRecord(tick / 100, (1, tick // 100), place=place), tick // 100, code
+        )
         history.by_step.note_steps([Step(tick // 100, 0, 1)] if tick % 100 == 0 else [])
-    sightings = history.by_step.sightings(Framer(code))
+    sightings = history.by_step.sightings(FrameBuilder(code))
     assert sum(len(seen.steps) for seen in sightings) == 96 * 16
     [usual] = [seen for seen in sightings if seen.frame.line == 1]
     assert usual.steps == tuple((number, 50) for number in range(105, 201))

@@ -10,7 +10,7 @@ import msgspec
 from jobs import needs, until
 
 from hangwatch.agent.places import CodeMap
-from hangwatch.probes import procfs, records, spy, stacks
+from hangwatch.probes import procfs, pyspy, records, stacks
 
 SLEEPER = """\
 import threading, time
@@ -35,7 +35,7 @@ def sleeper(job):
 
 def test_c_frames_are_never_the_users_and_a_stopped_process_keeps_its_python_stack(job):
     pid = sleeper(job)
-    cards = {pid: records.Card(None, int(job.stdout), None, 99, 0, [])}
+    cards = {pid: records.EndpointRecord(None, int(job.stdout), None, 99, 0, [])}
 
     def take(native):
         found = stacks.take(job.folder, cards, set(), native=True).get(pid)
@@ -51,13 +51,13 @@ def test_c_frames_are_never_the_users_and_a_stopped_process_keeps_its_python_sta
     until(lambda: procfs.stat(pid).stopped)
     [thread] = until(lambda: take(native=False)).answer.threads
     assert [row[1] for row in thread.stack] == [job.line()]
-    assert spy.read_native([pid])[pid].problem == "it cannot be paused"
+    assert pyspy.read_native([pid])[pid].problem == "it cannot be paused"
     assert procfs.stat(pid).state == "T"
 
 
 def test_a_header_named_string_is_no_script():
     frame = {"name": "a.b", "filename": "/c++/string", "line": 7, "module": "/lib/libc10.so"}
-    assert msgspec.convert(frame, spy.Frame).row == ("<libc10.so>", None, "a.b")
+    assert msgspec.convert(frame, pyspy.PySpyFrame).row == ("<libc10.so>", None, "a.b")
 
 
 def test_a_pause_ends_though_py_spy_is_stuck_and_its_caller_is_killed(job):
@@ -65,9 +65,9 @@ def test_a_pause_ends_though_py_spy_is_stuck_and_its_caller_is_killed(job):
     job.write(f"#!{sys.executable}\n", STUCK_SPY, name="py-spy")
     (job.folder / "py-spy").chmod(0o700)
     code = (
-        "from hangwatch.node import spy\n"
-        f"spy.program = lambda: {json.dumps(str(job.folder / 'py-spy'))}\n"
-        f"while True: spy.read_native([{pid}])"
+        "from hangwatch.probes import pyspy\n"
+        f"pyspy.program = lambda: {json.dumps(str(job.folder / 'py-spy'))}\n"
+        f"while True: pyspy.read_native([{pid}])"
     )
     with subprocess.Popen([sys.executable, "-c", code], env=job.env) as caller:
         try:

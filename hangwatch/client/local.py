@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from hangwatch.agent.discovery import scratch_root
 from hangwatch.model.plan import JobPlan, Meeting
-from hangwatch.node import dialer
+from hangwatch.node import head_connection
 from hangwatch.probes import procfs
 from hangwatch.runtime.errors import HangwatchError
 from hangwatch.runtime.rundir import RunDir, claimed, journal_owners
-from hangwatch.transport import queries, wire
+from hangwatch.transport import link, wire
 
 # A coordinator answers a status at once, unless it is diagnosing a very large job.
 PATIENCE_S = {"status": 10.0, "record": 10.0, "stacks": 30.0, "native stacks": 45.0}
@@ -29,7 +29,7 @@ class LocalJob:
     def look(self, at: wire.Query, patience_s: float | None = None) -> wire.Reply | None:
         """None once the job has ended."""
         patience_s = patience_s or PATIENCE_S[at.topic]
-        sight = queries.look(self._run_dir, at, patience_s)
+        sight = link.query(self._run_dir, at, patience_s)
         if sight is None and self._run_dir.is_claimed():
             raise HangwatchError(
                 f"the coordinator of job {self.name} does not answer; if it is stopped, resume it. "
@@ -82,22 +82,22 @@ def _all() -> Iterator[LocalJob]:
 
 def _ask_the_head(meeting: Meeting, at: wire.Query, patience_s: float) -> wire.Reply:
     name = f"visitor {os.urandom(8).hex()}"
-    link = dialer.Dialer(replace(meeting, hosting=False), name)
+    connection = head_connection.HeadConnection(replace(meeting, hosting=False), name)
     began, asked = time.monotonic(), False
     try:
-        while (now := time.monotonic() - began) < patience_s and link.problem is None:
+        while (now := time.monotonic() - began) < patience_s and connection.problem is None:
             if not asked:
-                link.tick(now)
-            zmq.select(link.sockets, [], [], 0.01)
-            for message in link.receive(now):
+                connection.tick(now)
+            zmq.select(connection.sockets, [], [], 0.01)
+            for message in connection.receive(now):
                 if isinstance(message, wire.Reply):
                     return message
-            if link.socket is not None and not asked:
-                asked = dialer.send(link.socket, wire.Goodbye(name)) and dialer.send(
-                    link.socket, at
+            if connection.socket is not None and not asked:
+                asked = link.send(connection.socket, wire.Goodbye(name)) and link.send(
+                    connection.socket, at
                 )
     finally:
-        link.close()
+        connection.close()
     head = meeting.hosts[0]
-    cause = link.problem or "it does not answer, or shares no secret with this node"
+    cause = connection.problem or "it does not answer, or shares no secret with this node"
     raise HangwatchError(f"cannot ask the job's head node {head}: {cause}; run this command there")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from hangwatch.coordinator.core.job import Job
 from hangwatch.model.status import Status
 from hangwatch.runtime.rundir import RunDir
-from hangwatch.transport import link, queries, wire
+from hangwatch.transport import link, wire
 
 _RETRY_S = 1.0
 _PATIENCE_S = 5.0  # Another wrapper of this job, or its last run, may be about to free the port.
@@ -46,5 +46,5 @@ class Exporter:
                 self._job.output.say(f"no metrics on {address}: {cause}; give --metrics another")
 
     def _read(self) -> Status | None:
-        sight = queries.look(self._run_dir, wire.Query("status"), _PATIENCE_S)
+        sight = link.query(self._run_dir, wire.Query("status"), _PATIENCE_S)
         return sight.status if sight else None

@@ -10,7 +10,7 @@ from hangwatch.agent import layout
 from hangwatch.agent.discovery import helper_environment, scratch_root
 from hangwatch.diagnosis.gpus import faults
 from hangwatch.doctor.check import PATIENCE_S, Check, Failed, output_of
-from hangwatch.probes import gpus, spy
+from hangwatch.probes import gpus, pyspy
 from hangwatch.runtime.errors import HangwatchError
 from hangwatch.runtime.secret import HOW_TO_SHARE, SECRET_FILE, SECRET_VARIABLE
 from hangwatch.transport import keys
@@ -32,11 +32,11 @@ def ptrace() -> Check:
     problem = _spy_on(invited=False)
     if problem is None:
         return Check("ok", "py-spy reads other processes, so attach and dump --native work")
-    if spy.yama_scope() == 1 and _spy_on(invited=True) is None:
+    if pyspy.yama_scope() == 1 and _spy_on(invited=True) is None:
         text = "Yama lets py-spy read watched jobs, but not others"
     else:
         text = f"{problem}, so attach and a stopped rank have no stacks"
-    return Check("limited", f"{text}. {spy.remedy(problem)}")
+    return Check("limited", f"{text}. {pyspy.remedy(problem)}")
 
 
 def _spy_on(invited: bool) -> str | None:
@@ -46,7 +46,7 @@ def _spy_on(invited: bool) -> str | None:
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=helper_environment()) as target:
         if target.stdout is not None:
             target.stdout.readline()
-        dumps = (spy.read([target.pid], PATIENCE_S)[target.pid] for _ in range(3))
+        dumps = (pyspy.read([target.pid], PATIENCE_S)[target.pid] for _ in range(3))
         # Its stack may change just as it is read.
         problems = [dump.problem for dump in dumps]
     return None if None in problems else problems[0]

@@ -14,7 +14,7 @@ from hangwatch.doctor.check import Check, Failed, output_of
 from hangwatch.launch import injection
 from hangwatch.model.plan import JobPlan
 from hangwatch.model.settings import Settings
-from hangwatch.node.journal import decode
+from hangwatch.probes.records import decode
 from hangwatch.runtime.rundir import RunDir
 
 _MARK = "hangwatch-doctor "

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from hangwatch.diagnosis import gpus
 from hangwatch.diagnosis.suspects import stuck_children
 from hangwatch.model import RankHeartbeat, RankState
-from hangwatch.node.cadence import standing
+from hangwatch.node.pacing import standing
 from hangwatch.transport import wire
 
 

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from hangwatch.node.journal import read_file
 from hangwatch.probes import procfs, records
 
 # Above the level of polling: a hung `datasets.map` takes 1% of a core, a rendezvous 3 KB/s.
@@ -14,13 +13,13 @@ _RUNNABLE_SHARE = 0.8  # On an overloaded node, real work may get very little of
 INTERVAL_S = 0.9
 
 
-class Reading(NamedTuple):
+class Activity(NamedTuple):
     busy: bool = False
     bytes_flow: bool = False
     child_progressed: bool = False
 
 
-class Meter:
+class ActivityMeter:
     def __init__(self, run_dir: Path, pid: int) -> None:
         self._run_dir = run_dir
         self._pid = pid
@@ -31,13 +30,13 @@ class Meter:
         """Start afresh, as after a dump of stacks, whose own work must not count."""
         self._read_at = None
 
-    def read(self, now: float, other_ranks: frozenset[int]) -> Reading:
+    def read(self, now: float, other_ranks: frozenset[int]) -> Activity:
         if self._read_at is not None and now - self._read_at < INTERVAL_S:
-            return Reading()
+            return Activity()
         totals = {}
         for pid in (self._pid, *procfs.descendants(self._pid, other_ranks)):
             if found := procfs.stat(pid):
-                card = read_file(self._run_dir / f"{pid}.card", records.Card)
+                card = records.read_endpoint(self._run_dir, pid)
                 progress = card.progress if card and pid != self._pid else 0
                 totals[pid] = (
                     found.cpu_s,
@@ -48,7 +47,7 @@ class Meter:
         before, self._totals = self._totals, totals
         then, self._read_at = self._read_at, now
         if then is None:
-            return Reading()
+            return Activity()
         gains = [
             [new - old for new, old in zip(total, before.get(pid, (0, 0, 0, 0)), strict=True)]
             for pid, total in totals.items()
@@ -58,4 +57,4 @@ class Meter:
         share, rate = cpu_s / (now - then), moved / (now - then)
         starved = wanted_s / (now - then) >= _RUNNABLE_SHARE
         busy = share >= BUSY_CPU_SHARE or rate >= BUSY_BYTES_PER_S or starved
-        return Reading(busy, rate >= FLOWING_BYTES_PER_S, advance > 0)
+        return Activity(busy, rate >= FLOWING_BYTES_PER_S, advance > 0)

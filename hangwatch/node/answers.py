@@ -9,9 +9,9 @@ from queue import Empty, SimpleQueue
 from hangwatch.model import RankHeartbeat, RankState
 from hangwatch.node import states
 from hangwatch.node.abridging import abridge
-from hangwatch.node.roster import Roster
-from hangwatch.node.watched import Watched
-from hangwatch.probes.frames import Framer
+from hangwatch.node.registry import RankRegistry
+from hangwatch.node.tracker import RankTracker
+from hangwatch.probes.frames import FrameBuilder
 from hangwatch.probes.gpus import Gpus
 from hangwatch.transport import wire
 
@@ -20,7 +20,7 @@ _UNASKED = wire.StateRequest(0, [], stacks=False)
 
 
 class Answers:
-    def __init__(self, run_dir: Path, node: str, roster: Roster) -> None:
+    def __init__(self, run_dir: Path, node: str, roster: RankRegistry) -> None:
         self._run_dir = run_dir
         self._node = node
         self._roster = roster
@@ -42,7 +42,7 @@ class Answers:
 
     def tell_of_endings(self, now: float) -> None:
         """Unasked, since Slurm ends a relay with its node's last task, before any question."""
-        ended: dict[tuple[str, bool], Watched] = {
+        ended: dict[tuple[str, bool], RankTracker] = {
             (w.id, w.dead): w for w in self._roster.ranks() if w.dead or w.ending
         }
         fresh = [watched for key, watched in ended.items() if key not in self._told]
@@ -82,7 +82,7 @@ class Answers:
             fresh = self.gpus.refresh() if ask.stacks or ask.periods else None
             found = states.complete(self._run_dir, readings, pids, ask.stacks, ask.native)
         for state, reading in zip(found, readings, strict=True):
-            framer, history = Framer(reading.watched.identity), reading.watched.history
+            framer, history = FrameBuilder(reading.watched.identity), reading.watched.history
             state.periods = [history.period(*steps, framer) for steps in ask.periods]
             state.sightings = history.by_step.sightings(framer) if ask.periods else []
         if fresh is not None:

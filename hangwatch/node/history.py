@@ -12,10 +12,9 @@ from pathlib import Path
 from hangwatch.agent import phases
 from hangwatch.agent.places import CodeMap
 from hangwatch.model import Gpu, Period, Share
-from hangwatch.node.journal import read_file
 from hangwatch.node.sightings import SamplesByStep, Spot
 from hangwatch.probes import procfs, records
-from hangwatch.probes.frames import Framer
+from hangwatch.probes.frames import FrameBuilder
 
 MAX_SPANS = 96
 _KEPT_ENDS = 24
@@ -44,7 +43,7 @@ class _Span:
         self.workers = Counter(dict((self.workers + later.workers).most_common(_MAX_PLACES)))
 
 
-class History:
+class SampleHistory:
     def __init__(self, run_dir: Path, pid: int) -> None:
         self._run_dir = run_dir
         self._pid = pid
@@ -52,12 +51,12 @@ class History:
         self.by_step = SamplesByStep()
         self._sampled_at = 0.0
         self._workers_at = 0.0
-        self._workers: dict[records.Row, int] = {}  # a worker that was seen at each line
+        self._workers: dict[records.FrameRow, int] = {}  # a worker that was seen at each line
         self._worker_count = 0
         self._counters: dict[str, float] = {}
         self.gpu: Gpu | None = None
 
-    def note(self, sample: records.Sample, step: int, code: CodeMap) -> None:
+    def note(self, sample: records.SampleRecord, step: int, code: CodeMap) -> None:
         if sample.at == self._sampled_at:
             return
         self._sampled_at = sample.at
@@ -79,7 +78,7 @@ class History:
     def _note_workers(self, span: _Span, code: CodeMap) -> None:
         count = 0
         for pid in procfs.children(self._pid)[:_MAX_WORKERS]:
-            card = read_file(self._run_dir / f"{pid}.card", records.Card)
+            card = records.read_endpoint(self._run_dir, pid)
             starts = (
                 [i for i, row in enumerate(card.place) if row[2] == "_worker_loop"] if card else []
             )
@@ -114,7 +113,7 @@ class History:
             index = min(middle, key=lambda i: self.spans[i + 2].began_at - self.spans[i].began_at)
             self.spans[index].join(self.spans.pop(index + 1))
 
-    def period(self, first_step: int, last_step: int, framer: Framer) -> Period:
+    def period(self, first_step: int, last_step: int, framer: FrameBuilder) -> Period:
         chosen = [
             s for s in list(self.spans) if s.last_step >= first_step and s.first_step <= last_step
         ]
@@ -132,7 +131,7 @@ class History:
             vitals | whole.levels | with_cores,
         )
 
-    def _shares(self, spots: Counter[Spot], framer: Framer, workers: bool) -> list[Share]:
+    def _shares(self, spots: Counter[Spot], framer: FrameBuilder, workers: bool) -> list[Share]:
         total = sum(spots.values())
         return [
             Share(

@@ -9,8 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 from zlib import crc32
 
-import msgspec
-
 from hangwatch.agent import layout
 from hangwatch.agent.journal import replace_file
 from hangwatch.model import Count, Step
@@ -26,7 +24,7 @@ _ORDER = struct.Struct(f"<Q{layout.RECORD_SIZE - 8}x")
 _PAIR = re.compile(r":([0-9]{1,9})>([0-9]{1,9})/")  # in a channel's key
 
 
-class Counters(NamedTuple):
+class JournalCounters(NamedTuple):
     step: int
     progress: int
     calls: int
@@ -37,7 +35,7 @@ class Counters(NamedTuple):
     timed: int
 
 
-class Record(NamedTuple):
+class CallRecord(NamedTuple):
     order: int
     channel: str
     seq: int
@@ -60,10 +58,10 @@ class JournalReader:
             raise ValueError(f"{path} is no journal")
         self._slots: dict[int, tuple[bytes, Any]] = {}
         self._heap_at = layout.HEAP_START
-        self._channels: dict[int, records.WorldChannel] = {}
+        self._channels: dict[int, records.ChannelRecord] = {}
         self._names: dict[int, str] = {}
         self._pairs: set[tuple[int, int]] = set()  # sources and targets
-        self.sites: dict[int, list[records.Row]] = {}
+        self.sites: dict[int, list[records.FrameRow]] = {}
 
     def close(self) -> None:
         os.close(self._descriptor)
@@ -77,12 +75,12 @@ class JournalReader:
     def _read(self, start: int, size: int) -> bytes:
         return os.pread(self._descriptor, size, start).ljust(size, b"\0")
 
-    def counters(self) -> Counters | None:
+    def counters(self) -> JournalCounters | None:
         """None where the file is no journal, or is one no longer."""
         data = self._read(0, layout.COUNTERS_END)
         if not data.startswith(layout.MAGIC):
             return None
-        counters = Counters(*struct.unpack_from("=8Q", data, len(layout.MAGIC)))
+        counters = JournalCounters(*struct.unpack_from("=8Q", data, len(layout.MAGIC)))
         return counters if counters.phase < len(layout.PHASES) else None
 
     def _framed(self, start: int, limit: int) -> bytes | None:
@@ -97,7 +95,7 @@ class JournalReader:
         frame = self._read(slot[0], _FRAME.size)
         known_frame, value = self._slots.get(slot[0], (b"", None))
         if frame != known_frame and any(frame):
-            fresh = decode(self._framed(*slot), kind)
+            fresh = records.decode(self._framed(*slot), kind)
             if fresh is not None:
                 value = fresh
                 self._slots[slot[0]] = (frame, fresh)
@@ -106,7 +104,7 @@ class JournalReader:
     def _read_heap(self) -> None:
         while data := self._framed(self._heap_at, layout.SIZE - self._heap_at):
             self._heap_at += _FRAME.size + len(data)
-            entry = decode(data, records.Definition)
+            entry = records.decode(data, records.DefinitionRecord)
             if entry is None:
                 continue
             if entry.channel is not None and 0 < entry.number < layout.MAX_CHANNELS:
@@ -182,14 +180,14 @@ class JournalReader:
             return self._channels[channel].channel.key, self._names[op], seq
         return None
 
-    def recent_calls(self, limit: int) -> list[Record]:
+    def recent_calls(self, limit: int) -> list[CallRecord]:
         issued = {number: count.issued for number, _, count in self._issued()}
         ring = self._read(layout.RING_START, layout.RING_RECORDS * layout.RECORD_SIZE)
         found = {}
         for order, seq, size, step, channel, site, root, op, dtype, how in _latest(ring, limit):
             # A call that torch rejected has a number past the count, or one that was used again.
             if 0 < seq <= issued.get(channel, 0) and op in self._names:
-                found[channel, seq] = Record(
+                found[channel, seq] = CallRecord(
                     order,
                     self._channels[channel].channel.key,
                     seq,
@@ -219,19 +217,3 @@ def _latest(ring: bytes, limit: int) -> list[tuple[int, ...]]:
         if _is_whole(record):
             found.append(_RECORD.unpack_from(record))
     return found[::-1]
-
-
-def decode(data: bytes | None, kind: type[T]) -> T | None:
-    try:
-        value = msgspec.json.decode(data or b"", type=kind)
-        msgspec.msgpack.encode(value)  # JSON holds integers that a message cannot.
-    except (msgspec.DecodeError, UnicodeError, RecursionError, OverflowError):
-        return None
-    return value
-
-
-def read_file(path: Path, kind: type[T]) -> T | None:
-    try:
-        return decode(path.read_bytes(), kind)
-    except OSError:
-        return None

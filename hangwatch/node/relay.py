@@ -12,11 +12,11 @@ import zmq
 
 from hangwatch.agent import layout
 from hangwatch.node import killing
-from hangwatch.node.absence import Absence
 from hangwatch.node.answers import Answers
-from hangwatch.node.cadence import Cadence
-from hangwatch.node.meetings import Meetings
-from hangwatch.node.roster import Roster
+from hangwatch.node.head_finder import HeadFinder
+from hangwatch.node.no_ranks import NoRanksWarning
+from hangwatch.node.pacing import HeartbeatPacer
+from hangwatch.node.registry import RankRegistry
 from hangwatch.node.suspension import is_suspended
 from hangwatch.node.uplink import Uplink
 from hangwatch.probes import procfs
@@ -35,13 +35,13 @@ class Relay:
         self._run_dir = run_dir
         self._plan = plan = run_dir.read_plan()
         self._node = f"{plan.node}/{run_dir.path.name}"
-        self._roster = Roster(run_dir.path, plan.node)
+        self._roster = RankRegistry(run_dir.path, plan.node)
         self._clock = WatchClock()
         self._uplink = Uplink(run_dir, self._node, plan.node)
-        self._cadence = Cadence(spread=zlib.crc32(os.fsencode(self._node)) / 2**32)
-        self._meetings = Meetings(run_dir, plan)
+        self._cadence = HeartbeatPacer(spread=zlib.crc32(os.fsencode(self._node)) / 2**32)
+        self._meetings = HeadFinder(run_dir, plan)
         self._answers = Answers(run_dir.path, self._node, self._roster)
-        self._absence = Absence(run_dir, plan.owner) if plan.wrapped else None
+        self._absence = NoRanksWarning(run_dir, plan.owner) if plan.wrapped else None
         self._orders: int | None = sys.stdin.fileno()  # from the owner, while it lives
         self._command: int | None = None
         self._interrupted_at = -INTERRUPT_LASTS_S

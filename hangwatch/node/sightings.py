@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 from hangwatch.model import Sighting, Step
 from hangwatch.probes import records
-from hangwatch.probes.frames import Framer
+from hangwatch.probes.frames import FrameBuilder
 
 _KEPT_STEPS = 96
 _MAX_PLACES_A_STEP = 16
 _MAX_UNPLACED = 1024
 
 # A line of the user's, whether it is communicating, and whether it is fetching a batch.
-Spot = tuple[records.Row | None, bool, bool]
+Spot = tuple[records.FrameRow | None, bool, bool]
 
 
 class _Sample(NamedTuple):
@@ -51,7 +51,7 @@ class SamplesByStep:
                 counts = Counter((sample.spot, sample.trailing) for sample in taken)
                 self._steps.append((step.number, counts.most_common(_MAX_PLACES_A_STEP)))
 
-    def sightings(self, framer: Framer) -> list[Sighting]:
+    def sightings(self, framer: FrameBuilder) -> list[Sighting]:
         steps: dict[tuple[Spot, bool], list[tuple[int, int]]] = {}
         for number, counts in list(self._steps):
             for place, count in counts:

@@ -8,14 +8,13 @@ from typing import Literal
 from hangwatch.agent import layout
 from hangwatch.agent.places import AGENT_DIR
 from hangwatch.model import Call, Ending, Process, RankHeartbeat, RankState, Shortfall, Thread
-from hangwatch.node import loops, traces
-from hangwatch.node.journal import Record, read_file
-from hangwatch.node.watched import Watched
-from hangwatch.probes import procfs, records, stacks
-from hangwatch.probes.awaited import Resolver
-from hangwatch.probes.frames import Framer
+from hangwatch.node import traces
+from hangwatch.node.journal import CallRecord
+from hangwatch.node.tracker import RankTracker
+from hangwatch.probes import loops, procfs, records, stacks
+from hangwatch.probes.awaited import WaitResolver
+from hangwatch.probes.frames import FrameBuilder
 
-MAX_CHILDREN = 64  # of each rank
 _STATES: dict[str, Literal["running", "disk", "stopped"]] = {
     "R": "running",
     "D": "disk",
@@ -28,18 +27,18 @@ _STATES: dict[str, Literal["running", "disk", "stopped"]] = {
 class Reading:
     """What the journal holds. It is read in the relay's loop; all that can block comes later."""
 
-    watched: Watched
+    watched: RankTracker
     beat: RankHeartbeat
-    calls: list[Record]
-    sites: dict[int, list[records.Row]]
+    calls: list[CallRecord]
+    sites: dict[int, list[records.FrameRow]]
     channel_keys: dict[int, str]
-    thread_error: records.ThreadError | None
+    thread_error: records.ThreadErrorRecord | None
 
 
-def read(watched: Watched, now: float, max_calls: int) -> Reading:
+def read(watched: RankTracker, now: float, max_calls: int) -> Reading:
     journal = watched.journal
     beat, calls = watched.beat(now), journal.recent_calls(max_calls)
-    died = journal.slot(layout.THREAD_ERROR_SLOT, records.ThreadError)
+    died = journal.slot(layout.THREAD_ERROR_SLOT, records.ThreadErrorRecord)
     return Reading(watched, beat, calls, dict(journal.sites), journal.channel_keys(), died)
 
 
@@ -51,27 +50,27 @@ def complete(
     native: bool,
 ) -> list[RankState]:
     live = [reading.beat for reading in readings if with_stacks and not reading.beat.dead]
-    families = {b.pid: procfs.descendants(b.pid, rank_pids)[:MAX_CHILDREN] for b in live}
+    families = {b.pid: procfs.descendants(b.pid, rank_pids)[: procfs.MAX_CHILDREN] for b in live}
     pids = [*families, *(child for family in families.values() for child in family)]
-    probe = _Probe(run_dir, pids, Resolver({beat.pid: beat.rank for beat in live}), native)
+    probe = _Probe(run_dir, pids, WaitResolver({beat.pid: beat.rank for beat in live}), native)
     return [_state(run_dir, r, probe, families.get(r.beat.pid, [])) for r in readings]
 
 
 class _Probe:
     """The live processes of a snapshot."""
 
-    def __init__(self, run_dir: Path, pids: list[int], resolver: Resolver, native: bool) -> None:
+    def __init__(
+        self, run_dir: Path, pids: list[int], resolver: WaitResolver, native: bool
+    ) -> None:
         self._resolver = resolver
         self._stats = {pid: s for pid in pids if (s := procfs.stat(pid)) and not s.dead}
         self._cards = {
-            pid: card
-            for pid in self._stats
-            if (card := read_file(run_dir / f"{pid}.card", records.Card))
+            pid: card for pid in self._stats if (card := records.read_endpoint(run_dir, pid))
         }
         stopped = {pid for pid, found in self._stats.items() if found.stopped}
         self.taken = stacks.take(run_dir, self._cards, stopped, native)
 
-    def process(self, pid: int, framer: Framer) -> Process | None:
+    def process(self, pid: int, framer: FrameBuilder) -> Process | None:
         found, card, taken = self._stats.get(pid), self._cards.get(pid), self.taken.get(pid)
         if found is None:
             return None
@@ -102,7 +101,7 @@ class _Probe:
 
 def _state(run_dir: Path, reading: Reading, probe: _Probe, family: list[int]) -> RankState:
     watched, beat = reading.watched, reading.beat
-    framer = Framer(watched.identity)
+    framer = FrameBuilder(watched.identity)
     process = None if beat.dead else probe.process(beat.pid, framer)
     process = process or Process(beat.pid, state="dead" if beat.dead else "sleeping")
     process.last_place = framer.stack(watched.sample.place)
@@ -148,7 +147,7 @@ def _state(run_dir: Path, reading: Reading, probe: _Probe, family: list[int]) ->
     return state
 
 
-def _ending(run_dir: Path, watched: Watched, framer: Framer) -> Ending | None:
+def _ending(run_dir: Path, watched: RankTracker, framer: FrameBuilder) -> Ending | None:
     now, recorded, life = time.monotonic(), watched.ending, watched.life
     signal = -life.status if life.status is not None and life.status < 0 else None
     status = None if signal else life.status
@@ -168,7 +167,7 @@ def _ending(run_dir: Path, watched: Watched, framer: Framer) -> Ending | None:
     return Ending(how, now - life.died_at, watched.phase(rows), status, signal, framer.stack(rows))
 
 
-def _shortfall(plan: records.Plan, framer: Framer) -> Shortfall | None:
+def _shortfall(plan: records.ShortfallRecord, framer: FrameBuilder) -> Shortfall | None:
     stack = framer.stack(plan.stack)
     if plan.source == "bar":
         loop = loops.ran_out(stack, plan.dry)
@@ -177,7 +176,7 @@ def _shortfall(plan: records.Plan, framer: Framer) -> Shortfall | None:
     return Shortfall(plan.done, plan.total, plan.source, frames[-1]) if frames else None
 
 
-def _fatal_stack(run_dir: Path, pid: int) -> list[records.Row]:
+def _fatal_stack(run_dir: Path, pid: int) -> list[records.FrameRow]:
     """Where faulthandler saw the process die: the faulting thread, or else the main one."""
     threads = stacks.parse_dump(stacks.read_dump(run_dir, pid).partition("Fatal Python error")[2])
     rows = next(

@@ -1,13 +1,13 @@
 """Tells a job that somebody has suspended from one in which a rank has stopped."""
 
 from hangwatch.model.plan import JobPlan
-from hangwatch.node.roster import Roster
+from hangwatch.node.registry import RankRegistry
 from hangwatch.probes import procfs
 from hangwatch.transport.wire import LauncherInfo
 
 
 def is_suspended(
-    plan: JobPlan, command: int | None, launch: LauncherInfo | None, roster: Roster
+    plan: JobPlan, command: int | None, launch: LauncherInfo | None, roster: RankRegistry
 ) -> bool:
     """Ctrl-Z stops the wrapper. Otherwise it takes every rank here, and what launched them."""
     if _is_stopped(plan.owner):

@@ -5,7 +5,7 @@ import zmq
 from msgspec.structs import replace
 
 from hangwatch.model.plan import Meeting
-from hangwatch.node import dialer
+from hangwatch.node import head_connection
 from hangwatch.runtime import words
 from hangwatch.runtime.rundir import RunDir, mark
 from hangwatch.runtime.secret import HOW_TO_SHARE
@@ -19,9 +19,9 @@ class Uplink:
     def __init__(self, run_dir: RunDir, node: str, name: str) -> None:
         self._run_dir = run_dir
         self._node, self._name = node, name
-        self._local = dialer.dealer()
+        self._local = link.dealer()
         self._local.connect(run_dir.endpoint)
-        self._dialer: dialer.Dialer | None = None
+        self._dialer: head_connection.HeadConnection | None = None
         self._aimed_at = 0.0
         self._released = False  # the head node's command has ended
         self._complained = False
@@ -48,7 +48,7 @@ class Uplink:
         if meeting is not None and not (self._dialer and self._dialer.meeting == meeting):
             if self._dialer is not None:
                 self._dialer.close()
-            self._dialer, self._aimed_at = dialer.Dialer(meeting, self._node), now
+            self._dialer, self._aimed_at = head_connection.HeadConnection(meeting, self._node), now
             self.away = self._released = False
             mark(self._run_dir.linked)
 
@@ -90,7 +90,7 @@ class Uplink:
 
     def send(self, message: wire.Message) -> bool:
         to = self._dialer.socket if self._dialer and self.away else self._local
-        return to is not None and dialer.send(to, message)
+        return to is not None and link.send(to, message)
 
     def send_heartbeat(self, heartbeat: wire.Heartbeat | wire.Keepalive, now: float) -> bool:
         found = self._dialer
@@ -98,7 +98,7 @@ class Uplink:
             note = wire.Heartbeat(
                 self._node, self._name, [], reports_to_head=True, head=found.meeting
             )
-            dialer.send(self._local, note)
+            link.send(self._local, note)
         if isinstance(heartbeat, wire.Keepalive):
             return self.send(heartbeat)
         if self.away:
@@ -125,7 +125,7 @@ class Uplink:
 
     def receive(self, now: float) -> list[wire.Message | None]:
         """What the coordinator in charge has sent."""
-        local = dialer.receive(self._local)
+        local = link.receive(self._local)
         remote = self._dialer.receive(now) if self._dialer else []
         if remote and not self.away:
             if self._complained:
@@ -143,5 +143,5 @@ class Uplink:
 
     def close(self, farewell: wire.Heartbeat) -> None:
         """This node's own coordinator must end too, though it may have had nothing to do."""
-        if self._dialer is not None and dialer.send(self._local, farewell):
+        if self._dialer is not None and link.send(self._local, farewell):
             self._local.poll(200)

@@ -18,7 +18,7 @@ class _Lock(NamedTuple):
     waiting: bool
 
 
-class Resolver:
+class WaitResolver:
     """Serves one snapshot, so that the node's locks and files are listed once at the most."""
 
     def __init__(self, ranks: dict[int, int]) -> None:
@@ -45,7 +45,7 @@ class Resolver:
                 found.setdefault(target, set()).add(pid)
         return found
 
-    def of_thread(self, pid: int, thread: records.Thread) -> Awaited | None:
+    def of_thread(self, pid: int, thread: records.ThreadRecord) -> Awaited | None:
         if thread.lock is not None:
             kind, path = thread.lock
             return (

@@ -13,19 +13,19 @@ _MAX_SOURCE_BYTES = 4 * 2**20
 _MAX_LINE = 200
 
 
-class Framer:
-    def __init__(self, folders: records.Identity | CodeMap, root: str = "") -> None:
+class FrameBuilder:
+    def __init__(self, folders: records.IdentityRecord | CodeMap, root: str = "") -> None:
         """`root` leads to the files of a process in another container."""
         self._code = CodeMap(folders.user, folders.library)
         self._root = root
 
-    def stack(self, rows: Iterable[records.Row]) -> Stack:
+    def stack(self, rows: Iterable[records.FrameRow]) -> Stack:
         return tuple(
             Frame(file, line, function, self._code.is_user(file), _source(self._root + file, line))
             for file, line, function in rows
         )
 
-    def error(self, error: records.Error) -> Error:
+    def error(self, error: records.ErrorRecord) -> Error:
         return Error(error.text, self.stack(error.stack), error.causes)
 
 

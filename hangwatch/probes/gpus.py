@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from hangwatch.model import Gpu, RankState
-from hangwatch.node.watched import Watched
+from hangwatch.node.tracker import RankTracker
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ class Gpus:
             self._started = True
             threading.Thread(target=self._run, daemon=True).start()
 
-    def latest(self, watched: Watched) -> Gpu | None:
+    def latest(self, watched: RankTracker) -> Gpu | None:
         return find(self._readings, watched.identity.gpu, watched.environment)
 
     def refresh(self) -> float:
@@ -46,7 +46,7 @@ class Gpus:
         self._wanted.set()
         return asked_at
 
-    def describe(self, states: list[RankState], ranks: list[Watched], asked_at: float) -> None:
+    def describe(self, states: list[RankState], ranks: list[RankTracker], asked_at: float) -> None:
         for state, watched in zip(states, ranks, strict=True):
             self.describe_one(state, watched.identity.gpu, watched.environment, asked_at)
 

@@ -20,8 +20,8 @@ from msgspec.structs import replace
 
 from hangwatch.agent import blocked, layout
 from hangwatch.agent.places import AGENT_DIR
-from hangwatch.node.journal import read_file
-from hangwatch.probes import procfs, records, spy
+from hangwatch.probes import procfs, pyspy, records
+from hangwatch.probes.records import read_file
 from hangwatch.runtime.rundir import discard
 
 # Together they stay under the 2 s by which a silent rank may delay a verdict.
@@ -35,15 +35,15 @@ _DUMP_ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
 
 
 @dataclass
-class Taken:
+class CapturedStacks:
     source: Literal["agent", "py-spy", "faulthandler"]
-    answer: records.Answer
+    answer: records.StacksRecord
     native: bool = False  # its stacks have their C frames
 
 
 def take(
-    run_dir: Path, cards: dict[int, records.Card], stopped: set[int], native: bool = False
-) -> dict[int, Taken]:
+    run_dir: Path, cards: dict[int, records.EndpointRecord], stopped: set[int], native: bool = False
+) -> dict[int, CapturedStacks]:
     """`cards` has the processes that hold an agent. One that yields no stack is left out.
 
     `native` pauses each process for its C frames, and may take 10 s more. Where they cannot be
@@ -51,16 +51,16 @@ def take(
     """
     taken = _in_python(run_dir, cards, stopped)
     if native:
-        for pid, dump in spy.read_native(pid for pid in cards if pid not in stopped).items():
+        for pid, dump in pyspy.read_native(pid for pid in cards if pid not in stopped).items():
             if dump.threads:
                 taken[pid] = _with_c_frames(taken.get(pid), _from_spy(pid, cards[pid], dump))
     return taken
 
 
-def _with_c_frames(usual: Taken | None, spied: Taken) -> Taken:
+def _with_c_frames(usual: CapturedStacks | None, spied: CapturedStacks) -> CapturedStacks:
     """Keeps what only an agent can tell, such as the lock that a thread awaits."""
     if usual is None:
-        return Taken(spied.source, spied.answer, native=True)
+        return CapturedStacks(spied.source, spied.answer, native=True)
     known = list(usual.answer.threads)
     threads = []
     for thread in spied.answer.threads:
@@ -68,12 +68,12 @@ def _with_c_frames(usual: Taken | None, spied: Taken) -> Taken:
         if (twin := next(alike, None)) is not None:
             known.remove(twin)
         threads.append(thread if twin is None else replace(twin, stack=thread.stack))
-    return Taken(usual.source, replace(usual.answer, threads=threads), native=True)
+    return CapturedStacks(usual.source, replace(usual.answer, threads=threads), native=True)
 
 
 def _in_python(
-    run_dir: Path, cards: dict[int, records.Card], stopped: set[int]
-) -> dict[int, Taken]:
+    run_dir: Path, cards: dict[int, records.EndpointRecord], stopped: set[int]
+) -> dict[int, CapturedStacks]:
     taken = _from_agents(run_dir, {pid: c for pid, c in cards.items() if pid not in stopped})
     prompt = set(taken)
     taken |= _from_spies({pid: card for pid, card in cards.items() if pid not in taken})
@@ -90,8 +90,8 @@ def _signal_thread(pid: int, thread_id: int, number: int) -> bool:
 
 
 def _gather(
-    pids: Iterable[int], fetch: Callable[[int], Taken | None], limit_s: float
-) -> dict[int, Taken]:
+    pids: Iterable[int], fetch: Callable[[int], CapturedStacks | None], limit_s: float
+) -> dict[int, CapturedStacks]:
     pending, taken = set(pids), {}
     deadline = time.monotonic() + limit_s
     while pending and time.monotonic() < deadline:
@@ -103,7 +103,9 @@ def _gather(
     return taken
 
 
-def _from_agents(run_dir: Path, cards: dict[int, records.Card]) -> dict[int, Taken]:
+def _from_agents(
+    run_dir: Path, cards: dict[int, records.EndpointRecord]
+) -> dict[int, CapturedStacks]:
     asked = []
     for pid, card in cards.items():
         discard(run_dir / f"{pid}.answer")
@@ -114,12 +116,12 @@ def _from_agents(run_dir: Path, cards: dict[int, records.Card]) -> dict[int, Tak
     return _gather(asked, lambda pid: _agents_answer(run_dir, pid), AGENT_WAIT_S)
 
 
-def _agents_answer(run_dir: Path, pid: int) -> Taken | None:
-    answer = read_file(run_dir / f"{pid}.answer", records.Answer)
-    return Taken("agent", answer) if answer else None
+def _agents_answer(run_dir: Path, pid: int) -> CapturedStacks | None:
+    answer = read_file(run_dir / f"{pid}.answer", records.StacksRecord)
+    return CapturedStacks("agent", answer) if answer else None
 
 
-def _is_current(run_dir: Path, pid: int, card: records.Card) -> bool:
+def _is_current(run_dir: Path, pid: int, card: records.EndpointRecord) -> bool:
     """Whether the process still has the handler and the file that its card tells of.
 
     It may have run exec, or closed every descriptor. The signal would then kill it, or send the
@@ -133,12 +135,12 @@ def _is_current(run_dir: Path, pid: int, card: records.Card) -> bool:
         return isinstance(error, PermissionError)
 
 
-def _from_spies(cards: dict[int, records.Card]) -> dict[int, Taken]:
-    dumps = spy.read(list(cards)[: spy.AT_ONCE], SPY_WAIT_S)
+def _from_spies(cards: dict[int, records.EndpointRecord]) -> dict[int, CapturedStacks]:
+    dumps = pyspy.read(list(cards)[: pyspy.AT_ONCE], SPY_WAIT_S)
     return {pid: _from_spy(pid, cards[pid], dump) for pid, dump in dumps.items() if dump.threads}
 
 
-def _from_spy(pid: int, card: records.Card, dump: spy.Dump) -> Taken:
+def _from_spy(pid: int, card: records.EndpointRecord, dump: pyspy.PySpyDump) -> CapturedStacks:
     threads = [
         _thread(
             pid,
@@ -149,16 +151,22 @@ def _from_spy(pid: int, card: records.Card, dump: spy.Dump) -> Taken:
         for thread in dump.threads
         if thread.thread_id != card.agent_thread
     ]
-    return Taken("py-spy", records.Answer(threads))
+    return CapturedStacks("py-spy", records.StacksRecord(threads))
 
 
-def _thread(pid: int, name: str, innermost_first: list[records.Row], main: bool) -> records.Thread:
+def _thread(
+    pid: int, name: str, innermost_first: list[records.FrameRow], main: bool
+) -> records.ThreadRecord:
     stack = [row for row in innermost_first[::-1] if not row[0].startswith(AGENT_DIR)]
-    syscall = msgspec.convert(blocked.describe(pid, pid), records.Syscall | None) if main else None
-    return records.Thread("MainThread" if main else name, stack, main, syscall=syscall)
+    syscall = (
+        msgspec.convert(blocked.describe(pid, pid), records.SyscallRecord | None) if main else None
+    )
+    return records.ThreadRecord("MainThread" if main else name, stack, main, syscall=syscall)
 
 
-def _from_dumps(run_dir: Path, cards: dict[int, records.Card]) -> dict[int, Taken]:
+def _from_dumps(
+    run_dir: Path, cards: dict[int, records.EndpointRecord]
+) -> dict[int, CapturedStacks]:
     sizes = {}
     for pid, card in cards.items():
         with contextlib.suppress(OSError):
@@ -168,7 +176,7 @@ def _from_dumps(run_dir: Path, cards: dict[int, records.Card]) -> dict[int, Take
                 if _signal_thread(pid, card.thread_id or pid, layout.DUMP_SIGNAL):
                     sizes[pid] = 0
 
-    def fetch(pid: int) -> Taken | None:
+    def fetch(pid: int) -> CapturedStacks | None:
         text = read_dump(run_dir, pid)
         if not text or len(text) != sizes[pid]:
             sizes[pid] = len(text)  # It may still be growing.
@@ -178,7 +186,7 @@ def _from_dumps(run_dir: Path, cards: dict[int, records.Card]) -> dict[int, Take
             for ident, _, rows in parse_dump(text)
             if ident != cards[pid].agent_thread
         ]
-        return Taken("faulthandler", records.Answer(threads))
+        return CapturedStacks("faulthandler", records.StacksRecord(threads))
 
     return _gather(sizes, fetch, DUMP_WAIT_S)
 
@@ -190,9 +198,9 @@ def read_dump(run_dir: Path, pid: int) -> str:
         return ""
 
 
-def parse_dump(text: str) -> list[tuple[int, bool, list[records.Row]]]:
+def parse_dump(text: str) -> list[tuple[int, bool, list[records.FrameRow]]]:
     """Each thread of a faulthandler dump: its id, whether it was the current one, its frames."""
-    threads: list[tuple[int, bool, list[records.Row]]] = []
+    threads: list[tuple[int, bool, list[records.FrameRow]]] = []
     for line in text.splitlines():
         line = _DUMP_ESCAPE.sub(lambda escape: chr(int(escape[1][1:], 16)), line)
         if head := _DUMP_THREAD.match(line):

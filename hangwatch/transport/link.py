@@ -4,10 +4,14 @@ import hashlib
 import hmac
 import ipaddress
 import os
+import time
 from typing import Literal
 
 import zmq
 from zmq.utils import z85
+
+from hangwatch.runtime.rundir import RunDir
+from hangwatch.transport import wire
 
 # Above Linux's ephemeral ports and the usual SrunPortRange, and far from any usual MASTER_PORT.
 PORTS = range(63001, 65501)
@@ -64,3 +68,44 @@ class Refusals:
     def close(self) -> None:
         self._socket.disable_monitor()
         self.events.close(linger=0)
+
+
+def dealer() -> "zmq.Socket[bytes]":
+    made: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+    made.setsockopt(zmq.LINGER, 0)
+    made.setsockopt(zmq.IMMEDIATE, 1)  # an old heartbeat would mislead: queue none
+    made.setsockopt(zmq.RECONNECT_IVL, 20)
+    made.setsockopt(zmq.RECONNECT_IVL_MAX, 500)
+    made.setsockopt(zmq.MAXMSGSIZE, MAX_FRAME_BYTES)
+    return made
+
+
+def send(to: "zmq.Socket[bytes]", message: wire.Message) -> bool:
+    try:
+        to.send_multipart(wire.frames(message), zmq.NOBLOCK)
+    except zmq.Again:
+        return False
+    return True
+
+
+def receive(source: "zmq.Socket[bytes]") -> list[wire.Message | None]:
+    messages = []
+    while source.poll(0):
+        messages.append(wire.decode(b"".join(source.recv_multipart())))
+    return messages
+
+
+def query(run_dir: RunDir, at: wire.Query, patience_s: float) -> wire.Reply | None:
+    """None where no answer comes in time, or the job has ended."""
+    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+    with socket:
+        socket.setsockopt(zmq.LINGER, 0)
+        socket.setsockopt(zmq.MAXMSGSIZE, MAX_FRAME_BYTES)
+        socket.connect(run_dir.endpoint)
+        socket.send(wire.encode(at))
+        deadline = time.monotonic() + patience_s
+        while not socket.poll(200):
+            if time.monotonic() > deadline or not run_dir.is_claimed():
+                return None
+        answer = wire.decode(b"".join(socket.recv_multipart()))
+    return answer if isinstance(answer, wire.Reply) else None

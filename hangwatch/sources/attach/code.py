@@ -11,7 +11,7 @@ from functools import lru_cache
 
 from hangwatch.agent.places import FRAMEWORKS, CodeMap
 from hangwatch.model import Stack
-from hangwatch.node import loops
+from hangwatch.probes import loops
 from hangwatch.sources.attach.processes import LocalProcess
 from hangwatch.sources.attach.seen import Loop
 

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from hangwatch.probes import procfs, spy
+from hangwatch.probes import procfs, pyspy
 from hangwatch.runtime.errors import HangwatchError
 from hangwatch.sources.attach.processes import LocalProcess, ProcessTable
 
@@ -228,7 +228,7 @@ def _by_spawn_frames(table: ProcessTable, first: LocalProcess) -> LocalRanks | N
 
 def _spawn_variable(processes: list[LocalProcess], name: str) -> dict[LocalProcess, int]:
     """Read a local variable of `mp.spawn`: `nprocs` in the parent, or the index `i` in a rank."""
-    dumps = spy.read([process.pid for process in processes], _SPY_TIMEOUT_S, with_locals=True)
+    dumps = pyspy.read([process.pid for process in processes], _SPY_TIMEOUT_S, with_locals=True)
     functions = ("_wrap",) if name == "i" else ("start_processes",)
     return {
         process: int(local.repr)

@@ -11,7 +11,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hangwatch.probes import procfs, records, spy
+from hangwatch.probes import procfs, pyspy, records
 from hangwatch.sources.attach.processes import LocalProcess
 from hangwatch.sources.attach.seen import Use
 
@@ -39,7 +39,7 @@ class ThreadReading(NamedTuple):
 
     name: str
     os_id: int | None
-    rows: list[records.Row]  # outermost first
+    rows: list[records.FrameRow]  # outermost first
     digests: tuple[int, ...]
     owns_gil: bool
     lock: str | None  # the path of the file lock that it is acquiring
@@ -101,7 +101,7 @@ def sample(
         readings.growth_bytes += _resident(pid)
         if readings.main is not None and len(readings.threads[readings.main]) < _MIN_STACKS:
             readings.threads, readings.main = {}, None
-            readings.problem = readings.problem or spy.LATE
+            readings.problem = readings.problem or pyspy.LATE
     return found, time.monotonic() - began
 
 
@@ -111,7 +111,7 @@ def _resident(pid: int) -> int:
 
 def _counters(pid: int) -> dict[int, KernelCounters]:
     found = {}
-    for thread, folder in {0: "", **{t: f"task/{t}/" for t in spy.thread_ids(pid)}}.items():
+    for thread, folder in {0: "", **{t: f"task/{t}/" for t in pyspy.thread_ids(pid)}}.items():
         head, _, tail = procfs.read(pid, f"{folder}stat").rpartition(") ")
         text = procfs.read(pid, f"{folder}io") + procfs.read(pid, f"{folder}status")
         numbers = Counter({name: int(value) for name, value in _NUMBERS.findall(text)})
@@ -136,12 +136,12 @@ def _sample_once(found: dict[int, ProcessReadings]) -> None:
     pids = [pid for pid, s in found.items() if s.process.is_python and s.states[-1] != "X"]
     # Those with the fewest samples go first, in case there is not enough time for all.
     pids.sort(key=lambda pid: max(map(len, found[pid].threads.values()), default=0))
-    dumps = spy.read(pids, _SPY_TIMEOUT_S, _PARALLEL_READS, with_locals=True)
+    dumps = pyspy.read(pids, _SPY_TIMEOUT_S, _PARALLEL_READS, with_locals=True)
     # py-spy fails if a variable changes while it is read, so failures are retried without them.
     retried = [
-        pid for pid, dump in dumps.items() if dump.problem not in (None, spy.DENIED, spy.LATE)
+        pid for pid, dump in dumps.items() if dump.problem not in (None, pyspy.DENIED, pyspy.LATE)
     ]
-    for pid, dump in (dumps | spy.read(retried, _SPY_TIMEOUT_S, _PARALLEL_READS)).items():
+    for pid, dump in (dumps | pyspy.read(retried, _SPY_TIMEOUT_S, _PARALLEL_READS)).items():
         readings = found[pid]
         readings.problem = dump.problem or readings.problem
         for thread in dump.threads:
@@ -155,7 +155,7 @@ def _sample_once(found: dict[int, ProcessReadings]) -> None:
             readings.main = next(mains, dump.threads[-1]).thread_id  # The oldest comes last.
 
 
-def _thread_reading(thread: spy.Thread, without_locals: bool) -> ThreadReading:
+def _thread_reading(thread: pyspy.PySpyThread, without_locals: bool) -> ThreadReading:
     frames = [f for f in thread.frames[::-1] if "/hangwatch/agent/" not in f.filename]
     locks = (
         local.repr.strip('"')
@@ -174,7 +174,7 @@ def _thread_reading(thread: spy.Thread, without_locals: bool) -> ThreadReading:
     )
 
 
-def _digest(frame: spy.Frame) -> int:
+def _digest(frame: pyspy.PySpyFrame) -> int:
     """Hash a frame's local variables, so that a loop's progress shows as a change.
 
     The contents of containers are left out, since another thread may be filling them.

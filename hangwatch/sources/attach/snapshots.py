@@ -9,10 +9,9 @@ from hangwatch.agent import blocked, phases
 from hangwatch.agent.discovery import node_name
 from hangwatch.diagnosis.reading import passes, place
 from hangwatch.model import Ending, Process, RankHeartbeat, RankState, Snapshot, Stack, Thread
-from hangwatch.node.states import MAX_CHILDREN
-from hangwatch.probes import procfs, records, spy
-from hangwatch.probes.awaited import Resolver
-from hangwatch.probes.frames import Framer
+from hangwatch.probes import procfs, pyspy, records
+from hangwatch.probes.awaited import WaitResolver
+from hangwatch.probes.frames import FrameBuilder
 from hangwatch.probes.gpus import Gpus
 from hangwatch.sources.attach import code, motion, sampling
 from hangwatch.sources.attach.processes import LocalProcess, ProcessTable, read_link
@@ -38,7 +37,7 @@ def observe(job: LocalRanks, duration_s: float) -> Seen:
     found, duration_s = sampling.sample(entries, duration_s)
     asked_at = gpus.refresh()
     after = _families(job)
-    resolver = Resolver({entry.pid: rank for rank, entry in job.ranks.items()})
+    resolver = WaitResolver({entry.pid: rank for rank, entry in job.ranks.items()})
     states: dict[int, RankState] = {}
     traces: dict[int, Trace] = {}
     for rank, entry in job.ranks.items():
@@ -59,7 +58,7 @@ def observe(job: LocalRanks, duration_s: float) -> Seen:
         job.exited | (job.ranks.keys() - states.keys()),
         len(states) < len(job.ranks),
         job.numbered,
-        spy.remedy(problems[0]) if problems else None,
+        pyspy.remedy(problems[0]) if problems else None,
     )
 
 
@@ -73,7 +72,7 @@ def _families(job: LocalRanks) -> dict[int, list[LocalProcess]]:
             for child in below
             if child and not (child.is_hangwatch or child.is_resource_tracker)
         ]
-        families[rank] = kept[:MAX_CHILDREN]
+        families[rank] = kept[: procfs.MAX_CHILDREN]
     return families
 
 
@@ -94,7 +93,7 @@ class _Reader:
         main = own.threads[own.main][-1].rows if own.main is not None else []
         files = (row[0] for look in looks for row in look.rows)
         known = code.code_map(own.process, [row[0] for row in main], files, self._root)
-        self._framer = Framer(known, self._root)
+        self._framer = FrameBuilder(known, self._root)
         self.traces = {series.process.pid: self._trace(series) for series in family}
 
     def _trace(self, series: ProcessReadings) -> Trace:
@@ -122,15 +121,19 @@ class _Reader:
             problem=None if threads else series.problem,
         )
 
-    def _process(self, series: ProcessReadings, resolver: Resolver) -> Process:
+    def _process(self, series: ProcessReadings, resolver: WaitResolver) -> Process:
         entry, trace = series.process, self.traces[series.process.pid]
         threads = [Thread(t.name, motion.usual_stack(t), t.main) for t in trace.threads]
         if series.main is not None:
             lock = next(
                 (look.lock for look in series.threads[series.main][::-1] if look.lock), None
             )
-            call = msgspec.convert(blocked.describe(entry.pid, entry.pid), records.Syscall | None)
-            waiter = records.Thread("", [], lock=("file", lock) if lock else None, syscall=call)
+            call = msgspec.convert(
+                blocked.describe(entry.pid, entry.pid), records.SyscallRecord | None
+            )
+            waiter = records.ThreadRecord(
+                "", [], lock=("file", lock) if lock else None, syscall=call
+            )
             main = next(thread for thread in threads if thread.main)
             # A pool's pipes and sockets are only its way to reach the workers.
             if not passes(main.stack[-1:], "/multiprocessing/", "/multiprocess/"):
@@ -153,7 +156,7 @@ class _Reader:
             process.state = "running"
         return process
 
-    def state(self, rank: int, size: int, resolver: Resolver) -> RankState:
+    def state(self, rank: int, size: int, resolver: WaitResolver) -> RankState:
         process = self._process(self._own, resolver)
         stack = process.stack
         beat = RankHeartbeat(
@@ -184,7 +187,7 @@ def _phase(stack: Stack, begun: bool) -> str:
     return shown or ("train" if begun and not passes(stack, "<frozen importlib") else "startup")
 
 
-def _last_error(pid: int, rank: int) -> records.Error | None:
+def _last_error(pid: int, rank: int) -> records.ErrorRecord | None:
     """torch puts the rank before each line of an uncaught exception, and of no other."""
     path = f"/proc/{pid}/fd/2"
     try:
@@ -198,10 +201,10 @@ def _last_error(pid: int, rank: int) -> records.Error | None:
     own = "\n".join(re.findall(rf"\[rank{rank}\]: (.*)", tail))
     _, found, traceback = own.rpartition("Traceback (most recent call last):\n")
     lines = traceback.splitlines() if found else []
-    rows: list[records.Row] = [
+    rows: list[records.FrameRow] = [
         (frame[1], int(frame[2]), frame[3])
         for line in lines
         if (frame := _TRACEBACK_FRAME.fullmatch(line))
     ]
     text = next((line for line in lines if line[:1].strip()), None)
-    return records.Error(text[:400], (), rows) if rows and text else None
+    return records.ErrorRecord(text[:400], (), rows) if rows and text else None

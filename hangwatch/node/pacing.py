@@ -16,7 +16,7 @@ def standing(beat: RankHeartbeat) -> RankHeartbeat:
     return replace(ageless, place=None, bar=None, gpu=None)
 
 
-class Cadence:
+class HeartbeatPacer:
     def __init__(self, spread: float) -> None:
         """`spread`, from 0 to 1, keeps the nodes from all sending their heartbeats at once."""
         self.rhythm = wire.SendPolicy()

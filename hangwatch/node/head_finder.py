@@ -7,9 +7,8 @@ from msgspec.structs import replace
 
 from hangwatch.agent.discovery import host_name
 from hangwatch.model.plan import JobPlan, Meeting
-from hangwatch.node.journal import read_file
 from hangwatch.probes import procfs
-from hangwatch.probes.records import Identity
+from hangwatch.probes.records import IdentityRecord, read_file
 from hangwatch.runtime.rundir import RunDir
 from hangwatch.runtime.settings import split_address
 from hangwatch.transport import link
@@ -20,7 +19,7 @@ _PARTIAL_S = 2.0  # Ranks of one node start a little apart.
 _SPREADING = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 
 
-class Meetings:
+class HeadFinder:
     def __init__(self, run_dir: RunDir, plan: JobPlan) -> None:
         self._run_dir = run_dir
         self._plan = plan
@@ -54,7 +53,7 @@ class Meetings:
         for launch in self._launches.values():
             launch.ended = launch.ended or not procfs.alive(launch.pid)
 
-    def current(self, ranks: list[Identity], now: float) -> Meeting | None:
+    def current(self, ranks: list[IdentityRecord], now: float) -> Meeting | None:
         """`ranks` are those that live. None means that nothing new is known."""
         self._follow_launches()
         launch = self.launch
@@ -68,7 +67,7 @@ class Meetings:
         return replace(meeting, hosts=(host,), port=port, hosting=hosting)
 
     def _choose(
-        self, launch: LauncherInfo | None, ranks: list[Identity], now: float
+        self, launch: LauncherInfo | None, ranks: list[IdentityRecord], now: float
     ) -> Meeting | None:
         exported = Meeting(self._run_dir.path.name, (host_name(),), hosting=True, exported=True)
         if self._run_dir.spread.exists() or (launch and launch.kind == "runner"):
@@ -100,9 +99,9 @@ class Meetings:
         names = (*_SPREADING, "SLURM_STEP_ID")
         return any(name in theirs and theirs[name] != os.environ.get(name) for name in names)
 
-    def _partial(self, ranks: list[Identity], now: float) -> list[Identity]:
+    def _partial(self, ranks: list[IdentityRecord], now: float) -> list[IdentityRecord]:
         """The ranks of a world whose other ranks are not on this node."""
-        worlds: dict[tuple[str | None, int], list[Identity]] = {}
+        worlds: dict[tuple[str | None, int], list[IdentityRecord]] = {}
         for rank in ranks:
             worlds.setdefault((rank.key, rank.size), []).append(rank)
         for key, members in worlds.items():

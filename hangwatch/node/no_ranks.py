@@ -16,7 +16,7 @@ _NO_PYTHON = (
 )
 
 
-class Absence:
+class NoRanksWarning:
     def __init__(self, run_dir: RunDir, wrapper: int) -> None:
         self._run_dir = run_dir
         self._wrapper = wrapper

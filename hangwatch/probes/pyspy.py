@@ -13,8 +13,8 @@ from pathlib import Path
 from msgspec import Struct
 
 from hangwatch.agent import discovery
-from hangwatch.node.journal import decode
 from hangwatch.probes import procfs, records
+from hangwatch.probes.records import decode
 
 AT_ONCE = 16
 DENIED = "no right to ptrace"
@@ -35,21 +35,21 @@ os.execv(sys.argv[2], sys.argv[2:])
 """
 
 
-class Local(Struct):
+class PySpyVariable(Struct):
     name: str
     addr: int
     repr: str | None = None
 
 
-class Frame(Struct):
+class PySpyFrame(Struct):
     name: str
     filename: str
     line: int
     module: str | None = None  # the library of a C frame
-    locals: list[Local] | None = None
+    locals: list[PySpyVariable] | None = None
 
     @property
-    def row(self) -> records.Row:
+    def row(self) -> records.FrameRow:
         if self.module is None:
             # It may give qualified names, where the agent gives plain ones.
             return self.filename, self.line or None, self.name.rpartition(".")[2]
@@ -60,16 +60,16 @@ class Frame(Struct):
         return f"<{name}>", self.line or None, self.name
 
 
-class Thread(Struct):
+class PySpyThread(Struct):
     thread_id: int
-    frames: list[Frame]  # innermost first
+    frames: list[PySpyFrame]  # innermost first
     thread_name: str | None = None
     os_thread_id: int | None = None
     owns_gil: bool = False
 
 
-class Dump(Struct):
-    threads: list[Thread] = []
+class PySpyDump(Struct):
+    threads: list[PySpyThread] = []
     problem: str | None = None  # why there are no threads
 
 
@@ -104,18 +104,18 @@ def program() -> str | None:
 
 def read(
     pids: Iterable[int], limit_s: float, at_once: int = AT_ONCE, with_locals: bool = False
-) -> dict[int, Dump]:
+) -> dict[int, PySpyDump]:
     """Only reads memory: the processes are not paused, and cannot notice."""
     flags = ["--nonblocking", *(["--locals"] if with_locals else [])]
     return _each(pids, at_once, limit_s, lambda pid, left_s: _dump([], pid, flags, left_s))
 
 
-def read_native(pids: Iterable[int]) -> dict[int, Dump]:
+def read_native(pids: Iterable[int]) -> dict[int, PySpyDump]:
     """With C frames, for which each process is paused."""
 
-    def dump(pid: int, left_s: float) -> Dump:
+    def dump(pid: int, left_s: float) -> PySpyDump:
         if not _can_pause(pid):
-            return Dump(problem="it cannot be paused")
+            return PySpyDump(problem="it cannot be paused")
         pause_s = min(left_s, _MAX_PAUSE_S)
         timer = [sys.executable, "-I", "-S", "-c", _WITH_TIMER, str(pause_s)]
         return _dump(timer, pid, ["--native"], pause_s)
@@ -137,21 +137,21 @@ def thread_ids(pid: int) -> list[int]:
 
 
 def _each(
-    pids: Iterable[int], at_once: int, limit_s: float, dump: Callable[[int, float], Dump]
-) -> dict[int, Dump]:
+    pids: Iterable[int], at_once: int, limit_s: float, dump: Callable[[int, float], PySpyDump]
+) -> dict[int, PySpyDump]:
     deadline = time.monotonic() + limit_s
 
-    def in_time(pid: int) -> tuple[int, Dump]:
+    def in_time(pid: int) -> tuple[int, PySpyDump]:
         left_s = deadline - time.monotonic()
-        return pid, dump(pid, left_s) if left_s > 0.01 else Dump(problem=LATE)
+        return pid, dump(pid, left_s) if left_s > 0.01 else PySpyDump(problem=LATE)
 
     with ThreadPoolExecutor(at_once) as pool:
         return dict(pool.map(in_time, pids))
 
 
-def _dump(prefix: list[str], pid: int, flags: list[str], limit_s: float) -> Dump:
+def _dump(prefix: list[str], pid: int, flags: list[str], limit_s: float) -> PySpyDump:
     if (path := program()) is None:
-        return Dump(problem="py-spy is not installed")
+        return PySpyDump(problem="py-spy is not installed")
     try:
         spy = subprocess.Popen(
             [*prefix, path, "dump", "--json", *flags, "--pid", str(pid)],
@@ -162,16 +162,16 @@ def _dump(prefix: list[str], pid: int, flags: list[str], limit_s: float) -> Dump
             start_new_session=bool(prefix),  # Ctrl-Z must not stop it while it holds its target.
         )
     except OSError as error:
-        return Dump(problem=f"py-spy cannot be run: {error.strerror}")
+        return PySpyDump(problem=f"py-spy cannot be run: {error.strerror}")
     try:
         output, complaint = spy.communicate(timeout=limit_s)
     except subprocess.TimeoutExpired:
         spy.kill()  # Not waited for: it may be stuck in the kernel with its target.
-        return Dump(problem=LATE)
-    if threads := decode(output, list[Thread]):
-        return Dump(threads)
+        return PySpyDump(problem=LATE)
+    if threads := decode(output, list[PySpyThread]):
+        return PySpyDump(threads)
     said = complaint.decode(errors="replace").strip()
     if "permission denied" in said.lower() or "not permitted" in said:
-        return Dump(problem=DENIED)
+        return PySpyDump(problem=DENIED)
     first = said.partition("\n")[0].removeprefix("Error: ").rstrip(".")
-    return Dump(problem=f"py-spy says: {first}" if first else "py-spy found no thread")
+    return PySpyDump(problem=f"py-spy says: {first}" if first else "py-spy found no thread")

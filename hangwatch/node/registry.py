@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from hangwatch.node import journal_guard
-from hangwatch.node.watched import Watched
+from hangwatch.node.tracker import RankTracker
 from hangwatch.probes import procfs
 from hangwatch.runtime.rundir import discard
 
@@ -12,17 +12,17 @@ _SWEEP_INTERVAL_S = 10.0
 _CHILD_FILES = (".card", ".dump", ".answer", ".trace", ".new")
 
 
-class Roster:
+class RankRegistry:
     def __init__(self, run_dir: Path, host: str) -> None:
         self._run_dir = run_dir
         self._host = host
-        self._watched: dict[str, Watched] = {}
+        self._watched: dict[str, RankTracker] = {}
         self._swept_at = 0.0
 
-    def ranks(self) -> list[Watched]:
+    def ranks(self) -> list[RankTracker]:
         return [watched for watched in self._watched.values() if watched.is_rank]
 
-    def live(self) -> list[Watched]:
+    def live(self) -> list[RankTracker]:
         """Launchers among them."""
         return [watched for watched in self._watched.values() if not watched.dead]
 
@@ -47,7 +47,7 @@ class Roster:
 
     def _admit(self, name: str, now: float) -> None:
         try:
-            new = Watched(self._run_dir / name, self._host, now)
+            new = RankTracker(self._run_dir / name, self._host, now)
         except (OSError, ValueError):
             discard(self._run_dir / name)
             return

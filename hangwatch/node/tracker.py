@@ -12,9 +12,9 @@ from hangwatch.agent.places import CodeMap, brief
 from hangwatch.agent.setup import nccl_variables
 from hangwatch.model import Frame, RankHeartbeat, Step
 from hangwatch.node import journal_guard
-from hangwatch.node.activity import Meter
-from hangwatch.node.history import History
-from hangwatch.node.journal import Counters, JournalReader
+from hangwatch.node.activity import ActivityMeter
+from hangwatch.node.history import SampleHistory
+from hangwatch.node.journal import JournalCounters, JournalReader
 from hangwatch.node.lifetime import Lifetime
 from hangwatch.probes import procfs, records
 from hangwatch.runtime.rundir import discard
@@ -24,29 +24,29 @@ _IDLE_S = 0.4
 _MAX_STEPS = 64  # in a heartbeat
 
 
-class Watched:
+class RankTracker:
     def __init__(self, path: Path, host: str, now: float) -> None:
         """Raises ValueError where the file is no journal."""
         self.path = path
         self.id = f"{host}/{path.stem}"
         self.host = host
         self.journal = JournalReader(journal_guard.locate(path))
-        identity = self.journal.slot(layout.IDENTITY_SLOT, records.Identity)
+        identity = self.journal.slot(layout.IDENTITY_SLOT, records.IdentityRecord)
         counters = self.journal.counters()
         if identity is None or counters is None or identity.pid != journal_guard.pid_of(path):
             self.journal.close()
             raise ValueError(f"{path} is no journal")
-        self.identity: records.Identity = identity
-        self.counters: Counters = counters
+        self.identity: records.IdentityRecord = identity
+        self.counters: JournalCounters = counters
         self.pid = identity.pid
-        self.sample = records.Sample()
-        self.declared = records.Declared()
-        self.ending: records.Ending | None = None
+        self.sample = records.SampleRecord()
+        self.declared = records.PhaseRecord()
+        self.ending: records.EndingRecord | None = None
         self.damaged = False
         self.launcher = False  # it started ranks
         self.life = Lifetime(self.pid)
-        self.meter = Meter(path.parent, self.pid)
-        self.history = History(path.parent, self.pid)
+        self.meter = ActivityMeter(path.parent, self.pid)
+        self.history = SampleHistory(path.parent, self.pid)
         self._code = CodeMap(identity.user, identity.library)
         self._steps: list[Step] = []
         self._timed = counters.timed if counters.timed > layout.STEP_RECORDS else 0
@@ -90,16 +90,16 @@ class Watched:
         self.damaged = counters is None
         if counters is None:
             return
-        identity = journal.slot(layout.IDENTITY_SLOT, records.Identity) or self.identity
+        identity = journal.slot(layout.IDENTITY_SLOT, records.IdentityRecord) or self.identity
         if (identity.user, identity.library) != (self.identity.user, self.identity.library):
             self._code = CodeMap(identity.user, identity.library)
         self.identity = identity
-        self.sample = journal.slot(layout.SAMPLE_SLOT, records.Sample) or self.sample
+        self.sample = journal.slot(layout.SAMPLE_SLOT, records.SampleRecord) or self.sample
         if self.sample.since != (self.identity.epoch, counters.step) and self.sample.phase:
             # The rank has moved on, and may stop or die before it is sampled again.
             self.sample = replace(self.sample, phase=None, flags=[], place=[])
-        self.declared = journal.slot(layout.DECLARED_SLOT, records.Declared) or self.declared
-        self.ending = journal.slot(layout.ENDING_SLOT, records.Ending)
+        self.declared = journal.slot(layout.DECLARED_SLOT, records.PhaseRecord) or self.declared
+        self.ending = journal.slot(layout.ENDING_SLOT, records.EndingRecord)
         if self.ending is not None and self.sample.at < self.ending.at:
             # It has left what was sampled, and an interpreter that is ending is sampled no more.
             place = brief(self.ending.stack, self._code)
@@ -140,7 +140,7 @@ class Watched:
         if reading.busy:
             self._active_at = now
 
-    def phase(self, stack: list[records.Row] | None = None) -> str:
+    def phase(self, stack: list[records.FrameRow] | None = None) -> str:
         """By the agent's last sample, or by a fresher stack."""
         seen, flags = phases.read(stack) if stack else (self.sample.phase, set(self.sample.flags))
         if self.declared.phase in layout.PHASES:

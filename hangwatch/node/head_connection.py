@@ -26,7 +26,7 @@ class _Directions:
     addresses: list[str]
 
 
-class Dialer:
+class HeadConnection:
     def __init__(self, meeting: Meeting, node: str) -> None:
         self.meeting = meeting
         self.hosting = meeting.hosting
@@ -70,7 +70,7 @@ class Dialer:
             self._dial(now)
         for candidate, refusals in self._candidates.items():
             self.refused |= refusals.any_new()
-            if candidate not in self._greeted and send(candidate, wire.Hello(self._node)):
+            if candidate not in self._greeted and link.send(candidate, wire.Hello(self._node)):
                 self._greeted.add(candidate)
 
     def _dial(self, now: float) -> None:
@@ -87,7 +87,7 @@ class Dialer:
                     self._connect(directions.key, address, port)
 
     def _connect(self, key: bytes, address: str, port: int) -> None:
-        candidate = dealer()
+        candidate = link.dealer()
         candidate.setsockopt(zmq.IPV6, ":" in address)
         candidate.curve_publickey, candidate.curve_secretkey = link.key_pair(key, "relay")
         candidate.curve_serverkey = link.key_pair(key, "coordinator")[0]
@@ -97,7 +97,7 @@ class Dialer:
 
     def receive(self, now: float) -> list[wire.Message | None]:
         for candidate in self.sockets:
-            if messages := receive(candidate):
+            if messages := link.receive(candidate):
                 self.hang_up(but=candidate)
                 self.heard_at, self.refused = now, False
                 for ack in (message for message in messages if isinstance(message, wire.Ack)):
@@ -128,31 +128,6 @@ class Dialer:
         except OSError:
             return False
         return True
-
-
-def dealer() -> "zmq.Socket[bytes]":
-    made: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-    made.setsockopt(zmq.LINGER, 0)
-    made.setsockopt(zmq.IMMEDIATE, 1)  # an old heartbeat would mislead: queue none
-    made.setsockopt(zmq.RECONNECT_IVL, 20)
-    made.setsockopt(zmq.RECONNECT_IVL_MAX, 500)
-    made.setsockopt(zmq.MAXMSGSIZE, link.MAX_FRAME_BYTES)
-    return made
-
-
-def send(to: "zmq.Socket[bytes]", message: wire.Message) -> bool:
-    try:
-        to.send_multipart(wire.frames(message), zmq.NOBLOCK)
-    except zmq.Again:
-        return False
-    return True
-
-
-def receive(source: "zmq.Socket[bytes]") -> list[wire.Message | None]:
-    messages = []
-    while source.poll(0):
-        messages.append(wire.decode(b"".join(source.recv_multipart())))
-    return messages
 
 
 def _resolve(host: str) -> list[str]:
