@@ -250,3 +250,11 @@ def test_a_step_that_was_told_to_stop_does_not_hide_the_next_ones_crash(job, slu
     slurm.run("scancel", "--signal=TERM", f"{slurm.id}.0")
     slurm.wait()
     assert summary(job.incidents()[-1]) == ("rank_exited", "train", [(1, job.line())])
+
+
+def test_debug_reaches_the_batch_script_and_every_node(job, slurm):
+    job.write("import time, hangwatch\nhangwatch.step()\ntime.sleep(3)\n")
+    job.write(TWO_NODES, "srun python train.py\n", name="job.sh")
+    assert slurm.submit("job.sh", options=["--debug"]).wait() == 0
+    logs = {path.name for path in job.folder.glob("out/debug-*.log")}
+    assert logs >= {"debug-wrapper-n1.log", "debug-daemon-n2.log", "debug-relay-n2.log"}

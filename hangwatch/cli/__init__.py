@@ -11,7 +11,7 @@ from hangwatch import __version__
 from hangwatch.cli import attach, doctor, live, reports
 from hangwatch.cli.options import a_path, chosen_settings, settings_options
 from hangwatch.model.settings import Settings
-from hangwatch.runtime import words
+from hangwatch.runtime import logs, words
 from hangwatch.runtime.errors import EXIT_OWN_ERROR, HangwatchError
 
 LAUNCHERS = {
@@ -69,6 +69,8 @@ def cli(context: click.Context, /, **flags: Any) -> None:
     """
     if context.invoked_subcommand is None:
         raise HangwatchError("no command; try `hangwatch torchrun ARGS`, or `hangwatch --help`")
+    if Path(context.invoked_subcommand).name not in (*LAUNCHERS, "run"):
+        logs.silence()  # The wrapper sets up its own logging, at no cost to the job's start.
 
 
 def _watch(command: list[str], chosen: Settings) -> int:

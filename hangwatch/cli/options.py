@@ -79,6 +79,12 @@ _OPTIONS = (
     ),
     click.option("--quiet", is_flag=True, default=None, help="Drop the closing summary."),
     click.option(
+        "--debug",
+        is_flag=True,
+        default=None,
+        help="Log what hangwatch decides, and why, to debug-*.log in the job's folder.",
+    ),
+    click.option(
         "--config", metavar="FILE", shell_complete=a_path("file"), help="A TOML file of settings."
     ),
 )

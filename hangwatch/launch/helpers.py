@@ -15,6 +15,7 @@ import msgspec
 from hangwatch.agent.discovery import helper_command, helper_environment, private_folder
 from hangwatch.launch.cleanup import Cleanup
 from hangwatch.model.plan import JobPlan
+from hangwatch.runtime import logs
 from hangwatch.runtime.rundir import RunDir, mark
 from hangwatch.runtime.stderr import say
 from hangwatch.transport.wire import KillOrder
@@ -26,6 +27,8 @@ _PROMPT_RESTARTS = 3
 _SETTLED_S = 600.0  # After a life this long, a helper's earlier failures are forgotten.
 _LONGEST_PAUSE_S = 600.0
 _PAUSE_AFTER_KILL_S = 1.0  # That was no fault of its own, and it has put no line in the log.
+
+_log = logs.LazyLogger(__name__)
 
 
 @dataclass
@@ -41,7 +44,11 @@ class _Helper:
         beyond = self.failures - _PROMPT_RESTARTS
         longest_s = _PAUSE_AFTER_KILL_S if killed else _LONGEST_PAUSE_S
         self.process = None
-        self.due_at = now + (min(4.0 ** min(beyond - 1, 9), longest_s) if beyond > 0 else 0.0)
+        pause_s = min(4.0 ** min(beyond - 1, 9), longest_s) if beyond > 0 else 0.0
+        self.due_at = now + pause_s
+        _log.info(
+            "%s is due again in %.0f s, after failure %d", self.module, pause_s, self.failures
+        )
 
 
 class Helpers:
@@ -85,10 +92,12 @@ class Helpers:
         return max(0.0, min(due) - time.monotonic()) if due else None
 
     def tell(self, order: str) -> None:
+        _log.info("to the relay: %s", order)
         with contextlib.suppress(OSError):
             os.write(self._to_relay, f"{order}\n".encode())
 
     def _say_once(self, line: str) -> None:
+        _log.info("%s", line)
         if line not in self._said:
             self._said.add(line)
             say(line)
@@ -101,10 +110,14 @@ class Helpers:
         homeless = self._run_dir.is_gone() and not self._rebuild()
         for helper in self._both:
             if helper.process is not None and (status := helper.process.poll()) is not None:
+                _log.info(
+                    "%s (pid %d) ended with status %d", helper.module, helper.process.pid, status
+                )
                 helper.put_off(killed=status in (-signal.SIGKILL, -signal.SIGTERM))
             if helper.process is not None or helper.due_at is None:
                 continue
             if self._run_dir.killed.exists():
+                _log.info("%s is not restarted, since the job is being killed", helper.module)
                 helper.due_at = None
             elif helper.due_at <= time.monotonic():
                 helper.due_at = time.monotonic()
@@ -135,6 +148,7 @@ class Helpers:
         except OSError as error:
             self._say_once(f"the job is unwatched until a process can start: {error.strerror}")
             return False
+        _log.info("started %s as pid %d", helper.module, helper.process.pid)
         if helper is self._relay and self._command:
             self.tell(f"command {self._command}")
         return True
@@ -172,6 +186,7 @@ class Helpers:
         if self._run_dir.linked.exists() and coordinator is not None:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 coordinator.wait(0.5)  # Its last words may still be on their way.
+        _log.info("waited %.2f s for the helpers to finish", time.monotonic() - began)
         for process in self._running:
             process.kill()
             with contextlib.suppress(subprocess.TimeoutExpired):

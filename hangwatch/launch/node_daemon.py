@@ -25,7 +25,7 @@ from hangwatch.launch.plan import make_plan, scheduler_info
 from hangwatch.model.plan import JobPlan, Meeting
 from hangwatch.node import killing
 from hangwatch.probes import procfs
-from hangwatch.runtime import settings
+from hangwatch.runtime import logs, settings
 from hangwatch.runtime.errors import HangwatchError
 from hangwatch.runtime.rundir import RunDir, journal_owners
 from hangwatch.runtime.stderr import hold_closed_streams, say
@@ -33,6 +33,8 @@ from hangwatch.runtime.stderr import hold_closed_streams, say
 _POLL_S = 0.1
 _LINGER_S = 0.5
 _RESTART_LINGER_S = 3.0  # an elastic launcher may start the ranks again
+
+_log = logs.LazyLogger(__name__)
 
 
 def main() -> None:
@@ -130,6 +132,8 @@ def _append(path: str, data: bytes, flags: int) -> bool:
 
 def _keep(run_dir: RunDir, plan: JobPlan, tenants: set[int], voice: _Voice | None) -> None:
     """For as long as a rank runs here, or the shell or launcher that may start another."""
+    logs.start("daemon", plan)
+    _log.info("serving pids %s, with the run folder %s", sorted(tenants), run_dir.path)
     try:
         run_dir.write_plan(plan)
     except OSError as error:
@@ -143,13 +147,17 @@ def _keep(run_dir: RunDir, plan: JobPlan, tenants: set[int], voice: _Voice | Non
     seen_at = time.monotonic()
     while time.monotonic() - seen_at < (_RESTART_LINGER_S if elastic else _LINGER_S):
         info = signals.take(signals.FORWARDED, _POLL_S)
-        if info is not None and info.si_signo in signals.ENDING:
-            helpers.tell("interrupted")
+        if info is not None:
+            _log.info("got %s", signals.describe(info))
+            if info.si_signo in signals.ENDING:
+                helpers.tell("interrupted")
         helpers.revive()
         tenants = set(filter(procfs.alive, tenants | journal_owners(run_dir.path)))
         seen_at = time.monotonic() if tenants else seen_at
         if voice is not None:
             voice.pass_on(tenants)
-    helpers.finish(0)
+    _log.info("no process of the job is left on this node")
+    if kill := helpers.finish(0):
+        _log.info("the job was ended: %r", kill)
     if voice is not None:
         voice.pass_on(set())

@@ -13,12 +13,19 @@ from collections.abc import Collection
 
 from hangwatch.launch.spawning import Bystander
 from hangwatch.probes import procfs
+from hangwatch.runtime import logs, words
 
 ENDING = frozenset((signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM))
 FORWARDED = ENDING | {signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGURG, signal.SIGXCPU}
 _SPREAD_S = 0.05  # Slurm and systemd signal a job's processes one after the other
 _SI_KERNEL = 0x80
 _POLL_S = 0.05
+
+_log = logs.LazyLogger(__name__)
+
+
+def describe(info: signal.struct_siginfo) -> str:
+    return f"{words.signal_name(info.si_signo)} from pid {info.si_pid}"
 
 
 def ending() -> set[int]:
@@ -59,6 +66,9 @@ class Forwarder:
             shared = self._went_to_the_group(info)
             if not shared or os.getpgid(command) != os.getpgrp():
                 os.kill(command, info.si_signo)
+                _log.info("got %s, and passed it on to the command", describe(info))
+            else:
+                _log.info("got %s, as did the command's whole process group", describe(info))
 
     def _went_to_the_group(self, info: signal.struct_siginfo) -> bool:
         if self._witness is None:

@@ -19,6 +19,7 @@ from hangwatch.launch.plan import make_plan, scheduler_info
 from hangwatch.model.plan import JobPlan, Reruns
 from hangwatch.model.settings import Settings
 from hangwatch.node.killing import GRACE_S
+from hangwatch.runtime import logs, words
 from hangwatch.runtime.clock import INTERRUPT_LASTS_S
 from hangwatch.runtime.errors import EXIT_HUNG, HangwatchError
 from hangwatch.runtime.rundir import RunDir, mark
@@ -29,6 +30,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 _AWAITED = signals.FORWARDED | {signal.SIGCHLD}
 _REQUEUE_WAIT_S = 20.0
 _ROOM_BYTES = 32 * 2**20  # for the journals, and so as not to take the last of what loaders need
+
+_log = logs.LazyLogger(__name__)
 
 
 class _Outcome(NamedTuple):
@@ -56,11 +59,13 @@ def run(
         from hangwatch.launch.slurm import requeue  # It brings all of the diagnosis along.
 
         plan = replace(plan, reruns=requeue.recall(plan.out))
+    _start_debug_log(plan)
     since = plan.reruns.since or int(time.time())
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Were it ignored, the status would be lost.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
     while True:
         outcome = _attempt(command, plan, mask, spreads, leftovers)
+        _log.info("the run is over: %r", outcome)
         if outcome.kill is None:
             return outcome.status
         plan = replace(plan, reruns=Reruns(plan.reruns.count + 1, since, outcome.kill.step))
@@ -68,10 +73,22 @@ def run(
             return EXIT_HUNG
 
 
+def _start_debug_log(plan: JobPlan) -> None:
+    logs.start("wrapper", plan)
+    # Under `srun hangwatch run` all tasks share one stderr, so only the first says it.
+    if plan.settings.debug and (plan.meeting is None or plan.meeting.hosting):
+        say(f"debug logs go to {words.near(plan.out)}/debug-*.log")
+
+
 def _act(plan: JobPlan, outcome: _Outcome, kill: KillOrder) -> bool:
     """What follows a kill. Returns whether to run the command again."""
     action, count, limit = plan.settings.on_hang, plan.reruns.count, plan.settings.max_restarts
-    tell = say if plan.own_log or kill.acts_for_job else lambda line: None
+
+    def tell(line: str) -> None:
+        _log.info("%s", line)
+        if plan.own_log or kill.acts_for_job:
+            say(line)
+
     # Last, since the launcher's own complaints about the signal follow the verdict.
     tell(f"ended the hung job: {kill.reason}")
     if action == "kill":
@@ -97,7 +114,10 @@ def _act(plan: JobPlan, outcome: _Outcome, kill: KillOrder) -> bool:
 
 
 def _interrupted_within(seconds: float) -> bool:
-    return signals.take(signals.ending(), seconds) is not None
+    info = signals.take(signals.ending(), seconds)
+    if info is not None:
+        _log.info("told to stop by %s", signals.describe(info))
+    return info is not None
 
 
 def _attempt(
@@ -109,6 +129,7 @@ def _attempt(
 ) -> _Outcome:
     run_dir = _make_run_dir(plan)
     if run_dir is None:
+        _log.info("no run folder could be made, so the job runs unwatched")
         return _run_unwatched(command, mask)
     if spreads:
         mark(run_dir.spread)
@@ -117,10 +138,13 @@ def _attempt(
     except HangwatchError:
         shutil.rmtree(run_dir.path, ignore_errors=True)
         raise
+    # The arguments are left out, since they may hold the user's tokens.
+    _log.info("started %s as pid %d, with the run folder %s", command[0], pid, run_dir.path)
     forwarder = signals.Forwarder()
     helpers = Helpers(run_dir, plan, spreads, pid, leftovers)
     _adopt_orphans()
     status, interrupted = _wait(pid, helpers, forwarder)
+    _log.info("the command ended with status %d", status)
     forwarder.dismiss()
     # Slurm signals the processes of a job one by one, and this one may come after the command.
     if plan.scheduler.stops_by_signal and not interrupted and status and _interrupted_within(0.1):

@@ -30,6 +30,7 @@ class Settings(Struct, frozen=True):
     collectives: str = "auto"
     quiet: bool = False
     metrics: tuple[str, int] | None = None
+    debug: bool = False
 
     def timeout_for(self, phase: str) -> Timeout:
         return self.timeout.get(phase, self.timeout.get(EVERY_PHASE, "auto"))

@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 
 from hangwatch.model.plan import JobPlan
+from hangwatch.runtime import logs
 from hangwatch.runtime.stderr import say
 
 _UNCLAIMED_S = 10.0  # A folder is claimed just after it is made.
@@ -104,15 +105,29 @@ def discard(path: Path) -> None:
 
 
 def run_helper(name: str, run: Callable[[RunDir], None]) -> None:
-    """The main function of a relay or a coordinator. A fault is one line, and status 1."""
-    status = 0
-    try:
-        run(RunDir(sys.argv[1]))
-    except Exception as error:
-        import traceback
+    """Run a relay or a coordinator in the run folder that the command line names, then exit.
 
-        where = traceback.extract_tb(error.__traceback__)[-1]
-        if not RunDir(sys.argv[1]).is_gone():  # That is for the owner to tell.
-            say(f"the {name} failed at {Path(where.filename).name}:{where.lineno}: {error!r}")
+    An exception becomes one line on stderr and status 1. Its traceback goes to the debug log.
+    """
+    # The wrapper imports this module too, and starts faster without these.
+    import logging
+    import traceback
+
+    log = logging.getLogger(__name__)
+    logs.silence()
+    run_dir, status, hint = RunDir(sys.argv[1]), 0, "rerun with --debug to log the traceback"
+    try:
+        plan = run_dir.read_plan()
+        logs.start(name, plan)
+        if plan.settings.debug:
+            hint = f"the traceback is in {logs.log_path(name, plan)}"
+        run(run_dir)
+        log.info("the %s has finished", name)
+    except Exception as error:
+        log.exception("the %s failed", name)
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        if not run_dir.is_gone():  # The owner reports a folder that was removed.
+            say(f"the {name} failed at {Path(last.filename).name}:{last.lineno}: {error!r}; {hint}")
         status = 1
-    os._exit(status)  # A thread may be stuck on a dead mount or a full pipe.
+    logs.flush()
+    os._exit(status)  # A normal exit could wait for a thread that is stuck on a dead mount or pipe.

@@ -149,6 +149,7 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     "collectives": _choice("choice", COLLECTIVES),
     "quiet": _switch,
     "metrics": _metrics,
+    "debug": _switch,
 }
 
 

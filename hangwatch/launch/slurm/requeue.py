@@ -12,10 +12,12 @@ from hangwatch.agent import identity
 from hangwatch.model import hostlist
 from hangwatch.model.plan import Reruns
 from hangwatch.report import files
-from hangwatch.runtime import words
+from hangwatch.runtime import logs, words
 from hangwatch.runtime.stderr import say
 
 _PATIENCE_S = 60
+
+_log = logs.LazyLogger(__name__)
 
 
 class _Refused(Exception):
@@ -34,6 +36,7 @@ def _slurm(*command: str) -> str:
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise _Refused(f"{command[0]}: {getattr(error, 'strerror', 'no answer')}") from None
+    _log.info("%s: status %d %s", " ".join(command), done.returncode, done.stderr.strip())
     if done.returncode:
         raise _Refused(" ".join((done.stderr or done.stdout).split()))
     return done.stdout
