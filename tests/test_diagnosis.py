@@ -172,7 +172,7 @@ def test_a_group_with_a_captured_call_proves_nothing():
 def test_unfinished_calls_by_flight_recorders_status(
     recorder, enqueued, completed, messages, expected
 ):
-    group = flight.Followed(recorder, 0)
+    group = flight.NcclGroup(recorder, 0)
     group.messages = messages
     row = {"last_enqueued_collective": enqueued, "last_completed_collective": completed}
     assert flight.count(row, group) == expected

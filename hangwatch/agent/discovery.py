@@ -27,7 +27,7 @@ class JobLocation:
         self.slurm_jobs = slurm_jobs.split()
 
 
-class Description(JobLocation):
+class JobDescription(JobLocation):
     def __init__(self, text: str) -> None:
         import binascii
         import zlib
@@ -124,14 +124,14 @@ def find_run_dir(needed: bool) -> str:
     place = f"{node}-{host_name()[:20]}-{slurm_step()}".replace("/", "")
     path = f"{scratch_root()}/{os.path.basename(job.run_dir)}-{zlib.crc32(os.fsencode(place)):08x}"
     if needed:
-        _start_keeper(private_folder(path), Description(text), text)
+        _start_keeper(private_folder(path), JobDescription(text), text)
     if needed or os.path.isdir(path):
         os.environ[layout.RUN_DIR_VARIABLE] = path
         return path
     return ""
 
 
-def _start_keeper(run_dir: str, job: Description, text: str) -> None:
+def _start_keeper(run_dir: str, job: JobDescription, text: str) -> None:
     import _signal  # type: ignore[import-not-found]
     import fcntl
 
@@ -140,7 +140,7 @@ def _start_keeper(run_dir: str, job: Description, text: str) -> None:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         if not os.access(job.python, os.X_OK):
             raise FileNotFoundError(f"{job.python} is not on this node; mount it at that path")
-        environment = helper_environment() | job.variables | {layout.KEPT_VARIABLE: text}
+        environment = helper_environment() | job.variables | {layout.DAEMON_VARIABLE: text}
         command = helper_command("hangwatch.launch.node_daemon", run_dir, python=job.python)
         # A launcher waits until a rank's streams are closed, so the keeper must hold none.
         inherited = (int(name) for name in os.listdir("/proc/self/fd"))

@@ -17,7 +17,7 @@ _BUFFER_SIZES = ("TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_BUFFER_SIZE")  # befo
 _BLOCKING_WAITS = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 
 
-class Followed:
+class NcclGroup:
     """An NCCL group: its recorder, and its row in that recorder's status."""
 
     def __init__(self, recorder: str, row: int | None) -> None:
@@ -25,7 +25,7 @@ class Followed:
         self.messages = False  # Sends and receives put numbers of their own into the row.
 
 
-followed: dict[int, Followed] = {}  # by channel
+followed: dict[int, NcclGroup] = {}  # by channel
 # Since torch 2.16 a hook feeds the recorder, and a group's row is the number of its hook.
 _hooked: dict[str, int] = {}
 _hooks = 0
@@ -50,7 +50,7 @@ def turn_on(torch: Any) -> None:
 def follow(channel: int, group_name: str, backend: Any) -> None:
     recorder = str(backend.name()) if hasattr(backend, "name") else "nccl"
     row = getattr(backend, "uid", None) if recorder == "nccl" else _hooked.get(group_name)
-    followed.setdefault(channel, Followed(recorder, row))
+    followed.setdefault(channel, NcclGroup(recorder, row))
 
 
 def outstanding() -> dict[int, int | None]:
@@ -66,7 +66,7 @@ def outstanding() -> dict[int, int | None]:
     }
 
 
-def count(row: dict[str, Any] | None, group: Followed) -> int | None:
+def count(row: dict[str, Any] | None, group: NcclGroup) -> int | None:
     """At most this many: a coalesced batch or a captured call has a number too."""
     legacy = group.recorder == "nccl"
     if row is None or (group.messages and not legacy):  # There a batch is complete once issued.

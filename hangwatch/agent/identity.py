@@ -9,28 +9,28 @@ import os
 import sys
 
 from . import discovery, layout
+from .frameworks import FRAMEWORKS
+from .safety import module_attribute
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
 
 WRAPPER, LAUNCHER, WORKER, CHILD, RANK = "wrapper", "launcher", "worker", "child", "rank"
-DEEPSPEED_NODE = "deepspeed.launcher.launch"
 
-LAUNCHERS = frozenset(
-    (
-        *("torchrun", "torch.distributed.run", "torch.distributed.launch"),
-        *("deepspeed", "ds", "deepspeed.launcher.runner", DEEPSPEED_NODE),
-        *("accelerate", "accelerate-launch", "accelerate.commands.launch"),
-        "accelerate.commands.accelerate_cli",
-        *("paddle.distributed.launch", "fleetrun"),
-    )
-)
-# The variables for a rank and for the number of ranks, and those that tell two launches apart.
-SCHEMES = (
-    ("RANK", "WORLD_SIZE", ("MASTER_ADDR", "MASTER_PORT")),
-    ("LOCAL_RANK", "WORLD_SIZE", ("MASTER_ADDR", "MASTER_PORT")),
-    ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM", ("PADDLE_MASTER",)),
+LAUNCHERS = {name for row in FRAMEWORKS for name in row.launchers}
+# Each entry has the form of one in `Framework.rank_variables`. MPI's and Slurm's come last,
+# because they may have started a framework's launcher, whose ranks then inherit them.
+RANK_VARIABLES = (
+    *(variables for row in FRAMEWORKS for variables in row.rank_variables),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", ("PMIX_NAMESPACE",)),
     ("PMI_RANK", "PMI_SIZE", ("PMI_JOBID",)),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ("SLURM_JOB_ID", "SLURM_STEP_ID")),
 )
+# These limits keep each record within its slot in the journal.
+_MAX_VARIABLES = 32
+_MAX_VALUE = 200
+_MAX_VERSION = 40
 
 
 class Seat:
@@ -50,7 +50,7 @@ def address(variables: tuple[str, ...] = ("MASTER_ADDR", "MASTER_PORT")) -> str:
 
 
 def seat_from_environment() -> Seat | None:
-    for rank_variable, size_variable, key_variables in SCHEMES:
+    for rank_variable, size_variable, key_variables in RANK_VARIABLES:
         rank, size = number(rank_variable), number(size_variable)
         if rank_variable == "LOCAL_RANK" and number("NODE_RANK"):
             continue
@@ -62,7 +62,7 @@ def seat_from_environment() -> Seat | None:
 
 
 def _signature() -> str:
-    return ",".join(os.environ.get(name, "") for scheme in SCHEMES for name in scheme[:2])
+    return ",".join(os.environ.get(name, "") for entry in RANK_VARIABLES for name in entry[:2])
 
 
 def parent() -> int | None:
@@ -102,4 +102,35 @@ def program() -> str:
 def recovers() -> bool:
     """Whether the job mends a failed rank by itself."""
     allowed = number("TORCHELASTIC_MAX_RESTARTS") or 0
-    return allowed > (number("TORCHELASTIC_RESTART_COUNT") or 0) or "torchft" in sys.modules
+    if allowed > (number("TORCHELASTIC_RESTART_COUNT") or 0):
+        return True
+    return any(row.name in sys.modules for row in FRAMEWORKS if row.recovers)
+
+
+def imported_frameworks() -> list[str]:
+    """Return the names that the table asks to have reported, of those imported so far."""
+    names = [row.name for row in FRAMEWORKS if row.library]
+    names += [name for row in FRAMEWORKS for name in row.reported_modules]
+    return [name for name in names if name in sys.modules]
+
+
+def versions() -> dict[str, str]:
+    """Of Python, and of the frameworks that have been imported so far."""
+    names = [row.name for row in FRAMEWORKS if row.versioned]
+    found = {name: module_attribute(name, "__version__") for name in names}
+    found["cuda"] = module_attribute("torch.version", "cuda")
+    found["hip"] = module_attribute("torch.version", "hip")
+    nccl = module_attribute("torch._C", "_nccl_version")  # a constant of the build: it asks no GPU
+    if nccl is not None:
+        number = nccl()
+        found["nccl"] = f"{number >> 32}.{number >> 16 & 0xFFFF}.{number & 0xFFFF}"
+    known = {name: text[:_MAX_VERSION] for name, text in found.items() if isinstance(text, str)}
+    return {"python": sys.version.split()[0], **known}
+
+
+def nccl_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """Nothing else of an environment may reach a report, since it holds secrets."""
+    names = sorted(name for name in environment if name.startswith(("NCCL_", "TORCH_NCCL_")))
+    return {
+        name[:_MAX_VALUE]: environment.get(name, "")[:_MAX_VALUE] for name in names[:_MAX_VARIABLES]
+    }

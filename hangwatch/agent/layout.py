@@ -15,7 +15,7 @@ Slots, ring records and heap entries carry a CRC-32, so a torn or damaged one is
 RUN_DIR_VARIABLE = "_HANGWATCH_RUN_DIR"
 SITE_VARIABLE = "_HANGWATCH_SITE"
 JOB_VARIABLE = "_HANGWATCH_JOB"
-KEPT_VARIABLE = "_HANGWATCH_KEPT"  # the same description, in a keeper
+DAEMON_VARIABLE = "_HANGWATCH_KEPT"  # the same description, in a keeper
 HELPER_VARIABLE = "_HANGWATCH_HELPER"  # set in hangwatch's own processes, which a kill spares
 PARENT_VARIABLE = "_HANGWATCH_PARENT"
 COLLECTIVES_VARIABLE = "_HANGWATCH_COLLECTIVES"  # the setting of that name

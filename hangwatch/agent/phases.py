@@ -2,75 +2,41 @@
 
 from __future__ import annotations
 
+from .frameworks import (
+    COMMUNICATING,
+    COMPILING,
+    FETCHING,
+    FORWARD,
+    FRAMEWORKS,
+    IN_JOIN,
+    TRANSFERRING,
+)
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
     from .places import Row
 
-# What a frame may mean besides a phase.
-LOADER = "loader"  # fetching a batch: whatever it calls belongs to the surrounding phase
-FLOWING = "flowing"  # saving or loading: bytes are progress
-COMPILING = "compiling"
-SHADOWING = "shadowing"  # inside Join: collectives are progress
-FORWARD = "forward"  # in a model that is wrapped for training
-COMMUNICATING = "communicating"
-FETCHING = "fetching"
+__all__ = ["COMMUNICATING", "COMPILING", "FETCHING", "FORWARD", "IN_JOIN", "TRANSFERRING", "read"]
 
-_C10D = "/torch/distributed/distributed_c10d.py"
-_LIGHTNING_LOOPS = ("/loops/evaluation_loop.py", "/loops/prediction_loop.py")
-_DATASETS = (
-    "arrow_dataset.py",
-    "arrow_reader.py",
-    "arrow_writer.py",
-    "builder.py",
-    "combine.py",
-    "dataset_dict.py",
-    "iterable_dataset.py",
-    "load.py",
-    "download/download_manager.py",
-    "utils/py_utils.py",
-)
+_FLAGS = frozenset((TRANSFERRING, COMPILING, IN_JOIN, FORWARD, COMMUNICATING, FETCHING))
+# When one frame matches several rules, the meaning that comes first here decides its phase.
+_PRECEDENCE = ("startup", "shutdown", "data", "eval", "checkpoint", *_FLAGS)
+_LOADING = ("load_checkpoint", "load_state", "_load_from_checkpoint", "from_pretrained")
 
-# A part of the file's path, the functions (all, if none is given), and the meaning.
-_RULES: tuple[tuple[str, tuple[str, ...], str], ...] = (
-    (_C10D, ("init_process_group",), "startup"),
-    (_C10D, ("destroy_process_group",), "shutdown"),
+# Each rule has the form of an entry of `Framework.frames`.
+_RULES: list[tuple[str, tuple[str, ...], str]] = [
     ("/threading.py", ("_shutdown",), "shutdown"),
     ("/multiprocessing/util.py", ("_exit_function",), "shutdown"),
-    *((f"/datasets/{file}", (), "data") for file in _DATASETS),
-    ("/trainer/connectors/data_connector.py", ("prepare_data",), "data"),
-    ("/transformers/trainer.py", ("evaluate", "predict", "evaluation_loop"), "eval"),
-    *((file, (), "eval") for file in _LIGHTNING_LOOPS),
-    ("/deepspeed/runtime/pipe/engine.py", ("eval_batch",), "eval"),
-    ("/paddle/distributed/fleet/", ("eval_batch",), "eval"),
-    ("/paddle/framework/io.py", ("save",), "checkpoint"),
-    ("/torch/serialization.py", ("save",), "checkpoint"),
-    ("/torch/distributed/checkpoint/", (), "checkpoint"),
-    ("/safetensors/", ("save_file", "save_model"), "checkpoint"),
-    ("/transformers/", ("_save_checkpoint", "save_model", "save_pretrained"), "checkpoint"),
-    ("/accelerate/accelerator.py", ("save_state", "save_model", "save"), "checkpoint"),
-    ("/deepspeed/runtime/engine.py", ("save_16bit_model",), "checkpoint"),
-    ("", ("save_checkpoint",), "checkpoint"),  # DeepSpeed's, Lightning's, and many a script's
-    ("/torch/serialization.py", ("load",), FLOWING),
-    ("/safetensors/", ("load_file",), FLOWING),
-    ("/shutil.py", ("copyfile", "copyfileobj"), FLOWING),
-    ("", ("load_checkpoint", "load_state", "_load_from_checkpoint", "from_pretrained"), FLOWING),
-    ("/torch/utils/data/dataloader.py", ("__next__",), LOADER),
-    ("/torch/utils/data/dataloader.py", ("__next__",), FETCHING),
-    ("/torch/_dynamo/convert_frame.py", ("_compile",), COMPILING),
-    ("/torch/_inductor/compile_fx.py", (), COMPILING),
-    ("/torch/utils/cpp_extension.py", ("_jit_compile",), COMPILING),
-    ("/triton/compiler/", (), COMPILING),
-    ("/triton/runtime/autotuner.py", (), COMPILING),
-    ("/torch/distributed/algorithms/join.py", ("__exit__",), SHADOWING),
-    ("/torch/nn/parallel/distributed.py", ("forward",), FORWARD),
-    ("/deepspeed/runtime/engine.py", ("forward",), FORWARD),
-    ("/transformers/trainer.py", ("training_step",), FORWARD),
-    (_C10D, (), COMMUNICATING),
-    ("/paddle/distributed/communication/", (), COMMUNICATING),
-)
-_FLAGS = frozenset((FLOWING, COMPILING, SHADOWING, FORWARD, COMMUNICATING, FETCHING))
+    ("/shutil.py", ("copyfile", "copyfileobj"), TRANSFERRING),
+    # Several frameworks and many scripts use these names, so they match in any file.
+    ("", ("save_checkpoint",), "checkpoint"),
+    ("", _LOADING, TRANSFERRING),
+    *(rule for row in FRAMEWORKS for rule in row.frames),
+    *((path, (), COMMUNICATING) for row in FRAMEWORKS for path in row.collective_paths),
+]
+_RULES.sort(key=lambda rule: _PRECEDENCE.index(rule[2]))
 _meanings: dict[tuple[str, str], tuple[str, ...]] = {}
 
 
@@ -96,11 +62,12 @@ def read(stack: Iterable[Row]) -> tuple[str | None, set[str]]:
         for meaning in _meanings_of(file, function):
             if meaning in _FLAGS:
                 flags.add(meaning)
+                # Whatever a loader calls is part of the phase that asked for the batch.
+                decided = decided or meaning == FETCHING
             elif not decided:
                 decided = True
-                # To import a library is not to use it.
-                if meaning != LOADER and function != "<module>":
+                if function != "<module>":  # Importing a library does not enter its phase.
                     phase = meaning
             if meaning == "checkpoint":
-                flags.add(FLOWING)
+                flags.add(TRANSFERRING)
     return phase, flags

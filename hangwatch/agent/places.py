@@ -5,30 +5,20 @@ from __future__ import annotations
 import os
 import sys
 
+from . import frameworks
+from .safety import module_attribute
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
     from types import FrameType, TracebackType
-    from typing import Any
 
     Row = tuple[str, int | None, str]  # file, line, function
 
 AGENT_DIR = os.path.dirname(os.path.abspath(__file__)) + "/"
 MAX_FRAMES = 200
 _INSTALLED = ("/site-packages/", "/dist-packages/")
-# Libraries even when they run from a source checkout.
-FRAMEWORKS = (
-    "torch",
-    "transformers",
-    "accelerate",
-    "datasets",
-    "deepspeed",
-    "lightning",
-    "pytorch_lightning",
-    "paddle",
-    "mindspore",
-    "hangwatch",
-)
+_LIBRARIES = frameworks.libraries()
 
 
 class CodeMap:
@@ -56,7 +46,7 @@ def survey() -> CodeMap:
     """This process's code map, as far as it has imported."""
     user = _entry_folders()
     library = [AGENT_DIR, os.path.dirname(os.__file__) + "/"]
-    for name in FRAMEWORKS:
+    for name in _LIBRARIES:
         file = _file_of(name)
         # Unless it is a module of the user's with a framework's name, such as `datasets`.
         if file.endswith("/__init__.py") and "__version__" in vars(sys.modules[name]):
@@ -66,13 +56,8 @@ def survey() -> CodeMap:
     return CodeMap(user, library)
 
 
-def module_field(module_name: str, name: str) -> Any:
-    # Through __dict__, since a lazy module imports on an attribute's lookup.
-    return getattr(sys.modules.get(module_name), "__dict__", {}).get(name)
-
-
 def _file_of(module_name: str) -> str:
-    file = module_field(module_name, "__file__")
+    file = module_attribute(module_name, "__file__")
     return file if isinstance(file, str) else ""
 
 

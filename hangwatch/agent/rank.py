@@ -11,8 +11,9 @@ import sys
 import time
 from zlib import crc32
 
-from . import exits, identity, layout, places, setup
+from . import exits, identity, layout, places
 from .encode import encode, runs
+from .frameworks import FRAMEWORKS
 from .journal import Journal
 from .sampler import Sampler
 
@@ -27,11 +28,7 @@ if TYPE_CHECKING:
 TICK_S = 0.2
 _USER, _LIBRARY, _PASSED = "user", "library", "passed over"
 _PLUMBING = (
-    "/torch/distributed/distributed_c10d.py",
-    "/torch/distributed/c10d_logger.py",
-    "/torch/autograd/",
-    "/torch/_ops.py",
-    "/paddle/distributed/communication/",
+    *(path for row in FRAMEWORKS for path in row.collective_paths + row.plumbing_paths),
     places.AGENT_DIR,
 )
 
@@ -83,12 +80,8 @@ class Rank:
             "recovers": identity.recovers(),
             "user": self.code.user,
             "library": self.code.library,
-            "frameworks": [
-                name
-                for name in (*places.FRAMEWORKS, "transformers.trainer", "llamafactory")
-                if name in sys.modules
-            ],
-            "versions": setup.versions(),
+            "frameworks": identity.imported_frameworks(),
+            "versions": identity.versions(),
         }
 
     def publish(self) -> None:
@@ -97,7 +90,7 @@ class Rank:
             self.code, self._roles = code, {}
         self.journal.put(layout.IDENTITY_SLOT, self._identity())
         # A script may set them itself, which /proc does not show.
-        self.journal.put(layout.VARIABLES_SLOT, setup.nccl_variables(os.environ))
+        self.journal.put(layout.VARIABLES_SLOT, identity.nccl_variables(os.environ))
 
     def begin_rendezvous(self, key: str, number: int, size: int, timeout_s: float | None) -> int:
         """Take the seat that `init_process_group` gives. Returns the channel of that call."""

@@ -74,6 +74,14 @@ def hide_frame(error: BaseException) -> None:
         error.__traceback__ = error.__traceback__.tb_next
 
 
+def module_attribute(module_name: str, name: str) -> Any:
+    """Return an attribute of an imported module, or None if either is missing.
+
+    It reads `__dict__`, because an ordinary lookup makes a lazy module import more of itself.
+    """
+    return getattr(sys.modules.get(module_name), "__dict__", {}).get(name)
+
+
 def disguise(wrapper: Any, original: Any) -> Any:
     """Like `functools.wraps`, without the import."""
     for name in ("__module__", "__name__", "__qualname__", "__doc__"):

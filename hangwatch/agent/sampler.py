@@ -42,7 +42,9 @@ class Sampler:
         stack = places.rows(main)
         self._follow_script(main)
         # A checkpoint may be written by another thread, while the main one waits for it.
-        flowing = any(phases.FLOWING in phases.read(places.rows(f))[1] for f in frames.values())
+        flowing = any(
+            phases.TRANSFERRING in phases.read(places.rows(f))[1] for f in frames.values()
+        )
         del frames, main  # They hold the job's locals.
         phase, flags = phases.read(stack)
         # Before the first step, this tells a world that waits from one that merely idles.
@@ -52,7 +54,7 @@ class Sampler:
             and any(flight.outstanding().values())
         ):
             flags.add(phases.COMMUNICATING)
-        if phase is not None or flags & {phases.COMPILING, phases.SHADOWING}:
+        if phase is not None or flags & {phases.COMPILING, phases.IN_JOIN}:
             rank.work.clock.disturbed = True
         self._follow_compiler(phases.COMPILING in flags)
         self._follow_bars()
@@ -63,7 +65,7 @@ class Sampler:
             "at": time.monotonic(),
             "since": since,
             "phase": phase,
-            "flags": sorted(flags | {phases.FLOWING} if flowing else flags),
+            "flags": sorted(flags | {phases.TRANSFERRING} if flowing else flags),
             "place": places.brief(stack, rank.code),
             "bar": self._bar,
             # Counted and not timed: a callback of the collector would swallow a Ctrl-C.

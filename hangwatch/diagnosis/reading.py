@@ -2,14 +2,11 @@
 
 import re
 
+from hangwatch.agent import frameworks
 from hangwatch.model import Call, Frame, Process, RankState, Stack
 
-_C10D = (
-    "/torch/distributed/distributed_c10d.py",
-    "/torch/distributed/_functional_collectives.py",
-    "/paddle/distributed/communication/",
-)
-_PLUMBING = ("/torch/autograd/", "/torch/_ops.py", "/torch/distributed/c10d_logger.py")
+_C10D = frameworks.waiting_paths()
+_PLUMBING = frameworks.plumbing_paths()
 # Their waits are for threads and processes, not for other ranks.
 _LOCAL_WAITS = (
     "/threading.py",

@@ -42,16 +42,16 @@ def main() -> None:
     hold_closed_streams()
     # Slurm signals every process of a step, and there is still something to say then.
     signal.pthread_sigmask(signal.SIG_BLOCK, signals.FORWARDED)
-    if description := os.environ.get(layout.KEPT_VARIABLE):
+    if description := os.environ.get(layout.DAEMON_VARIABLE):
         with contextlib.suppress(OSError):
             os.setsid()
-        plan = _followers_plan(discovery.Description(description))
+        plan = _followers_plan(discovery.JobDescription(description))
         _keep(run_dir, plan, set(killing.lineage(starter, description)), _Voice(plan))
     elif (plan_of_rank := _detach(run_dir)) is not None:
         _keep(run_dir, plan_of_rank, {starter}, None)
 
 
-def _followers_plan(job: discovery.Description) -> JobPlan:
+def _followers_plan(job: discovery.JobDescription) -> JobPlan:
     # The head's name may not resolve here, but srun and ssh tell where they came from.
     origins = (os.environ.get(name, "") for name in ("SLURM_LAUNCH_NODE_IPADDR", "SSH_CONNECTION"))
     hosts = (job.host, *(origin.split()[0] for origin in origins if origin.strip()))

@@ -186,7 +186,7 @@ class Relay:
     def _kill(self, kill: wire.KillOrder) -> None:
         with contextlib.suppress(OSError):
             self._run_dir.killed.write_bytes(msgspec.json.encode(kill))
-        plan, description = self._plan, os.environ.get(layout.KEPT_VARIABLE, "")
+        plan, description = self._plan, os.environ.get(layout.DAEMON_VARIABLE, "")
         launch = self._meetings.launch
 
         def find() -> set[int]:

@@ -8,8 +8,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from hangwatch.agent import layout, phases
+from hangwatch.agent.identity import nccl_variables
 from hangwatch.agent.places import CodeMap, brief
-from hangwatch.agent.setup import nccl_variables
 from hangwatch.model import Frame, RankHeartbeat, Step
 from hangwatch.node import journal_guard
 from hangwatch.node.activity import ActivityMeter
@@ -134,7 +134,7 @@ class RankTracker:
 
     def _measure(self, now: float, other_ranks: frozenset[int]) -> None:
         reading = self.meter.read(now, other_ranks)
-        saving = phases.FLOWING in self.sample.flags or self._phase == "checkpoint"
+        saving = phases.TRANSFERRING in self.sample.flags or self._phase == "checkpoint"
         if reading.child_progressed or (saving and reading.bytes_flow):
             self._progress_at = now
         if reading.busy:
@@ -230,7 +230,7 @@ class RankTracker:
             frameworks=identity.frameworks,
             compiling=phases.COMPILING in flags,
             communicating=phases.COMMUNICATING in flags,
-            shadowing=phases.SHADOWING in flags,
+            shadowing=phases.IN_JOIN in flags,
             broken=bool(self.counters.broken),
             recovers=identity.recovers,
             aside=identity.key is None and not self.counters.step and self._is_aside(),

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from hangwatch.agent import frameworks
 from hangwatch.model import Gpu, RankState
 from hangwatch.node.tracker import RankTracker
 
@@ -19,7 +20,7 @@ _INTERVAL_S = 2.0
 _MAX_XIDS = 8
 # The bits of NVML's reasons for a lower clock, less those that only mean an idle GPU.
 _THROTTLES = {0x4: "power cap", 0x8: "hardware", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
-_LOCAL_RANKS = ("LOCAL_RANK", "PADDLE_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
+_LOCAL_RANKS = (*frameworks.local_rank_variables(), "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 
 
 class Gpus:

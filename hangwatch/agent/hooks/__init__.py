@@ -1,48 +1,89 @@
-"""One small module a framework. Each is loaded only once the job imports that framework."""
+"""Installs the hooks through which the agent observes Python and the job's frameworks.
+
+A framework's hooks are named in its row of `frameworks.FRAMEWORKS`. Each is loaded and run just
+after the job imports the module that it patches. So the agent never imports a framework itself,
+and a process pays only for the frameworks that it uses.
+"""
 
 from __future__ import annotations
 
+import sys
+
 from .. import identity, process
-from ..imports import after_import
-from ..safety import attempt
+from ..frameworks import FRAMEWORKS
+from ..safety import attempt, hide_frame
 from . import python
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
-    from ..imports import Hook
+    Hook = Callable[[Any], None]
+
+
+def install() -> None:
+    """Hook the interpreter, and arrange for each framework to be hooked when it is imported."""
+    python.watch_exits()
+    program = identity.program()
+    hooks: dict[str, Hook] = {"threading": python.watch_threads}
+    for row in FRAMEWORKS:
+        if program in row.program_hooks:
+            attempt(_load(*row.program_hooks[program]))
+        for name, (module, function) in row.hooks.items():
+            hooks[name] = _lazy(module, function)
+    sys.meta_path.insert(0, _HookingFinder(hooks))
+    for name, hook in hooks.items():
+        if name in sys.modules:
+            attempt(hook, sys.modules[name])
+
+
+def _load(module: str, function: str) -> Any:
+    """Import a module of this package, and return one of its functions."""
+    return getattr(__import__(module, globals(), None, [function], 1), function)
 
 
 def _lazy(module: str, function: str) -> Hook:
+    """Return a hook that imports its own module only when it runs."""
+
     def hook(target: Any) -> None:
-        process.get_work()  # now, and not in the midst of the job's own calls
-        getattr(__import__(module, globals(), None, [function], 1), function)(target)
+        # Creating the tracker imports modules, which must not happen in the middle of a job's call.
+        process.get_work()
+        _load(module, function)(target)
 
     return hook
 
 
-def install() -> None:
-    python.watch_exits()
-    if identity.program() == identity.DEEPSPEED_NODE:
-        from . import launchers
+class _HookingLoader:
+    def __init__(self, loader: Any, hook: Hook) -> None:
+        self._loader, self._hook = loader, hook
 
-        attempt(launchers.announce_deepspeed_node)
-    after_import(
-        {
-            "threading": python.watch_threads,
-            "tqdm.std": _lazy("tqdm", "watch_bars"),
-            "torch": _lazy("training", "watch_torch"),
-            "torch.multiprocessing.spawn": _lazy("spawn", "watch_spawn"),
-            "torch.distributed.distributed_c10d": _lazy("groups", "watch_groups"),
-            "torch.distributed.checkpoint.state_dict_loader": _lazy("resuming", "watch_sharded"),
-            "torch.distributed.elastic.rendezvous.registry": _lazy("launchers", "watch_torchrun"),
-            "deepspeed.launcher.multinode_runner": _lazy("launchers", "watch_deepspeed_runners"),
-            "transformers.trainer": _lazy("trainers", "watch_transformers"),
-            "lightning.pytorch.trainer.trainer": _lazy("trainers", "watch_lightning"),
-            "pytorch_lightning.trainer.trainer": _lazy("trainers", "watch_lightning"),
-            "paddle": _lazy("paddle", "watch_paddle"),
-            "paddle.distributed.parallel": _lazy("paddle", "watch_init"),
-            "deepspeed.runtime.engine": _lazy("deepspeed", "watch_engine"),
-        }
-    )
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        try:
+            self._loader.exec_module(module)
+        except BaseException as error:
+            hide_frame(error)
+            raise
+        attempt(self._hook, module)
+
+
+class _HookingFinder:
+    def __init__(self, hooks: dict[str, Hook]) -> None:
+        self._hooks = hooks
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in self._hooks:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec: Any = (
+                finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            )
+            if spec is not None:
+                if hasattr(spec.loader, "exec_module"):
+                    spec.loader = _HookingLoader(spec.loader, self._hooks[name])
+                return spec
+        return None

@@ -10,6 +10,7 @@ from time import monotonic
 from zlib import crc32
 
 from .. import phases, places, process
+from ..frameworks import FRAMEWORKS
 from ..plans import Bar
 from ..safety import attempt, disguise, observe
 
@@ -18,7 +19,8 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import Any
 
-_UNHOOKED = ("mindspore", "jax", "tensorflow")
+_HOOKED = [row.name for row in FRAMEWORKS if row.steps == "hooks"]
+_UNHOOKED = [row.name for row in FRAMEWORKS if row.steps == "bars"]
 _NO_STEPS = ("conver", "token", "process", "download", "file", "shard", "extract", "eval", "valid")
 _NAME = "_hangwatch_bar"
 # A bar this fast counts items and not steps, and timing each would slow its loop.
@@ -27,7 +29,7 @@ _QUICK_MOVES, _QUICK_S = 200, 0.1
 
 def _series(bar: Any) -> int:
     """By the line that makes it, so that the bars of all epochs are one series."""
-    hooked = "torch" in sys.modules or "paddle" in sys.modules
+    hooked = any(name in sys.modules for name in _HOOKED)
     if process.rank is None or (hooked and not any(name in sys.modules for name in _UNHOOKED)):
         return 0
     stack = places.rows(sys._getframe())

@@ -18,7 +18,7 @@ from hangwatch.transport import keys
 def adapt(args: list[str], environ: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
     """The arguments to run srun with, and the variables to set for it."""
     changes = {"PYTHONPATH": discovery.with_agent(environ.get("PYTHONPATH", ""))}
-    run_dir = Path(discovery.Description(environ[layout.JOB_VARIABLE]).run_dir)
+    run_dir = Path(discovery.JobDescription(environ[layout.JOB_VARIABLE]).run_dir)
     with contextlib.suppress(OSError):  # There is no such folder on another node.
         key = keys.of_wrapper(run_dir, run_dir.name)
         changes[keys.KEY_VARIABLE] = f"{run_dir.name}:{key.hex()}"
@@ -49,7 +49,7 @@ def _exports(listed: str, environ: Mapping[str, str]) -> str:
 
 def main() -> None:
     """Prints shell commands that set the arguments and the variables."""
-    if discovery.is_foreign(discovery.Description(os.environ[layout.JOB_VARIABLE])):
+    if discovery.is_foreign(discovery.JobDescription(os.environ[layout.JOB_VARIABLE])):
         return
     args, changes = adapt(sys.argv[1:], os.environ)
     assignments = shlex.join(f"{name}={value}" for name, value in changes.items())

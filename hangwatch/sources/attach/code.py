@@ -9,7 +9,8 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
-from hangwatch.agent.places import FRAMEWORKS, CodeMap
+from hangwatch.agent import frameworks
+from hangwatch.agent.places import CodeMap
 from hangwatch.model import Stack
 from hangwatch.probes import loops
 from hangwatch.sources.attach.processes import LocalProcess
@@ -17,7 +18,7 @@ from hangwatch.sources.attach.seen import Loop
 
 _STANDARD = re.compile(r".*?/lib(64)?/python3\.\d+t?/")
 _PACKAGE = re.compile(r".*/(site|dist)-packages/[^/]+/?")
-_FRAMEWORK = re.compile(rf".*?/({'|'.join(FRAMEWORKS)})/(\1/)?")
+_FRAMEWORK = re.compile(rf".*?/({'|'.join(frameworks.libraries())})/(\1/)?")
 _IDLE_CALL = re.compile(
     r"(.*\.)?(sleep|print|debug|info|warn|warning|error|time|monotonic|min|max|uniform|random)"
 )

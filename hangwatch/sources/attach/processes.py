@@ -104,7 +104,7 @@ class LocalProcess:
     @cached_property
     def rank_variables(self) -> RankVariables | None:
         """Its rank and world size, by the first launcher's variables that it has."""
-        for rank_variable, size_variable, keys in identity.SCHEMES:
+        for rank_variable, size_variable, keys in identity.RANK_VARIABLES:
             rank, size = self.int_variable(rank_variable), self.int_variable(size_variable)
             if rank_variable == "LOCAL_RANK" and self.int_variable("NODE_RANK"):
                 continue

@@ -5,7 +5,7 @@ import re
 
 import msgspec
 
-from hangwatch.agent import blocked, phases
+from hangwatch.agent import blocked, frameworks, phases
 from hangwatch.agent.discovery import node_name
 from hangwatch.diagnosis.reading import passes, place
 from hangwatch.model import Ending, Process, RankHeartbeat, RankState, Snapshot, Stack, Thread
@@ -22,11 +22,7 @@ from hangwatch.sources.attach.seen import Glimpse, Seen, ThreadTrace, Trace
 _LOG_TAIL_BYTES = 256 * 1024
 _TRACEBACK_FRAME = re.compile(r'  File "(.*)", line (\d{1,9}), in (.*)')
 _GPU_THREADS = ("pt_nccl", "cuda")
-_FRAMEWORKS = {
-    "llamafactory": "/llamafactory/",
-    "transformers.trainer": "/transformers/trainer.py",
-    **{name: f"/{name}/" for name in ("lightning", "pytorch_lightning", "accelerate", "deepspeed")},
-}
+_FRAMEWORKS = frameworks.attach_markers()
 
 
 def observe(job: LocalRanks, duration_s: float) -> Seen:

@@ -3,15 +3,16 @@
 import re
 from typing import Literal, NamedTuple
 
+from hangwatch.agent import frameworks
 from hangwatch.diagnosis.reading import is_blocked, library_frames, passes
 from hangwatch.diagnosis.suspects import stuck_children
 from hangwatch.model import RankState, Stack
 from hangwatch.sources.attach import motion
 from hangwatch.sources.attach.seen import Seen
 
-_COMMUNICATION = ("/torch/distributed/", "/torch/nn/parallel/", "/deepspeed/comm/")
+_COMMUNICATION = frameworks.attach_communication_paths()
 _NO_COMMUNICATION = ("/torch/distributed/checkpoint/", "/torch/distributed/elastic/")
-_C10D = ("/distributed_c10d.py", "/_functional_collectives.py", "/distributed/communication/")
+_C10D = frameworks.attach_call_paths()
 # What lies between a functional collective and the C++ that waits for it.
 _DISPATCH = ("/torch/_", "/torch/utils/_", "/torch/autograd/function.py")
 _WAITING_LINE = re.compile(r"[sS]tore\w*\.(get|wait)\(|TCPStore\(|\.wait_tensor\b")
