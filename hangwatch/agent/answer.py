@@ -6,7 +6,7 @@ import _thread
 import os
 import sys
 
-from . import blocked, flight, places
+from . import flight, places, syscalls
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def describe_process(main_thread: int) -> dict[str, object]:
                 "daemon": bool(getattr(known.get(ident), "daemon", not main)),
                 "stack": places.rows(frames.get(ident)),
                 "lock": _awaited_lock(frames.get(ident)),
-                "syscall": blocked.describe("self", native_id) if native_id else None,
+                "syscall": syscalls.describe("self", native_id) if native_id else None,
                 "handling": describe_error(error) if isinstance(error, Exception) else None,
             }
         )

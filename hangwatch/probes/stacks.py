@@ -18,7 +18,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from hangwatch.agent import blocked, layout
+from hangwatch.agent import layout, syscalls
 from hangwatch.agent.places import AGENT_DIR
 from hangwatch.probes import procfs, pyspy, records
 from hangwatch.probes.records import read_file
@@ -159,7 +159,7 @@ def _thread(
 ) -> records.ThreadRecord:
     stack = [row for row in innermost_first[::-1] if not row[0].startswith(AGENT_DIR)]
     syscall = (
-        msgspec.convert(blocked.describe(pid, pid), records.SyscallRecord | None) if main else None
+        msgspec.convert(syscalls.describe(pid, pid), records.SyscallRecord | None) if main else None
     )
     return records.ThreadRecord("MainThread" if main else name, stack, main, syscall=syscall)
 

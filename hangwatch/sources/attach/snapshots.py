@@ -5,7 +5,7 @@ import re
 
 import msgspec
 
-from hangwatch.agent import blocked, frameworks, phases
+from hangwatch.agent import frameworks, phases, syscalls
 from hangwatch.agent.discovery import node_name
 from hangwatch.diagnosis.reading import passes, place
 from hangwatch.model import Ending, Process, RankHeartbeat, RankState, Snapshot, Stack, Thread
@@ -125,7 +125,7 @@ class _Reader:
                 (look.lock for look in series.threads[series.main][::-1] if look.lock), None
             )
             call = msgspec.convert(
-                blocked.describe(entry.pid, entry.pid), records.SyscallRecord | None
+                syscalls.describe(entry.pid, entry.pid), records.SyscallRecord | None
             )
             waiter = records.ThreadRecord(
                 "", [], lock=("file", lock) if lock else None, syscall=call
