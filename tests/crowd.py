@@ -25,11 +25,13 @@ from hangwatch.model import (
     Count,
     Frame,
     Gpu,
+    GpuReading,
     Process,
     RankHeartbeat,
     RankState,
     Step,
     Thread,
+    evidence,
 )
 from hangwatch.model.plan import JobPlan, Meeting
 from hangwatch.model.settings import Settings
@@ -163,7 +165,6 @@ class _Relay:
             main = Thread("MainThread", (*_OUTER, *_LIBRARY, place), main=True)
             state.process = Process(beat.pid, "python", source="agent", threads=[main])
             state.outstanding = {c.key: int(place is _SYNC and c is last) for c in issued}
-            state.gpu = Gpu(f"GPU-{rank:032x}", rank % 8, utilisation=beat.gpu[1], power_w=310.0)
         return state
 
     def answer(self, ask, now, ready):
@@ -173,24 +174,31 @@ class _Relay:
         ordinary = ordinary and self.fault[2] not in self.ranks
         if ordinary and "likeness" in ready:
             glances = []
-            for one, rank in zip(ask.ids, self.ranks, strict=True):
+            for one in ask.ids:
                 tensor, data = (c.channel.key for c in self.cadence.told[one].counts[2:])
-                gpu = Gpu(f"GPU-{rank:032x}", rank % 8, utilisation=100, power_w=310.0)
-                glances.append(
-                    wire.RankDelta(one, None, (data, step + 1), {tensor: 0, data: 1}, gpu)
-                )
+                glances.append(wire.RankDelta(one, None, (data, step + 1), {tensor: 0, data: 1}))
+            gpus = evidence.pack([_gpu(rank, 100) for rank in self.ranks])
             return wire.StateReply(
-                self.name, ask.request_id, [], [wire.SimilarRanks(ready["likeness"], glances)]
+                self.name, ask.request_id, [], [wire.SimilarRanks(ready["likeness"], glances)], gpus
             )
         ranks = [self.ranks[int(one.partition("/")[2][:4]) - 1000] for one in ask.ids]
         answer = wire.StateReply(
             self.name, ask.request_id, [self._state(r, now, ask) for r in ranks]
         )
+        if ask.stacks:
+            answer.evidence = evidence.pack(
+                [_gpu(s.beat.rank, s.beat.gpu[1]) for s in answer.states]
+            )
         if ask.full_ids is not None:
             answer.states, answer.similar = abridge(answer.states, ask.full_ids, self.cadence.told)
         if ordinary:
             ready["likeness"] = answer.similar[0].shared
         return answer
+
+
+def _gpu(rank, utilisation):
+    gpu = Gpu(f"GPU-{rank:032x}", rank % 8, utilisation=utilisation, power_w=310.0)
+    return GpuReading(rank, gpu)
 
 
 def _connect(relays, key, port):

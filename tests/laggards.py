@@ -68,8 +68,7 @@ def play(dice, size, work_s, delay, stride=1, trailing=False, wait=COLLECTIVE):
 
 
 def _judge(ranks, trend):
-    snapshot = states.snapshot(*map(states.state, range(len(ranks))))
-    snapshot.trend = trend
+    snapshot = states.snapshot(*map(states.state, range(len(ranks))), trend=trend)
     for index, rank in enumerate(ranks):
         state = snapshot.ranks[index]
         state.periods = [

@@ -49,9 +49,11 @@ def state(rank, calls=(), blocked=True, line=99, in_flight=None, **fields):
     return RankState(beat(rank, issued.items()), process, made, **fields)
 
 
-def snapshot(*states, overdue=False):
+def snapshot(*states, overdue=False, **fields):
     ranks = {state.beat.rank: state for state in states}
-    return Snapshot(0, len(ranks), ranks, Stall(tuple(ranks), 31.0, 30.0) if overdue else None)
+    return Snapshot(
+        0, len(ranks), ranks, Stall(tuple(ranks), 31.0, 30.0) if overdue else None, **fields
+    )
 
 
 def blamed(verdict):

@@ -6,7 +6,7 @@ import pytest
 from states import blamed, channel, snapshot, state
 
 from hangwatch.diagnosis import diagnose
-from hangwatch.model import Gpu
+from hangwatch.model import Gpu, GpuReading
 from hangwatch.probes.gpus import find
 
 STUCK = """\
@@ -83,12 +83,11 @@ def test_only_a_uuid_is_more_than_a_guess(uuid, environment, expected):
 
 def stalled(gpus, calls=2):
     world = channel(range(3), backend="nccl")
-    states = [
-        state(r, [(world, "all_reduce", 5, {"step": 0})] * calls, gpu=gpus[r]) for r in range(3)
-    ]
+    states = [state(r, [(world, "all_reduce", 5, {"step": 0})] * calls) for r in range(3)]
     for one in states:
         one.outstanding = {world.key: 1}
-    return diagnose(snapshot(*states, overdue=True))
+    evidence = tuple(GpuReading(rank, gpu) for rank, gpu in enumerate(gpus) if gpu)
+    return diagnose(snapshot(*states, overdue=True, evidence=evidence))
 
 
 @pytest.mark.parametrize(

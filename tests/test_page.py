@@ -23,6 +23,7 @@ from hangwatch.diagnosis import diagnose
 from hangwatch.model import (
     Frame,
     Gpu,
+    GpuReading,
     Incident,
     Lost,
     Parts,
@@ -68,12 +69,12 @@ def deadlock():
 
 
 def slowdown():
-    found = mismatch()
-    found.trend = Trend(Parts(90, 110, 1.0, 0.8), Parts(5, 25, 0.4, 0.1), 30, None)
+    trend = Trend(Parts(90, 110, 1.0, 0.8), Parts(5, 25, 0.4, 0.1), 30, None)
+    gpu = Gpu("GPU-1", 2, clock_mhz=1410, xids=[79], throttled=["heat"])
+    found = msgspec.structs.replace(mismatch(), trend=trend, evidence=(GpuReading(2, gpu),))
     found.ranks[2].periods = [
         Period([Share(at(7), s, False, True, None)], [], {}) for s in (0.25, 0.8)
     ]
-    found.ranks[2].gpu = Gpu("GPU-1", 2, clock_mhz=1410, xids=[79], throttled=["heat"])
     incident = Incident(
         format=1,
         world=0,
@@ -146,7 +147,7 @@ def test_waits_are_folded_and_lead_to_the_suspect():
 
 def test_ranks_that_a_saved_snapshot_leaves_out_keep_their_node_and_role():
     incident, found, record = hang(stuck_job(512, 21))
-    found.ranks = {rank: found.ranks[rank] for rank in range(32)}
+    found = msgspec.structs.replace(found, ranks={rank: found.ranks[rank] for rank in range(32)})
     rendered = page.render(incident, found, record)
     ranks = said(rendered, "ranks")
     assert "512 ranks on 64 nodes suspect 1 rank waiting 511 ranks" in ranks
@@ -169,7 +170,8 @@ def test_a_rank_that_is_left_out_does_not_pass_for_absent_at_the_rendezvous():
 def test_a_lost_node_is_on_the_map():
     found = stuck_job(16, 12)
     beats = [found.ranks.pop(rank).beat for rank in range(8, 16)]
-    found.lost, found.unanswered = [Lost("gpu-0001", 40.0, beats)], [found.ranks.pop(7).beat.rank]
+    lost, unanswered = [Lost("gpu-0001", 40.0, beats)], [found.ranks.pop(7).beat.rank]
+    found = msgspec.structs.replace(found, lost=lost, unanswered=unanswered)
     ranks = said(page.render(incident_of(found), found, None), "ranks")
     assert "gpu-0001 blamed as a whole 8 (suspect)" in ranks and "node unknown 7 (unheard)" in ranks
 
@@ -282,7 +284,7 @@ def test_the_size_is_bounded_whatever_the_texts():
     record.nodes = {f"{n}{long}": [(8 * n, 8 * n + 8, 1)] for n in range(2048)}
     record.nodes["endless"] = [(0, 1, 0), (-(10**12), -(10**12) + 2, 1)]
     record.setup = {f"{n}{long}": long for n in range(500)}
-    found.size = 16384
+    found = msgspec.structs.replace(found, size=16384)
     rendered = page.render(incident, found, record)
     assert len(rendered) < LIMIT
     assert "more places are left out" in said(rendered, "verdict")
@@ -409,7 +411,8 @@ def test_all_text_has_contrast_in_both_schemes_and_fits_a_phone(show):
 
 def test_roles_differ_without_colour(show):
     incident, found, record = hang(stuck_job(8, 0))
-    incident.waiting, found.unanswered, found.ranks[3].beat.dead = [1], [2], True
+    incident.waiting, found.ranks[3].beat.dead = [1], True
+    found = msgspec.structs.replace(found, unanswered=[2])
     shapes = show(incident, found, record).eval_on_selector_all(
         "#ranks .legend .chip",
         """chips => chips.map(chip => [

@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Collection, Iterable, Mapping
 
+from hangwatch.diagnosis.gpus import by_rank
 from hangwatch.diagnosis.reading import own_frames, passes, place, where
 from hangwatch.diagnosis.suspects import stuck_children, waits_for_workers
 from hangwatch.model import Call, Ending, RankState, Snapshot
@@ -141,7 +142,7 @@ def for_unheard(snapshot: Snapshot) -> list[str]:
     ]
 
 
-def for_communication(states: list[RankState], first: bool) -> list[str]:
+def for_communication(snapshot: Snapshot, states: list[RankState], first: bool) -> list[str]:
     """`first`: no collective of the job's has ever finished."""
     if not first:
         return ["Check the network and the GPUs (dmesg, nvidia-smi), and set NCCL_DEBUG=WARN."]
@@ -151,9 +152,10 @@ def for_communication(states: list[RankState], first: bool) -> list[str]:
             "NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME."
         ]
     users: dict[str, list[int]] = {}
+    gpus = by_rank(snapshot)
     for state in states:
-        if state.gpu is not None and not state.gpu.guessed:
-            users.setdefault(state.gpu.uuid, []).append(state.beat.rank)
+        if (gpu := gpus.get(state.beat.rank)) and not gpu.guessed:
+            users.setdefault(gpu.uuid, []).append(state.beat.rank)
     shared = next((ranks for ranks in users.values() if len(ranks) > 1), None)
     own_gpu = (
         f"{words.ranks(shared).capitalize()} use one GPU"

@@ -28,7 +28,7 @@ def stall(snapshot: Snapshot, graph: Graph, ranks: set[int]) -> Finding:
         waiting=graph.upstream(ranks),
         evidence=["No watched member is behind, and no calls differ."],
         unknown=["which link or device is at fault"],
-        advice=advice.for_communication(states, first),
+        advice=advice.for_communication(snapshot, states, first),
     )
     if call is not None and channel is not None:
         _name_the_call(snapshot, finding, call, channel)
@@ -72,7 +72,7 @@ def _name_the_call(snapshot: Snapshot, finding: Finding, call: Call, channel: Ch
     finding.headline += ", which does not finish"
     finding.waiting |= set(stuck)
     unseen = [rank for rank in channel.members if rank not in snapshot.ranks]
-    if snapshot.offline and unseen:
+    if snapshot.coverage.missing_rank == "no dump" and unseen:
         finding.kind = "missing_rank"
         finding.headline = f"{words.ranks(unseen, 'left no dump')}; {finding.headline}"
         finding.suspects = [Suspect(rank=rank, verb="left no dump") for rank in unseen]

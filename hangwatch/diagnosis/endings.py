@@ -134,7 +134,7 @@ class Deaths:
             phase=ending.phase,
             evidence=[words.sentence(f"rank {first} {suspects.fate(ending)}")],
             unknown=["the cause: no watched rank had failed, left or fallen behind"],
-            advice=advice.for_communication([state], first=state.beat.step == 0),
+            advice=advice.for_communication(self._snapshot, [state], first=state.beat.step == 0),
         )
         finding.evidence += [ending.error.text] if ending.error else []
         absent = set(range(self._snapshot.size)) - set(self._snapshot.ranks)

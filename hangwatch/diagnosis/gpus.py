@@ -2,7 +2,7 @@
 
 from hangwatch.diagnosis import suspects
 from hangwatch.diagnosis.finding import Finding
-from hangwatch.model import Gpu, RankState, Snapshot
+from hangwatch.model import Gpu, GpuReading, RankState, Snapshot, Unavailable
 from hangwatch.runtime import words
 
 _HARDWARE_XIDS = {
@@ -26,16 +26,21 @@ def faults(gpu: Gpu) -> list[str]:
     return found
 
 
+def by_rank(snapshot: Snapshot) -> dict[int, Gpu]:
+    """Return the GPU of each rank in the snapshot that has a reading."""
+    return {e.rank: e.gpu for e in snapshot.evidence_of(GpuReading) if e.rank in snapshot.ranks}
+
+
 def explain(snapshot: Snapshot, finding: Finding) -> None:
-    seen = {rank: state for rank, state in sorted(snapshot.ranks.items()) if state.gpu}
-    sick = {rank: state for rank, state in seen.items() if state.gpu and faults(state.gpu)}
+    seen = dict(sorted(by_rank(snapshot).items()))
+    sick = {rank: snapshot.ranks[rank] for rank, gpu in seen.items() if faults(gpu)}
     if sick and finding.kind == "communication_stall":
-        _blame(finding, sick)
+        _blame(finding, sick, seen)
     blamed = {suspect.rank for suspect in finding.suspects}
-    noted = [r for r, s in seen.items() if r in sick or r in blamed or (s.gpu and s.gpu.xids)]
+    noted = [r for r, gpu in seen.items() if r in sick or r in blamed or gpu.xids]
     noted.sort(key=lambda rank: rank not in sick)
-    finding.evidence += [_describe(seen[rank]) for rank in noted[:_MAX_LINES]]
-    finding.evidence += _summary([state for rank, state in seen.items() if rank not in noted])
+    finding.evidence += [_describe(snapshot.ranks[rank], seen[rank]) for rank in noted[:_MAX_LINES]]
+    finding.evidence += _summary({rank: gpu for rank, gpu in seen.items() if rank not in noted})
     at_fault = [s for r, s in sick.items() if r in blamed or finding.kind == "communication_stall"]
     if at_fault and finding.kind not in ("collective_mismatch", "deadlock"):
         hosts = list(dict.fromkeys(state.beat.host for state in at_fault))
@@ -44,35 +49,34 @@ def explain(snapshot: Snapshot, finding: Finding) -> None:
             f"This is the hardware or its driver, not the code. Run elsewhere, and have "
             f"{words.nodes(hosts)} checked: dmesg, nvidia-bug-report.sh."
         ]
-    elif any(xid in _PROGRAM_XIDS for s in seen.values() if s.gpu for xid in s.gpu.xids):
+    elif any(xid in _PROGRAM_XIDS for gpu in seen.values() for xid in gpu.xids):
         finding.advice.append("That Xid is most often a faulty kernel: try CUDA_LAUNCH_BLOCKING=1.")
 
 
 def unknown(snapshot: Snapshot) -> list[str]:
     causes: dict[str, list[str]] = {}
-    for state in snapshot.ranks.values():
-        if state.no_gpu_because is not None:
-            causes.setdefault(state.no_gpu_because, []).append(state.beat.host)
+    failed = (item for item in snapshot.evidence_of(Unavailable) if item.probe == "gpu")
+    whys = {rank: item.why for item in failed for rank in item.ranks}
+    for rank, state in snapshot.ranks.items():
+        if rank in whys:
+            causes.setdefault(whys[rank], []).append(state.beat.host)
     return [
         f"GPU state ({why} on {words.nodes(on).partition(' ')[2]})" for why, on in causes.items()
     ]
 
 
-def _blame(finding: Finding, sick: dict[int, RankState]) -> None:
-    sure = [state for state in sick.values() if state.gpu and not state.gpu.guessed]
+def _blame(finding: Finding, sick: dict[int, RankState], seen: dict[int, Gpu]) -> None:
+    sure = [state for rank, state in sick.items() if not seen[rank].guessed]
     first = (sure or list(sick.values()))[0]
-    if first.gpu is not None:
-        finding.headline += f"; GPU {first.gpu.index} of {first.beat.host} {faults(first.gpu)[0]}"
+    gpu = seen[first.beat.rank]
+    finding.headline += f"; GPU {gpu.index} of {first.beat.host} {faults(gpu)[0]}"
     finding.unknown = [] if sure else ["which rank uses that GPU: none has told its UUID"]
     if sure:
         finding.suspects = [suspects.stuck(state)[0] for state in sure]
         finding.waiting -= {state.beat.rank for state in sure}
 
 
-def _describe(state: RankState) -> str:
-    gpu = state.gpu
-    if gpu is None:
-        return ""
+def _describe(state: RankState, gpu: Gpu) -> str:
     facts = faults(gpu) + [f"reports Xid {xid}" for xid in gpu.xids if xid not in _HARDWARE_XIDS]
     facts += [] if gpu.utilisation is None else [f"{gpu.utilisation}% busy"]
     facts += [] if gpu.power_w is None else [f"{gpu.power_w:.0f} W"]
@@ -83,8 +87,8 @@ def _describe(state: RankState) -> str:
     return f"GPU {gpu.index} of {state.beat.host}, {whose}: {', '.join(facts) or 'no reading'}."
 
 
-def _summary(states: list[RankState]) -> list[str]:
-    read = {s.beat.rank: s.gpu for s in states if s.gpu and s.gpu.utilisation is not None}
+def _summary(gpus: dict[int, Gpu]) -> list[str]:
+    read = {rank: gpu for rank, gpu in gpus.items() if gpu.utilisation is not None}
     if not read:
         return []
     uses = [gpu.utilisation or 0 for gpu in read.values()]

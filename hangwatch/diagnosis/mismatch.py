@@ -100,7 +100,7 @@ def may_hang(mismatch: Mismatch) -> bool:
 
 def _holds_up(snapshot: Snapshot, mismatch: Mismatch, state: RankState, call: Call) -> bool:
     if mismatch.never_ends:
-        return is_blocked(state) or snapshot.offline
+        return is_blocked(state) or not snapshot.coverage.stacks
     finished = is_finished(state, call)
     if finished is not None:
         return not finished

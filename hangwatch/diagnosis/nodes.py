@@ -11,7 +11,7 @@ _UNHEARD = "whether it is down, or only cannot reach the coordinator"
 
 def weigh(snapshot: Snapshot, finding: Finding | None, victims: set[int]) -> Finding | None:
     """A finding rests on the ranks in sight, and those may only be waiting for the others."""
-    whole = snapshot.offline or len(snapshot.ranks) >= snapshot.size
+    whole = snapshot.coverage.missing_rank != "unheard" or len(snapshot.ranks) >= snapshot.size
     if whole or (finding is not None and finding.proven):
         return finding
     live = {rank for rank, beat in snapshot.beats.items() if not beat.dead}

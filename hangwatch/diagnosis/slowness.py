@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from statistics import median
 
-from hangwatch.diagnosis import advice, lines
+from hangwatch.diagnosis import advice, gpus, lines
 from hangwatch.diagnosis.finding import Finding
 from hangwatch.diagnosis.reading import where
 from hangwatch.model import Frame, Lag, Parts, RankState, Snapshot, Suspect, Trend
@@ -15,8 +15,9 @@ _time = words.brief_duration
 
 def explain(snapshot: Snapshot, trend: Trend) -> Finding:
     states = [state for _, state in sorted(snapshot.ranks.items()) if state.periods]
-    lag = trend.lag or _slow_gpus(states, trend) or _busy_few(states, trend)
-    finding = _slowdown(states, trend) if lag is None else _straggler(states, trend, lag)
+    hot = {rank for rank, gpu in gpus.by_rank(snapshot).items() if gpu.throttled}
+    lag = trend.lag or _slow_gpus(states, trend, hot) or _busy_few(states, trend)
+    finding = _slowdown(states, trend) if lag is None else _straggler(states, trend, lag, hot)
     finding.phase, finding.step = "train", trend.now.last_step
     blamed = {suspect.rank for suspect in finding.suspects}
     suspects = [state for state in states if state.beat.rank in blamed]
@@ -62,7 +63,7 @@ def _at(suspects: list[Suspect]) -> str:
     return f" at {where(places.most_common(1)[0][0])}" if places else ""
 
 
-def _straggler(states: list[RankState], trend: Trend, lag: Lag) -> Finding:
+def _straggler(states: list[RankState], trend: Trend, lag: Lag, hot: set[int]) -> Finding:
     late = [state for state in states if state.beat.rank in lag.ranks]
     if lag.fixed and late:
         # A rank that is late only because it waits in turn, as a later stage does, is a victim.
@@ -86,7 +87,7 @@ def _straggler(states: list[RankState], trend: Trend, lag: Lag) -> Finding:
         waiting={state.beat.rank for state in peers},
     )
     finding.headline += _at(suspects).replace(" at ", "; it is slow at ", 1)
-    throttled = lag.fixed and any(state.gpu and state.gpu.throttled for state in late)
+    throttled = lag.fixed and any(state.beat.rank in hot for state in late)
     if trend.lag is None and not throttled:
         finding.evidence.append("By their stacks, the others have gained their time in waiting.")
     elif trend.lag is None:
@@ -108,12 +109,12 @@ def _straggler(states: list[RankState], trend: Trend, lag: Lag) -> Finding:
     return finding
 
 
-def _slow_gpus(states: list[RankState], trend: Trend) -> Lag | None:
+def _slow_gpus(states: list[RankState], trend: Trend, hot: set[int]) -> Lag | None:
     """With a slow GPU every CPU waits alike, so only its clock tells."""
 
     def slowed(state: RankState) -> bool:
         before, now = (period.vitals.get("clock", 0.0) for period in state.periods)
-        return bool(state.gpu and state.gpu.throttled) and 0 < now < 0.8 * before
+        return state.beat.rank in hot and 0 < now < 0.8 * before
 
     ranks = [state.beat.rank for state in states if slowed(state)]
     if trend.before is None or not 0 < len(ranks) <= len(states) / 2:

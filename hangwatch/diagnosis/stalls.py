@@ -85,7 +85,7 @@ def nobody_behind(snapshot: Snapshot, graph: Graph, ranks: set[int]) -> Finding:
     """By the counts nobody waits, so the stacks must tell."""
     states = [snapshot.ranks[rank] for rank in sorted(ranks)]
     free = _not_waiting_otherwise(snapshot, ranks)
-    if all(map(is_blocked, states)) and (len(states) > 1 or snapshot.offline):
+    if all(map(is_blocked, states)) and (len(states) > 1 or not snapshot.coverage.stacks):
         return _in_communication(snapshot, graph, ranks)
     blocked = {state.beat.rank for state in states if state.in_flight}
     if (

@@ -42,7 +42,7 @@ def blame(snapshot: Snapshot, found: list[list[int]], majority: bool = True) -> 
 
 def _odd_ones(snapshot: Snapshot, candidates: list[int]) -> list[int]:
     """Those that no twin speaks for. Empty unless twins speak for one, and against another."""
-    if len(candidates) > _MAX_CANDIDATES or snapshot.offline:
+    if len(candidates) > _MAX_CANDIDATES or not snapshot.coverage.steps:
         return []
     heard = {rank: state for rank, state in snapshot.ranks.items() if not state.abridged}
     if not heard.keys() >= set(candidates):

@@ -137,7 +137,7 @@ def _among_the_living(snapshot: Snapshot, graph: Graph, deaths: Deaths) -> Findi
     if roots:
         return stalls.behind(snapshot, graph, roots)
     live = {rank for rank in ranks & set(snapshot.ranks) if not snapshot.ranks[rank].beat.dead}
-    if snapshot.offline and not _hung(snapshot):
+    if not snapshot.coverage.timing and not _hung(snapshot):
         return None
     return stalls.nobody_behind(snapshot, graph, live) if live else None
 
@@ -174,7 +174,7 @@ def _complete(
         proven=finding.proven,
         headline=finding.headline,
         suspects=finding.suspects,
-        step=step if (step or phase == "train") and not snapshot.offline else None,
+        step=step if (step or phase == "train") and snapshot.coverage.steps else None,
         crashed=crashed,
         advisory=advisory,
         waiting=sorted(finding.waiting),
@@ -182,7 +182,7 @@ def _complete(
         parting=finding.parting,
         evidence=finding.evidence,
         stacks=[]
-        if snapshot.offline or advisory
+        if advisory or not snapshot.coverage.stacks
         else stacks.merge(snapshot, finding.waiting, blamed),
         unknown=[
             *finding.unknown,
@@ -220,7 +220,12 @@ def _blind_spots(snapshot: Snapshot, blamed: set[int], with_stacks: bool) -> lis
         (unsure, "which calls of {} the GPU has finished: Flight Recorder's status does not tell"),
         (
             unwatched,
-            "everything about {}: " + ("no dump" if snapshot.offline else "no agent has reported"),
+            "everything about {}: "
+            + (
+                "no dump"
+                if snapshot.coverage.missing_rank == "no dump"
+                else "no agent has reported"
+            ),
         ),
         (set(snapshot.unanswered) | lost, "the state of {}: no answer came in time"),
         (stackless, "a stack in {}: the process does not answer, and py-spy could not read it"),

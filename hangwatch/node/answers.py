@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
-from hangwatch.model import RankHeartbeat, RankState
+from hangwatch.model import Evidence, RankHeartbeat, RankState, evidence
 from hangwatch.node import states
 from hangwatch.node.abridging import abridge
 from hangwatch.node.registry import RankRegistry
@@ -63,9 +63,12 @@ class Answers:
         def work() -> None:
             answer = wire.StateReply(self._node, ask.request_id if ask else None, [])
             try:
-                answer.states = self._complete(ask or _UNASKED, readings, pids)
+                answer.states, found = self._complete(ask or _UNASKED, readings, pids)
+                answer.evidence = evidence.pack(found)
                 if ask is not None and ask.full_ids is not None:
-                    answer.states, answer.similar = abridge(answer.states, ask.full_ids, told)
+                    answer.states, answer.similar = abridge(
+                        answer.states, ask.full_ids, told, found
+                    )
             finally:
                 # The work of taking stacks is no activity. But dumps in a row must not hide any.
                 for reading in readings if ask and ask.stacks and not ask.for_user else ():
@@ -77,7 +80,7 @@ class Answers:
 
     def _complete(
         self, ask: wire.StateRequest, readings: list[states.Reading], pids: frozenset[int]
-    ) -> list[RankState]:
+    ) -> tuple[list[RankState], list[Evidence]]:
         with self._taking_stacks if ask.stacks else contextlib.nullcontext():
             fresh = self.gpus.refresh() if ask.stacks or ask.periods else None
             found = states.complete(self._run_dir, readings, pids, ask.stacks, ask.native)
@@ -85,9 +88,8 @@ class Answers:
             framer, history = FrameBuilder(reading.watched.identity), reading.watched.history
             state.periods = [history.period(*steps, framer) for steps in ask.periods]
             state.sightings = history.by_step.sightings(framer) if ask.periods else []
-        if fresh is not None:
-            self.gpus.describe(found, [reading.watched for reading in readings], fresh)
-        return found
+        targets = [(r.beat, r.watched.identity.gpu, r.watched.environment) for r in readings]
+        return found, [] if fresh is None else self.gpus.collect(targets, fresh)
 
     def take(self, wait_s: float) -> list[wire.StateReply]:
         found = []

@@ -161,7 +161,9 @@ class Relay:
             )
             heartbeat.setup = next((w.setup() for w in ranks if not w.identity.rank), {})
             for watched in ranks:
-                watched.history.gpu = self._answers.gpus.latest(watched)
+                watched.history.gpu = self._answers.gpus.latest(
+                    watched.identity.gpu, watched.environment
+                )
             sent = self._uplink.send_heartbeat(
                 self._cadence.choose(heartbeat, news or last, now), now
             )

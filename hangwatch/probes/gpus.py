@@ -2,14 +2,13 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
 from hangwatch.agent import frameworks
-from hangwatch.model import Gpu, RankState
-from hangwatch.node.tracker import RankTracker
+from hangwatch.model import Evidence, Gpu, GpuReading, RankHeartbeat, Unavailable
 
 T = TypeVar("T")
 
@@ -37,8 +36,8 @@ class Gpus:
             self._started = True
             threading.Thread(target=self._run, daemon=True).start()
 
-    def latest(self, watched: RankTracker) -> Gpu | None:
-        return find(self._readings, watched.identity.gpu, watched.environment)
+    def latest(self, uuid: str | None, environment: dict[str, str]) -> Gpu | None:
+        return find(self._readings, uuid, environment)
 
     def refresh(self) -> float:
         """Asks for a reading, and returns the time that it must be younger than."""
@@ -47,18 +46,25 @@ class Gpus:
         self._wanted.set()
         return asked_at
 
-    def describe(self, states: list[RankState], ranks: list[RankTracker], asked_at: float) -> None:
-        for state, watched in zip(states, ranks, strict=True):
-            self.describe_one(state, watched.identity.gpu, watched.environment, asked_at)
+    def collect(
+        self, targets: Iterable[tuple[RankHeartbeat, str | None, dict[str, str]]], asked_at: float
+    ) -> list[Evidence]:
+        """Return each rank's reading, or why it has none.
 
-    def describe_one(
-        self, state: RankState, uuid: str | None, environment: dict[str, str], asked_at: float
-    ) -> None:
-        if environment.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+        A target is a rank, the UUID of its GPU if it has told it, and its environment.
+        """
+        found: list[Evidence] = []
+        unread: dict[tuple[str, str], list[int]] = {}
+        for beat, uuid, environment in targets:
+            if environment.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+                continue
             readings, problem = self.read(asked_at)
-            state.gpu, state.no_gpu_because = find(readings, uuid, environment), problem
-            if state.gpu is None and problem is None:
-                state.no_gpu_because = "the rank's GPU was not found"
+            if gpu := find(readings, uuid, environment):
+                found.append(GpuReading(beat.rank, gpu))
+            if gpu is None or problem is not None:
+                why = problem or "the rank's GPU was not found"
+                unread.setdefault((beat.host, why), []).append(beat.rank)
+        return found + [Unavailable("gpu", *key, tuple(ranks)) for key, ranks in unread.items()]
 
     def read(self, asked_at: float, patience_s: float = PATIENCE_S) -> tuple[list[Gpu], str | None]:
         """The readings, and why there are no fresh ones."""

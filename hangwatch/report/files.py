@@ -11,10 +11,11 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from hangwatch.model import INCIDENT_FORMAT, Incident, Snapshot
+from hangwatch.model import INCIDENT_FORMAT, Incident, Snapshot, evidence, saved
 from hangwatch.model.record import Record
 from hangwatch.report import standing, text
 from hangwatch.runtime.errors import HangwatchError
+from hangwatch.runtime.stderr import say
 
 T = TypeVar("T")
 
@@ -69,7 +70,10 @@ def trimmed(snapshot: Snapshot) -> Snapshot:
     """Of a large world, the ranks that were heard out and a few of the others."""
     abridged = sorted(rank for rank, state in snapshot.ranks.items() if state.abridged)
     dropped = set(abridged[_SAVED_ABRIDGED:])
-    return replace(snapshot, ranks={r: s for r, s in snapshot.ranks.items() if r not in dropped})
+    ranks = {rank: state for rank, state in snapshot.ranks.items() if rank not in dropped}
+    return replace(
+        snapshot, ranks=ranks, evidence=evidence.without_ranks(snapshot.evidence, dropped)
+    )
 
 
 def save_page(
@@ -81,8 +85,20 @@ def save_page(
     return path
 
 
+def load_snapshot(path: Path) -> Snapshot | None:
+    """Read the snapshot saved with an incident. It only adds detail, so the page can do without."""
+    try:
+        with path.open("rb") as file:
+            return saved.read_snapshot(file.read(MAX_INCIDENT_BYTES).removeprefix(codecs.BOM_UTF8))
+    except OSError:
+        return None
+    except saved.UnreadableSnapshotError as error:
+        say(f"{path} is left out: {error}")
+        return None
+
+
 def load_beside(path: Path, kind: type[T]) -> T | None:
-    """A snapshot or a record. They only add to an incident, so one that is lost is no error."""
+    """A job's record. It only adds to an incident, so one that is lost is no error."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_INCIDENT_BYTES).removeprefix(codecs.BOM_UTF8)

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from hangwatch.model import Snapshot
 from hangwatch.model.record import Record
 from hangwatch.report import files
 from hangwatch.runtime.errors import HangwatchError
@@ -40,7 +39,7 @@ def write(path: Path, record: Record | None, out: Path | None) -> list[Path]:
 
 def _of_incident(file: Path, target: Path, record: Record | None, numbers: list[int]) -> Path:
     number = file.stem.rpartition("-")[2]
-    snapshot = files.load_beside(file.with_name(f"snapshot-{number}.json"), Snapshot)
+    snapshot = files.load_snapshot(file.with_name(f"snapshot-{number}.json"))
     # An earlier run may have used the same folder.
     own = record if number.isdecimal() and int(number) in numbers else None
     name = "incident" if file == files.STDIN else file.stem

@@ -10,7 +10,7 @@ from typing import Annotated, Literal, get_args
 import msgspec
 from msgspec import Meta, Struct, field
 
-from hangwatch.model import Call, Gpu, Process, RankHeartbeat, RankState, Seconds, Size, Step
+from hangwatch.model import Call, Process, RankHeartbeat, RankState, Seconds, Size, Step
 from hangwatch.model.plan import Meeting
 from hangwatch.model.record import Record
 from hangwatch.model.status import Dump, Status
@@ -129,7 +129,7 @@ class SharedState(Struct, array_like=True):
 
     process: Process
     call: Call | None  # the last call, with its channel and sequence number blanked
-    no_gpu_because: str | None
+    unused: object = None  # Earlier releases require an item here.
 
 
 class RankDelta(Struct, array_like=True, gc=False):
@@ -139,7 +139,7 @@ class RankDelta(Struct, array_like=True, gc=False):
     beat: RankHeartbeat | None  # None if it has not changed since the last heartbeat
     call: tuple[str, int] | None  # the channel and sequence number of the last call
     outstanding: dict[str, int | None]
-    gpu: Gpu | None
+    unused: object = None  # Earlier releases require an item here.
 
 
 class SimilarRanks(Struct, array_like=True):
@@ -157,6 +157,7 @@ class StateReply(_Message, tag="States"):
     request_id: int | None  # None if nobody asked
     states: list[RankState]
     similar: list[SimilarRanks] = []
+    evidence: bytes = b""  # see `model.evidence.pack`
 
 
 class Ack(_Message, tag="Ack"):

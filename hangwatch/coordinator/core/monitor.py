@@ -4,6 +4,8 @@ import math
 import time
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from hangwatch.agent.layout import RING_RECORDS
 from hangwatch.coordinator import policy
 from hangwatch.coordinator.core import deadlines, focus
@@ -136,7 +138,7 @@ class Watch:
     def _confirm(self, verdict: Verdict, snapshot: Snapshot, stall: Stall, now: float) -> None:
         """The verdict was worked out ahead of its deadline, and no count has changed since."""
         if {suspect.rank for suspect in verdict.suspects} <= set(stall.ranks):
-            snapshot.stall, self._looks.prepared = stall, None
+            snapshot, self._looks.prepared = replace(snapshot, stall=stall), None
             self._open(verdict, snapshot, now, now)
 
     @property
@@ -248,7 +250,8 @@ class Watch:
         kept = self._looks.kept_graph
         graph = kept if kept is not None and kept.beats.keys() == beats.keys() else Graph(beats)
         if not snapshot.unanswered and not closing:
-            hung_at, snapshot.stall = self._looks.hung_at, self._stall(beats, graph, now)
+            hung_at = self._looks.hung_at
+            snapshot = replace(snapshot, stall=self._stall(beats, graph, now))
             self._looks.hung_at = hung_at if taken_at > now else self._looks.hung_at
         verdict = diagnose(snapshot, graph)
         if closing and verdict is None and not self._closing:

@@ -56,7 +56,7 @@ class Visitors:
         notices = job.output.notices
         states = [world.state for world in worlds]
         states += ["hung"] if any(n.hangs and n.open for n in notices) and not worlds else []
-        status = Status(
+        found = Status(
             job=plan.name,
             host=plan.node,
             out=plan.out,
@@ -68,8 +68,8 @@ class Visitors:
             notes=self._notes(),
         )
         kept_s = 0 if paused else _KEPT_S_A_RANK * sum(world.size for world in worlds)
-        self._status = (status, now + kept_s)
-        return status
+        self._status = (found, now + kept_s)
+        return found
 
     def _notes(self) -> list[str]:
         nodes = self._job.nodes

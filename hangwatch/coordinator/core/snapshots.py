@@ -5,7 +5,17 @@ from msgspec.structs import replace
 
 from hangwatch.coordinator.core.job import Job
 from hangwatch.coordinator.core.worlds import Member, World
-from hangwatch.model import Absence, Call, Lost, Process, RankHeartbeat, RankState, Snapshot
+from hangwatch.model import (
+    Absence,
+    Call,
+    Evidence,
+    Lost,
+    Process,
+    RankHeartbeat,
+    RankState,
+    Snapshot,
+    evidence,
+)
 from hangwatch.transport import wire
 
 _GRACE_S = 3.0
@@ -17,6 +27,7 @@ class Gathering:
         """`asked` are the ranks that are to answer, unless all are."""
         self._job, self._world, self._asked = job, world, asked
         self._states: dict[int, RankState] = {}
+        self._evidence: list[Evidence] = []
         # Each likeness, with its last calls so far. The ranks share these objects.
         self._alike: dict[bytes, tuple[wire.SharedState | None, dict[object, list[Call]]]] = {}
 
@@ -24,6 +35,7 @@ class Gathering:
         members = self._world.members
         fresh = [state.beat for state in answer.states]
         self._states.update((state.beat.rank, state) for state in answer.states)
+        self._evidence += evidence.unpack(answer.evidence)
         for alike in answer.similar:
             raw = bytes(alike.shared)
             likeness, calls = self._alike.get(raw) or self._alike.setdefault(raw, (_read(raw), {}))
@@ -40,8 +52,6 @@ class Gathering:
                     likeness.process,
                     calls[glance.call],
                     outstanding=glance.outstanding,
-                    gpu=glance.gpu,
-                    no_gpu_because=likeness.no_gpu_because,
                     abridged=True,
                 )
         self._job.worlds.refresh(fresh, read_at)
@@ -63,21 +73,23 @@ class Gathering:
             else:
                 silent[rank] = member
         gone = world.lost_members() + (list(silent.values()) if job.ending else [])
-        snapshot = Snapshot(
+        homes, absence = {}, None
+        if len(ranks) < world.size:
+            homes, apart = _homes(job, world), job.nodes.apart
+            if apart is not None and apart.reason == "unheard":
+                absence = Absence([apart.head], [job.plan.node])
+        return Snapshot(
             job.worlds.number(world),
             world.size,
             ranks,
             unanswered=[] if job.ending else sorted(silent),
             blind=job.nodes.blind(now),
             over=job.ending,
+            lost=lost_nodes(job, world, gone, {r: s.beat for r, s in ranks.items()}, now),
+            homes=homes,
+            absence=absence,
+            evidence=tuple(self._evidence),
         )
-        snapshot.lost = lost_nodes(job, world, gone, snapshot.beats, now)
-        if len(ranks) < world.size:
-            snapshot.homes = _homes(job, world)
-            apart = job.nodes.apart
-            if apart is not None and apart.reason == "unheard":
-                snapshot.absence = Absence([apart.head], [job.plan.node])
-        return snapshot
 
     def _is_only_late(self, member: Member, now: float) -> bool:
         """Otherwise its relay has gone with it, as at the end of Slurm's step."""

@@ -2,6 +2,8 @@
 
 from statistics import median
 
+from msgspec.structs import replace
+
 from hangwatch.coordinator.core.incidents import Case
 from hangwatch.coordinator.core.lateness import LatenessTracker
 from hangwatch.coordinator.core.slowdown import LEAST_STEPS, Change, SlowdownDetector, typical
@@ -99,7 +101,7 @@ class Trends:
             self._case, self._incidents = None, self._incidents + 1
 
     def examine(self, snapshot: Snapshot, output: Output, now: float) -> None:
-        snapshot.trend, self.wanted = self.wanted, None
+        snapshot, self.wanted = replace(snapshot, trend=self.wanted), None
         self._case = self._case or Case(output)
         if verdict := explain_trend(snapshot):
             self._case.record(verdict, snapshot, now)

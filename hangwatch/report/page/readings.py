@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from hangwatch.diagnosis.gpus import by_rank
 from hangwatch.model import Frame, Gpu, Snapshot
 from hangwatch.report.page.roles import Role, Roles
 
@@ -62,7 +63,6 @@ def gpus(snapshot: Snapshot | None, roles: Roles) -> Gpus:
         faulty = gpu.lost or gpu.xids or gpu.ecc_errors or gpu.throttled
         return rank not in roles.suspects, not faulty, rank
 
-    states = snapshot.ranks.items() if snapshot else ()
-    read = sorted(((rank, s.gpu) for rank, s in states if s.gpu), key=lambda pair: order(*pair))
+    read = sorted(by_rank(snapshot).items() if snapshot else (), key=lambda pair: order(*pair))
     shown = [(rank, roles.of(rank), gpu) for rank, gpu in read[:_MAX_GPUS]]
     return Gpus(shown, len(read) - len(shown))

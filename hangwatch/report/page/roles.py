@@ -23,7 +23,8 @@ class Roles:
         if snapshot is not None:
             # A rank that is merely not in the snapshot may have been left out to save room.
             lost = (beat.rank for node in snapshot.lost for beat in node.beats)
-            expected = range(min(snapshot.size, MAX_RANKS)) if snapshot.offline else snapshot.homes
+            undumped = snapshot.coverage.missing_rank == "no dump"
+            expected = range(min(snapshot.size, MAX_RANKS)) if undumped else snapshot.homes
             unborn = set(expected) - snapshot.ranks.keys() - self.waiting
             for rank in (*snapshot.unanswered, *lost, *unborn):
                 self._of[rank] = "unheard"

@@ -57,7 +57,7 @@ def merge(
     incident: Incident | None, snapshot: Snapshot | None, graph: Graph, roles: Roles
 ) -> Stacks | None:
     groups = incident.stacks if incident else []
-    if incident is None and snapshot is not None and not snapshot.offline:
+    if incident is None and snapshot is not None and snapshot.coverage.stacks:
         groups = stacks.merge(snapshot, graph.of.keys(), ())
     if not groups:
         return None

@@ -95,7 +95,7 @@ def _examine(picture: Picture) -> Finding | None:
 
 
 def _sick_gpu(picture: Picture) -> Finding | None:
-    if not any(state.gpu and gpus.faults(state.gpu) for state in picture.states.values()):
+    if not any(map(gpus.faults, gpus.by_rank(picture.seen.snapshot).values())):
         return None
     return Finding("communication_stall", "the job is not seen to move", [])
 
@@ -217,7 +217,9 @@ def _all_wait(picture: Picture) -> Finding:
         )
     if picture.whole and waiting == states.keys():
         joining = all(picture.stands[rank].call == "init_process_group" for rank in waiting)
-        finding.advice = advice.for_communication(list(states.values()), joining)
+        finding.advice = advice.for_communication(
+            picture.seen.snapshot, list(states.values()), joining
+        )
     return finding
 
 

@@ -8,7 +8,16 @@ import msgspec
 from hangwatch.agent import frameworks, phases, syscalls
 from hangwatch.agent.discovery import node_name
 from hangwatch.diagnosis.reading import passes, place
-from hangwatch.model import Ending, Process, RankHeartbeat, RankState, Snapshot, Stack, Thread
+from hangwatch.model import (
+    ATTACH_COVERAGE,
+    Ending,
+    Process,
+    RankHeartbeat,
+    RankState,
+    Snapshot,
+    Stack,
+    Thread,
+)
 from hangwatch.probes import procfs, pyspy, records
 from hangwatch.probes.awaited import WaitResolver
 from hangwatch.probes.frames import FrameBuilder
@@ -42,13 +51,14 @@ def observe(job: LocalRanks, duration_s: float) -> Seen:
         reader = _Reader(found[entry.pid], [found[c.pid] for c in before[rank]], duration_s)
         states[rank] = reader.state(rank, job.size, resolver)
         traces |= reader.traces
-        gpus.describe_one(states[rank], None, entry.environment, asked_at)
         # As a pool does that has finished, or a loader at the end of an epoch.
         scripts = [{c.pid for c in family[rank] if c.is_script} for family in (before, after)]
         traces[entry.pid].came_or_went = scripts[0] != scripts[1]
     problems = [trace.problem for trace in traces.values() if trace.problem]
+    targets = [(state.beat, None, job.ranks[rank].environment) for rank, state in states.items()]
+    evidence = tuple(gpus.collect(targets, asked_at))
     return Seen(
-        Snapshot(0, job.size, states),
+        Snapshot(0, job.size, states, coverage=ATTACH_COVERAGE, evidence=evidence),
         traces,
         duration_s,
         job.exited | (job.ranks.keys() - states.keys()),

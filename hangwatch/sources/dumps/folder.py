@@ -6,6 +6,7 @@ from pathlib import Path
 
 from hangwatch.agent.encode import runs
 from hangwatch.model import (
+    DUMP_COVERAGE,
     Call,
     Channel,
     Count,
@@ -87,7 +88,7 @@ def snapshot(
         ranks[rank] = _rank_state(rank, recorded, known | listed, shared_calls)
     for state in ranks.values():
         state.beat.size = size
-    return Snapshot(0, size, ranks, Stall(tuple(sorted(ranks)), 0.0, 0.0), offline=True)
+    return Snapshot(0, size, ranks, Stall(tuple(sorted(ranks)), 0.0, 0.0), coverage=DUMP_COVERAGE)
 
 
 def _listed_members(dump: reader.RecorderDump) -> dict[str, list[int]]:

@@ -1,0 +1,74 @@
+"""Places in the code, and the communication calls that ranks make there."""
+
+from itertools import chain, islice, starmap
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+MAX_RANKS = 2**20
+
+# Decoding enforces these bounds, so that a damaged message or journal cannot cause endless work.
+Rank = Annotated[int, Meta(ge=0, le=MAX_RANKS)]
+Size = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
+Seconds = Annotated[float, Meta(ge=-1e12, le=1e12)]
+Runs = tuple[tuple[Rank, Rank, Size], ...]  # a set of ranks, as arguments for `range`
+
+
+class Frame(Struct, frozen=True, omit_defaults=True, gc=False):
+    """One frame of a stack. `user` tells the user's code from a library's."""
+
+    file: str
+    line: int | None
+    function: str
+    user: bool = False
+    code: str | None = None
+
+
+Stack = tuple[Frame, ...]  # outermost first
+
+
+class Channel(Struct, frozen=True, gc=False):
+    """One sequence of calls that all its members must make in the same order."""
+
+    key: str
+    # group: a group's collectives. pair: the messages from one rank to another. any: a rank's
+    # receives from any source. init: calls of init_process_group. setup: calls of new_group.
+    kind: Literal["group", "pair", "any", "init", "setup"]
+    label: str
+    backend: str
+    runs: Runs  # the members
+    epoch: int  # which of the rank's successive default groups it belongs to
+    timeout_s: Seconds | None
+
+    @property
+    def members(self) -> list[int]:
+        return list(islice(chain.from_iterable(starmap(range, self.runs)), MAX_RANKS))
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, starmap(range, self.runs)))
+
+
+class Count(Struct, array_like=True, gc=False):
+    """How many calls a rank has issued on one channel."""
+
+    channel: Channel
+    issued: int
+    settled: bool = False  # every call is known to have returned
+    distrusted: bool = False  # it cannot be compared, as after a CUDA graph's capture
+    marks: tuple[int, ...] = ()  # digests of the calls; see the journal's layout
+
+
+class Call(Struct, frozen=True, omit_defaults=True, gc=False):
+    """One collective, send or receive. `seq` is its number on its channel, from 1."""
+
+    channel: str
+    seq: int
+    op: str
+    step: int = 0
+    site: Stack = ()  # the user's frame, then the library frame that made the call
+    elements: int | None = None
+    dtype: str | None = None
+    root: int | None = None  # or the peer, as a rank of the world
+    reduce_op: str | None = None
+    flaw: str | None = None  # how its own arguments contradict each other

@@ -1,0 +1,91 @@
+"""Readings that probes add to a snapshot, each about a rank, a GPU or a node.
+
+To add a kind of evidence, define a struct with a new tag and add it to `Evidence`. Readers skip
+the tags that they do not know, so an older version can still read the rest.
+"""
+
+import contextlib
+from collections.abc import Iterable, Set
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from hangwatch.model.calls import Rank
+
+
+class Gpu(Struct, omit_defaults=True):
+    """What NVML reports about one GPU. None is unknown."""
+
+    uuid: str
+    index: int
+    guessed: bool = False  # matched by the rank's environment, since it has not named its GPU
+    utilisation: int | None = None
+    clock_mhz: int | None = None
+    power_w: float | None = None
+    memory_used: int | None = None
+    memory_total: int | None = None
+    throttled: list[str] = []  # the reasons for a lowered clock
+    ecc_errors: int | None = None  # uncorrected, since the job began
+    xids: list[int] = []
+    lost: bool = False
+
+
+class GpuReading(Struct, frozen=True, tag="gpu", gc=False):
+    """The state of the GPU that a rank uses."""
+
+    rank: Rank
+    gpu: Gpu
+
+
+class Unavailable(Struct, frozen=True, tag="unavailable", gc=False):
+    """A probe that could not take its reading on a node. This never means healthy."""
+
+    probe: str  # the tag of the evidence that is missing
+    host: str
+    why: str  # shown to the user as it is, since it may quote a driver's error
+    ranks: tuple[Rank, ...] = ()  # the ranks that lack the reading; none if it is about the node
+
+
+Evidence = GpuReading | Unavailable
+
+_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_UNPACKER = msgspec.msgpack.Decoder(list[Evidence])
+
+
+def pack(evidence: list[Evidence]) -> bytes:
+    """Encode evidence for a message. It travels as bytes, so an unknown tag spoils nothing else."""
+    return msgspec.msgpack.encode(evidence) if evidence else b""
+
+
+def unpack(data: bytes) -> list[Evidence]:
+    """Decode what `pack` wrote, leaving out whatever this version cannot read."""
+    if not data:
+        return []
+    with contextlib.suppress(*_ERRORS):
+        return _UNPACKER.decode(data)
+    try:
+        return known(msgspec.msgpack.decode(data, type=list[object]))
+    except _ERRORS:
+        return []
+
+
+def known(items: Iterable[object]) -> list[Evidence]:
+    """Convert plain data to evidence, skipping the items with an unknown tag or shape."""
+    found: list[Evidence] = []
+    for item in items:
+        with contextlib.suppress(*_ERRORS):
+            found.append(msgspec.convert(item, Evidence))
+    return found
+
+
+def without_ranks(evidence: Iterable[Evidence], dropped: Set[int]) -> tuple[Evidence, ...]:
+    """Remove what is only about the dropped ranks. Evidence about a whole node stays."""
+    kept: list[Evidence] = []
+    for item in evidence:
+        if isinstance(item, Unavailable) and item.ranks:
+            if ranks := tuple(rank for rank in item.ranks if rank not in dropped):
+                kept.append(replace(item, ranks=ranks))
+        elif getattr(item, "rank", None) not in dropped:
+            kept.append(item)
+    return tuple(kept)

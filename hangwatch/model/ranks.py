@@ -1,0 +1,164 @@
+"""What is known of one rank: its heartbeat, its processes, its calls and how it ended."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from hangwatch.model.calls import Call, Count, Frame, Rank, Seconds, Size, Stack
+from hangwatch.model.steps import Period, Sighting
+
+
+class Bar(Struct, frozen=True):
+    """The state of a progress bar."""
+
+    label: str
+    n: int
+    total: int
+    left_s: Seconds
+
+
+class RankHeartbeat(Struct, omit_defaults=True, kw_only=True):
+    """A rank's heartbeat. It gives ages, not times, since the nodes' clocks may differ."""
+
+    id: str
+    host: str
+    pid: int
+    key: str | None = None  # shared by the ranks of one launch; None for a script on its own
+    rank: Rank = 0
+    size: Size = 1
+    asked: tuple[str, int] | None = None  # the address and rank given to init_process_group
+    epoch: int = 0  # default groups made so far
+    step: int = 0
+    phase: str = "startup"
+    timeout_s: Seconds | None = None  # from hangwatch.phase()
+    progress_age_s: Seconds = 0.0
+    call_age_s: Seconds | None = None
+    active_age_s: Seconds | None = None
+    counts: list[Count] = []
+    place: Frame | None = None  # its latest line, the only one known if its node is lost
+    last_call: tuple[str, str, int] | None = None  # its channel's key, its op and its number
+    gpu: tuple[int, int | None] | None = None  # its index and its utilisation
+    loaded_at: int = 0  # the modification time of the newest checkpoint that it has read
+    bar: Bar | None = None
+    frameworks: list[str] = []
+    compiling: bool = False
+    communicating: bool = False
+    shadowing: bool = False  # inside Join, where it only mirrors the others' collectives
+    broken: bool = False  # some calls were not recorded, so its counts prove nothing
+    recovers: bool = False  # its launcher or framework restarts failed ranks by itself
+    aside: bool = False  # a separate script, in the background of a shell that has other work
+    short: bool = False  # it has left its script before making its planned steps
+    left: bool = False  # its script is over
+    failed: bool = False  # by an exception, a status other than 0, or a signal
+    dead: bool = False
+    replaceable: bool = False  # dead, but the shell that ran it may yet start the real rank
+
+    @property
+    def quiet_s(self) -> float:
+        """The time since it last made progress or a call."""
+        if self.call_age_s is None:
+            return self.progress_age_s
+        return min(self.progress_age_s, self.call_age_s)
+
+
+class Error(Struct, frozen=True):
+    """An exception: its last line, where it was raised, and the exceptions behind it."""
+
+    text: str
+    stack: Stack = ()
+    causes: tuple[str, ...] = ()
+
+
+class Shortfall(Struct, frozen=True):
+    """A training loop whose data ran out after `done` of the `total` planned steps."""
+
+    done: int
+    total: int
+    source: Literal["bar", "max_steps"]
+    loop: Frame
+
+
+class Ending(Struct, omit_defaults=True):
+    """How a rank left its script, or died in it."""
+
+    how: Literal["exception", "sys.exit", "exit", "os._exit", "return", "signal", "unknown"]
+    age_s: float
+    phase: str
+    status: int | None = None
+    signal: int | None = None
+    stack: Stack = ()
+    error: Error | None = None
+    shortfall: Shortfall | None = None  # its data ran out
+
+
+class Awaited(Struct, frozen=True):
+    """What a blocked thread waits for, according to the kernel."""
+
+    text: str  # as in "it waits for ..."
+    kind: Literal["lock", "build", "pipe", "socket", "stdin", "file", "child"]
+    holders: tuple[int, ...] = ()  # pids on the same host
+
+
+class Thread(Struct, omit_defaults=True):
+    """One Python thread of a process."""
+
+    name: str
+    stack: Stack
+    main: bool = False
+    daemon: bool | None = None
+    awaited: Awaited | None = None
+    handling: Error | None = None  # the exception whose except or finally block it is in
+
+
+class Process(Struct, omit_defaults=True):
+    """A rank's own process, or one of its children."""
+
+    pid: int
+    name: str = ""
+    parent: int | None = None
+    state: Literal["running", "sleeping", "disk", "stopped", "dead"] = "sleeping"
+    python: bool = True
+    source: Literal["agent", "py-spy", "faulthandler"] | None = None  # what read the threads
+    threads: list[Thread] = []
+    last_place: Stack = ()
+    holds_gil: bool = False
+    native: bool = False  # its stacks have their C frames
+    awaited: Awaited | None = None  # as far as /proc tells without a stack
+
+    @property
+    def main(self) -> Thread | None:
+        return next((thread for thread in self.threads if thread.main), None)
+
+    @property
+    def stack(self) -> Stack:
+        """The main thread's stack, or else its last recorded place."""
+        return self.main.stack if self.main else self.last_place
+
+    @property
+    def awaits(self) -> Awaited | None:
+        """What the main thread waits for, or else what the process as a whole does."""
+        return (self.main.awaited if self.main else None) or self.awaited
+
+
+class RankState(Struct, omit_defaults=True):
+    """Everything that was read of one rank for a snapshot."""
+
+    beat: RankHeartbeat
+    process: Process
+    calls: list[Call] = []  # oldest first
+    children: list[Process] = []
+    ending: Ending | None = None
+    # By channel, how many of its last calls are enqueued and not complete. None is unknown.
+    outstanding: dict[str, int | None] = {}
+    periods: list[Period] = []  # the healthy one and the present, where they were asked for
+    sightings: list[Sighting] = []  # along with the periods
+    thread_error: tuple[str, Error] | None = None  # the last thread that an exception ended
+    thread_error_age_s: float = 0.0
+    abridged: bool = False  # in a large world: only its last call was fetched
+
+    @property
+    def in_flight(self) -> bool | None:
+        """Whether a GPU collective is enqueued and not complete. None is unknown."""
+        if any(self.outstanding.values()):
+            return True
+        return None if not self.outstanding or None in self.outstanding.values() else False
