@@ -5,11 +5,12 @@ from click.shell_completion import CompletionItem
 
 
 def _complete_job(context: click.Context, _: click.Parameter, begun: str) -> list[CompletionItem]:
-    from hangwatch.client import local, slurm
+    from hangwatch import schedulers
+    from hangwatch.client import local
 
     names = [
         *(job.name for job in local.jobs()),
-        *(job.shown_id for job in slurm.queued(hurried=True)),
+        *(job.shown_id for job in schedulers.installed().queued(hurried=True)),
     ]
     found = [CompletionItem(name) for name in dict.fromkeys(names) if name.startswith(begun)]
     return found or [CompletionItem(begun, type="dir")]

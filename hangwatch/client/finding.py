@@ -4,13 +4,14 @@ import os
 import re
 from pathlib import Path
 
-from hangwatch.client import local, slurm
+from hangwatch import schedulers
+from hangwatch.client import local, remote
 from hangwatch.model.record import Record
 from hangwatch.probes import procfs
 from hangwatch.report import files
 from hangwatch.runtime.errors import HangwatchError
 
-Job = local.LocalJob | slurm.SlurmJob
+Job = local.LocalJob | remote.RemoteJob
 
 _ID = re.compile(r"[0-9]{1,10}([_+][0-9]{1,10})?")
 
@@ -19,7 +20,7 @@ def find(given: str | None) -> list[Job]:
     """At least one."""
     here = local.jobs()
     if given is None:
-        return [*here] or _only_slurm_job()
+        return [*here] or _only_running_job()
     if named := [job for job in here if job.name == given]:
         return [*named]
     if os.path.isdir(given) or not _ID.fullmatch(given):
@@ -27,8 +28,8 @@ def find(given: str | None) -> list[Job]:
     owners = _lineage(int(given)) if given.isdecimal() else []
     if around := [job for job in here if job.holds(owners)]:
         # Slurm's ids are numbers too, and its answer is the one that was meant.
-        return _in_slurm(given, here, hurried=True) or [*around]
-    if found := _in_slurm(given, here):
+        return _in_queue(given, here, hurried=True) or [*around]
+    if found := _in_queue(given, here):
         return found
     remedy = "`hangwatch status` alone lists the jobs"
     if owners:
@@ -41,15 +42,15 @@ def _lineage(pid: int) -> list[int]:
     return [pid, *_lineage(found.parent)] if found else []
 
 
-def _only_slurm_job() -> list[Job]:
+def _only_running_job() -> list[Job]:
     """Each look costs a step, so of several jobs none is chosen."""
-    running = [job for job in slurm.queued(hurried=True) if job.state == "RUNNING"]
+    scheduler = schedulers.installed()
+    running = [job for job in scheduler.queued(hurried=True) if job.state == "RUNNING"]
     if len(running) == 1:
-        return [slurm.SlurmJob(running[0])]
+        return [remote.RemoteJob(scheduler, running[0])]
     if running:
-        raise HangwatchError(
-            f"you have several Slurm jobs; give one's id: {listed([j.shown_id for j in running])}"
-        )
+        ids = listed([job.shown_id for job in running])
+        raise HangwatchError(f"you have several {scheduler.title} jobs; give one's id: {ids}")
     raise HangwatchError(
         "no job of yours runs under hangwatch on this node; for one that runs without it, "
         "use `hangwatch attach PID`"
@@ -60,8 +61,9 @@ def listed(names: list[str]) -> str:
     return ", ".join(names[:12]) + (f" and {len(names) - 12} more" if names[12:] else "")
 
 
-def _in_slurm(name: str, here: list[local.LocalJob], hurried: bool = False) -> list[Job]:
-    jobs = slurm.queued(name, hurried)
+def _in_queue(name: str, here: list[local.LocalJob], hurried: bool = False) -> list[Job]:
+    scheduler = schedulers.installed()
+    jobs = scheduler.queued(name, hurried)
     # An array's id is also that of its last task, and then stands for all of them.
     if len(jobs) > 1:
         raise HangwatchError(
@@ -70,7 +72,7 @@ def _in_slurm(name: str, here: list[local.LocalJob], hurried: bool = False) -> l
     for job in jobs:
         if job.state != "RUNNING":
             raise HangwatchError(f"job {name} is {job.state.lower()}; ask again when it runs")
-        return [*(one for one in here if one.name == job.id)] or [slurm.SlurmJob(job)]
+        return [*(one for one in here if one.name == job.id)] or [remote.RemoteJob(scheduler, job)]
     return []
 
 
@@ -90,8 +92,10 @@ def _by_folder(folder: Path, here: list[local.LocalJob]) -> list[Job]:
             f"that job ended at {record.ended}, after {record.steps} steps; {remedy}"
         )
     if record.slurm and _ID.fullmatch(record.name):
-        if jobs := [job for job in slurm.queued(record.name) if job.id == record.name]:
-            return _in_slurm(jobs[0].shown_id, here)
+        if jobs := [
+            job for job in schedulers.installed().queued(record.name) if job.id == record.name
+        ]:
+            return _in_queue(jobs[0].shown_id, here)
         raise HangwatchError(f"Slurm's job {record.name} does not run any more; {remedy}")
     raise HangwatchError(
         f"that job is not running here. Its head node is {record.host}: ask there, or {remedy}"

@@ -1,7 +1,7 @@
 """The outcome of one check, and how the checks run a program."""
 
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 PATIENCE_S = 30.0
@@ -19,7 +19,9 @@ class Failed(Exception):
 
 
 def output_of(
-    command: list[str], environment: Mapping[str, str] | None = None, limit_s: float = PATIENCE_S
+    command: Sequence[str],
+    environment: Mapping[str, str] | None = None,
+    limit_s: float = PATIENCE_S,
 ) -> tuple[str, str]:
     """Its stdout and stderr."""
     try:

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from hangwatch.doctor import machine, python
 from hangwatch.doctor.check import Check
 from hangwatch.model.settings import Settings
 from hangwatch.runtime import words
 from hangwatch.runtime.errors import HangwatchError
+from hangwatch.schedulers import CLUSTER_SCHEDULERS
 
-_OF_MACHINE = {
+_OF_MACHINE: dict[str, Callable[[], Check]] = {
     "ptrace": machine.ptrace,
     "NVML": machine.nvml,
     "key": machine.key,
-    "Slurm": machine.slurm,
+    **{one.title: partial(machine.scheduler, one) for one in CLUSTER_SCHEDULERS},
     "room": machine.room,
 }
 

@@ -13,10 +13,11 @@ from hangwatch.doctor.check import PATIENCE_S, Check, Failed, output_of
 from hangwatch.probes import gpus, pyspy
 from hangwatch.runtime.errors import HangwatchError
 from hangwatch.runtime.secret import HOW_TO_SHARE, SECRET_FILE, SECRET_VARIABLE
+from hangwatch.schedulers.base import Scheduler
 from hangwatch.transport import keys
 
 _NVML_PATIENCE_S = 10.0
-_SLURM_PATIENCE_S = 10.0
+_SCHEDULER_TIMEOUT_S = 10.0
 _RANKS = 16  # more than most nodes run
 # As a rank does, it may let hangwatch's processes read it under Yama.
 _TARGET = """\
@@ -88,18 +89,20 @@ def key() -> Check:
     return Check("ok", f"the secret is there and private; {sharing}")
 
 
-def slurm() -> Check:
-    programs = ("sbatch", "srun", "scontrol", "sinfo", "squeue")
-    missing = [program for program in programs if shutil.which(program) is None]
-    if len(missing) == len(programs):
-        return Check("absent", "not installed; only hangwatch sbatch, srun and requeue need it")
+def scheduler(checked: Scheduler) -> Check:
+    """Check that the scheduler's programs are installed, and that its controller answers."""
+    missing = [program for program in checked.programs if shutil.which(program) is None]
+    if len(missing) == len(checked.programs):
+        return Check("absent", f"not installed; only {checked.needed_by} need it")
     if missing:
-        return Check("limited", f"{', '.join(missing)} not found; add Slurm's folder to PATH")
+        remedy = f"add {checked.title}'s folder to PATH"
+        return Check("limited", f"{', '.join(missing)} not found; {remedy}")
     try:
-        output_of(["scontrol", "ping"], limit_s=_SLURM_PATIENCE_S)
-        version = output_of(["sinfo", "--version"], limit_s=_SLURM_PATIENCE_S)[0].strip()
+        output_of(checked.ping_command, limit_s=_SCHEDULER_TIMEOUT_S)
+        version = output_of(checked.version_command, limit_s=_SCHEDULER_TIMEOUT_S)[0].strip()
     except Failed as error:
-        return Check("limited", f"its controller does not answer ({error}); see `scontrol ping`")
+        remedy = f"see `{' '.join(checked.ping_command)}`"
+        return Check("limited", f"its controller does not answer ({error}); {remedy}")
     return Check("ok", f"{version} answers; hangwatch must lie at the same path on every node")
 
 

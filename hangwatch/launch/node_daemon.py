@@ -18,10 +18,11 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from hangwatch import schedulers
 from hangwatch.agent import discovery, layout
 from hangwatch.launch import signals
 from hangwatch.launch.helpers import Helpers
-from hangwatch.launch.plan import make_plan, scheduler_info
+from hangwatch.launch.plan import make_plan
 from hangwatch.model.plan import JobPlan, Meeting
 from hangwatch.node import killing
 from hangwatch.probes import procfs
@@ -52,8 +53,9 @@ def main() -> None:
 
 
 def _followers_plan(job: discovery.JobDescription) -> JobPlan:
+    scheduler = schedulers.current()
     # The head's name may not resolve here, but srun and ssh tell where they came from.
-    origins = (os.environ.get(name, "") for name in ("SLURM_LAUNCH_NODE_IPADDR", "SSH_CONNECTION"))
+    origins = (scheduler.launcher_address(), os.environ.get("SSH_CONNECTION", ""))
     hosts = (job.host, *(origin.split()[0] for origin in origins if origin.strip()))
     name = discovery.node_name()
     if name == job.node and discovery.host_name() != job.host:  # a variable that was copied
@@ -64,7 +66,7 @@ def _followers_plan(job: discovery.JobDescription) -> JobPlan:
         owner=os.getpid(),
         wrapped=False,
         meeting=Meeting(os.path.basename(job.run_dir), hosts, hosting=False, exported=True),
-        scheduler=scheduler_info(stops_by_signal=bool(discovery.slurm_step())),
+        scheduler=scheduler.info(stops_by_signal=scheduler.in_task()),
         own_log=False,
     )
 
@@ -73,7 +75,7 @@ def _detach(run_dir: RunDir) -> JobPlan | None:
     """For `hangwatch.start()`, which waits until the settings have been checked."""
     try:
         chosen = settings.load({}, os.environ)
-        plan = make_plan(replace(chosen, on_hang="report"), wrapped=False)
+        plan = make_plan(replace(chosen, on_hang="report"))
     except HangwatchError as error:
         say(f"this rank runs unwatched: {error}")
         with contextlib.suppress(OSError):

@@ -4,14 +4,12 @@ import errno
 import os
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
-from msgspec.structs import replace
-
-from hangwatch.agent import identity
-from hangwatch.agent.discovery import node_name, slurm_step
-from hangwatch.model import hostlist
-from hangwatch.model.plan import JobPlan, Meeting, SchedulerInfo
+from hangwatch import schedulers
+from hangwatch.agent.discovery import node_name
+from hangwatch.model.plan import JobPlan
 from hangwatch.model.settings import Settings
 from hangwatch.runtime.errors import HangwatchError
 from hangwatch.runtime.stderr import say
@@ -20,49 +18,38 @@ from hangwatch.runtime.stderr import say
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.ESTALE)
 
 
-def make_plan(settings: Settings, wrapped: bool) -> JobPlan:
-    slurm = "SLURM_JOB_ID" in os.environ
-    if settings.on_hang == "requeue" and not slurm:
+def make_plan(settings: Settings, command: Sequence[str] | None = None) -> JobPlan:
+    """Return the plan of a job that this process will own.
+
+    `command` is what the wrapper will run. It is None for a node daemon, which runs nothing.
+    """
+    scheduler = schedulers.current()
+    job_id = scheduler.job_id()
+    if settings.on_hang == "requeue" and job_id is None:
         raise HangwatchError(
             "--on-hang requeue needs a Slurm batch job; use hangwatch sbatch, or --on-hang restart"
         )
-    out = str(out_folder(settings.out))
-    meeting = _step_meeting() if wrapped else None
-    plan = JobPlan(
-        settings,
-        out,
-        node_name(),
-        os.getpid(),
-        wrapped,
-        meeting,
-        scheduler_info(slurm),
-        not slurm_step(),
+    launches_tasks = command is not None and schedulers.is_launcher(command[0])
+    return JobPlan(
+        settings=settings,
+        out=str(out_folder(settings.out)),
+        node=node_name(),
+        owner=os.getpid(),
+        wrapped=command is not None,
+        meeting=None if command is None else scheduler.task_meeting(),
+        scheduler=scheduler.info(stops_by_signal=job_id is not None or launches_tasks),
+        own_log=not scheduler.in_task(),
+        name=job_id or str(os.getpid()),
     )
-    return replace(plan, name=os.environ.get("SLURM_JOB_ID") or str(os.getpid()))
-
-
-def scheduler_info(stops_by_signal: bool) -> SchedulerInfo:
-    name = "slurm" if "SLURM_JOB_ID" in os.environ else "local"
-    return SchedulerInfo(name, os.environ.get("SLURM_JOB_ID", ""), stops_by_signal)
-
-
-def _step_meeting() -> Meeting | None:
-    """Under `srun hangwatch run`, the tasks of the step meet at its first."""
-    nodes = hostlist.expand(os.environ.get("SLURM_STEP_NODELIST", ""))
-    if not (slurm_step() and nodes) or (identity.number("SLURM_STEP_NUM_TASKS") or 1) < 2:
-        return None
-    if "RANK" in os.environ and "TORCHELASTIC_RUN_ID" in os.environ:
-        return None  # The task is torchrun, and has started several wrappers.
-    first = identity.number("SLURM_NODEID") == 0 and identity.number("SLURM_LOCALID") == 0
-    name = f"slurm {slurm_step()} {os.environ.get('SLURM_RESTART_COUNT', '0')}"
-    return Meeting(name, (nodes[0],), hosting=first)
 
 
 def out_folder(given: str | None, quiet: bool = False) -> Path:
     """The default folder is only made for an incident, so that a healthy job leaves nothing."""
     if given is None:
-        # By Slurm's id, so that a requeued job finds its earlier incidents.
-        job = identity.number("SLURM_JOB_ID") or f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+        # It is named by the job's id, so that a requeued job finds its earlier incidents.
+        job_id = (schedulers.current().job_id() or "").strip()
+        number = int(job_id) if job_id.isdecimal() else None
+        job = number or f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
         return Path("hangwatch-logs", str(job)).absolute()
     folder = Path(os.path.expanduser(given)).absolute()
     try:

@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from hangwatch import schedulers
 from hangwatch.agent.discovery import scratch_root
 from hangwatch.launch import injection, signals, spawning
 from hangwatch.launch.helpers import Helpers
-from hangwatch.launch.plan import make_plan, scheduler_info
+from hangwatch.launch.plan import make_plan
 from hangwatch.model.plan import JobPlan, Reruns
 from hangwatch.model.settings import Settings
 from hangwatch.node.killing import GRACE_S
@@ -52,13 +53,9 @@ def run(
     `leftovers` are the caller's files, which go when the job ends even if this process is killed.
     """
     hold_closed_streams()
-    plan = make_plan(settings, wrapped=True)
-    if Path(command[0]).name == "srun":
-        plan = replace(plan, scheduler=scheduler_info(stops_by_signal=True))
+    plan = make_plan(settings, command)
     if settings.on_hang == "requeue":
-        from hangwatch.launch.slurm import requeue  # It brings all of the diagnosis along.
-
-        plan = replace(plan, reruns=requeue.recall(plan.out))
+        plan = replace(plan, reruns=schedulers.current().earlier_runs(plan.out))
     _start_debug_log(plan)
     since = plan.reruns.since or int(time.time())
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Were it ignored, the status would be lost.
@@ -104,10 +101,7 @@ def _act(plan: JobPlan, outcome: _Outcome, kill: KillOrder) -> bool:
         # No node may meet a launcher of the last run, which another is still ending.
         return not _interrupted_within(0 if outcome.alone else GRACE_S + 1)
     if kill.acts_for_job:
-        from hangwatch.launch.slurm import requeue
-
-        requeue.remember(plan.out, plan.reruns)
-        requeue.requeue(kill.bad_nodes)
+        schedulers.current().requeue(plan.out, plan.reruns, kill.bad_nodes)
     else:
         _interrupted_within(_REQUEUE_WAIT_S)  # A task that failed now could take the leader along.
     return False

@@ -2,14 +2,13 @@
 
 import contextlib
 import hmac
-import re
 import socket
-import subprocess
 import threading
 from dataclasses import dataclass
 
 import zmq
 
+from hangwatch import schedulers
 from hangwatch.agent.discovery import host_name, node_name
 from hangwatch.model.plan import Meeting
 from hangwatch.runtime.errors import HangwatchError
@@ -131,7 +130,7 @@ class HeadConnection:
 
 
 def _resolve(host: str) -> list[str]:
-    return _look_up(host) or _look_up(_slurm_address(host))
+    return _look_up(host) or _look_up(schedulers.installed().node_address(host))
 
 
 def _look_up(host: str) -> list[str]:
@@ -141,19 +140,6 @@ def _look_up(host: str) -> list[str]:
         return []
     # One of each family, so that a host with many addresses leaves room for the next.
     return list({family: str(address[0]) for family, *_, address in reversed(found)}.values())
-
-
-def _slurm_address(node: str) -> str:
-    """Slurm's name for a node need not be one that resolves."""
-    command = ["scontrol", "show", "node", "--", node]
-    try:
-        shown = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=10
-        ).stdout
-    except (OSError, ValueError, subprocess.TimeoutExpired):
-        return ""
-    match = re.search(r"NodeAddr=(\S+)", shown)
-    return match[1] if match else ""
 
 
 def _is_local(address: str) -> bool:

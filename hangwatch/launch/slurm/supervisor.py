@@ -12,6 +12,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from hangwatch import schedulers
 from hangwatch.agent.discovery import host_name
 from hangwatch.launch import wrapper
 from hangwatch.launch.plan import out_folder
@@ -34,7 +35,9 @@ def main() -> None:
         # By way of its interpreter, since the folder may be mounted noexec.
         command = [*script.interpreter(text), original, *args]
         try:
-            status = wrapper.run(command, settings, _has_other_nodes(), leftovers)
+            status = wrapper.run(
+                command, settings, schedulers.current().has_other_nodes(), leftovers
+            )
         except HangwatchError as error:
             say(str(error))
             status = error.status
@@ -74,7 +77,3 @@ def _lock_and_sweep(own: Path, prefix: str) -> None:
                 if found.st_uid == os.getuid() and time.time() - found.st_mtime > _UNLOCKED_S:
                     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     shutil.rmtree(folder)
-
-
-def _has_other_nodes() -> bool:
-    return os.environ.get("SLURM_JOB_NUM_NODES", "1") != "1" or "SLURM_HET_SIZE" in os.environ

@@ -5,72 +5,35 @@ That needs no port, no key and no shared folder: Slurm itself admits only the jo
 
 import binascii
 import contextlib
-import os
 import select
-import shutil
 import subprocess
 import sys
 import tempfile
-from typing import IO, NamedTuple
+from typing import IO
 
 from hangwatch.agent.discovery import helper_command, helper_environment
 from hangwatch.client import local
 from hangwatch.runtime.errors import HangwatchError
+from hangwatch.schedulers.base import QueuedJob, Scheduler
 from hangwatch.transport import wire
 
 _MARK = b"hangwatch-sight "  # srun passes whole lines on, and a site's prolog may add its own.
-_SLURM_S = 20.0
-_OWN_STEP = ("--overlap", "--nodes=1", "--ntasks=1", "--cpus-per-task=1", "--gres=none")
-_QUIET = ("--quiet", "--job-name=hangwatch", "--mpi=none", "--export=ALL")
+_START_S = 20.0
 
 
-class Queued(NamedTuple):
-    id: str
-    shown_id: str  # as squeue shows a task of an array
-    state: str
-    host: str
-
-
-def queued(job: str | None = None, hurried: bool = False) -> list[Queued]:
-    """This user's jobs. Empty where there is no Slurm, or no time to wait for it."""
-    if shutil.which("squeue") is None:
-        return []
-    command = ["squeue", "--noheader", "--array", "--format=%A %i %T %B", f"--user={os.getuid()}"]
-    # Users set these to shape squeue's output for themselves.
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("SQUEUE_")}
-    try:
-        done = subprocess.run(
-            [*command, *([f"--jobs={job}"] if job else [])],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            env=environment,
-            timeout=0.7 if hurried else _SLURM_S,
-        )
-    except (OSError, subprocess.TimeoutExpired):
-        if hurried:
-            return []
-        raise HangwatchError("squeue does not answer; is Slurm up?") from None
-    rows = (line.split() for line in done.stdout.splitlines())
-    return [Queued(*row) for row in rows if len(row) == len(Queued._fields)]
-
-
-class SlurmJob:
-    def __init__(self, job: Queued) -> None:
+class RemoteJob:
+    def __init__(self, scheduler: Scheduler, job: QueuedJob) -> None:
         self.name = job.id
+        self._scheduler = scheduler
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self._answered = False
-        # Those of an allocation around this command would be taken for the step's options.
-        environment = {
-            name: value
-            for name, value in helper_environment().items()
-            if name.startswith("SLURM_CONF") or not name.startswith(("SLURM_", "SRUN_"))
-        }
-        step = ["srun", f"--jobid={job.id}", f"--nodelist={job.host}", *_OWN_STEP, *_QUIET]
+        command, environment = scheduler.remote_command(
+            job, helper_command(__name__, job.id), helper_environment()
+        )
+        self._program = command[0]
         try:
             self._step = subprocess.Popen(
-                [*step, "--chdir=/", *helper_command(__name__, job.id)],
+                command,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._errors,
@@ -79,7 +42,7 @@ class SlurmJob:
                 start_new_session=True,  # Ctrl-C is for this command. The step ends with its input.
             )
         except OSError as error:
-            raise HangwatchError(f"cannot run srun: {error.strerror}") from None
+            raise HangwatchError(f"cannot run {self._program}: {error.strerror}") from None
 
     def look(self, at: wire.Query, patience_s: float | None = None) -> wire.Reply | None:
         """None once the job has ended."""
@@ -88,18 +51,20 @@ class SlurmJob:
             return None
         with contextlib.suppress(BrokenPipeError):
             sink.write(f"{at.topic}\n".encode())
-        answer = wire.decode(_read(source, _SLURM_S + (patience_s or local.PATIENCE_S[at.topic])))
+        answer = wire.decode(_read(source, _START_S + (patience_s or local.PATIENCE_S[at.topic])))
         if isinstance(answer, wire.Reply):
             self._answered = True
             return answer
         self.close()
-        if self._answered and not any(job.state == "RUNNING" for job in queued(self.name)):
+        if self._answered and not any(
+            job.state == "RUNNING" for job in self._scheduler.queued(self.name)
+        ):
             return None
         self._errors.seek(0)
         said = self._errors.read(4096).decode(errors="replace").strip().partition("\n")[0]
         if self._answered and not said:
             return None
-        cause = said or "srun gave no answer; run this command on the job's first node"
+        cause = said or f"{self._program} gave no answer; run this command on the job's first node"
         raise HangwatchError(f"cannot look into job {self.name}: {cause}")
 
     def close(self) -> None:
