@@ -22,9 +22,12 @@ if TYPE_CHECKING:
 
 
 class Card:
-    def __init__(self, run_dir: str, progress: Callable[[], int]) -> None:
+    def __init__(
+        self, run_dir: str, progress: Callable[[], int], traces: Callable[[], list[bytes]]
+    ) -> None:
         self._base = f"{run_dir}/{os.getpid()}"
         self._progress = progress
+        self._traces = traces
         self._thread_id: int | None = None
         self._listening = False
         self._tick: Callable[[], None] | None = None
@@ -87,11 +90,9 @@ class Card:
                 attempt(self._answer)
 
     def _answer(self) -> None:
-        from . import process
         from .answer import describe_process
 
-        poller = process.rank.poller if process.rank else None
-        for index, dump in enumerate(poller.dumps() if poller else ()):
+        for index, dump in enumerate(self._traces()):
             self._write(f".{index}.trace", dump)
         self._write(".answer", encode(describe_process(self.main_thread)))
 

@@ -7,24 +7,35 @@ uncaught exception into `sys.last_value` whatever the hook is.
 from __future__ import annotations
 
 import _thread
-import atexit
 import sys
 import time
 
 from . import layout, phases, places
 from .answer import describe_error
-from .safety import attempt
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from types import FrameType
 
-    from .rank import Rank
+    from .journal import Journal
+    from .work import Work
 
 
 class Exits:
-    def __init__(self, rank: Rank) -> None:
-        self._rank = rank
+    def __init__(
+        self,
+        journal: Journal,
+        work: Work,
+        main_thread: int,
+        is_user: Callable[[str], bool],
+        publish: Callable[[], None],
+    ) -> None:
+        self._journal = journal
+        self._work = work
+        self._main_thread = main_thread
+        self._is_user = is_user
+        self._publish = publish
         self.script: FrameType | None = None  # the script's module frame, which outlasts its run
         self._called: dict[str, object] | None = None
         self._called_at_advance = 0
@@ -32,25 +43,23 @@ class Exits:
         self._crashed: dict[str, object] | None = None
         self.over = False
         self._noted_error = getattr(sys, "last_value", None)
-        # Registered before any of the job's handlers, so run after them.
-        atexit.register(attempt, self._last_handler)
 
     def exit_called(self, how: str, code: object, frame: FrameType | None) -> None:
         """`sys.exit` may be caught, so this only counts once the script is over."""
-        if _thread.get_ident() != self._rank.card.main_thread and how != "os._exit":
+        if _thread.get_ident() != self._main_thread and how != "os._exit":
             return
         stack = places.rows(frame)
         handled = sys.exc_info()[1]
         status = code & 0xFF if isinstance(code, int) else int(code is not None)
         error = handled if status and handled and not isinstance(handled, SystemExit) else None
-        if error is not None and not (stack and self._rank.code.is_user(stack[-1][0])):
+        if error is not None and not (stack and self._is_user(stack[-1][0])):
             self._called = self._crash(error)  # A launcher's wrapper caught it, only to exit.
         else:
             self._called = self._ending(how, stack, status, error)
-        self._called_at_advance = self._rank.work.advances
+        self._called_at_advance = self._work.advances
         if how == "os._exit":
             self.script_over()
-            self._rank.journal.leave_copy()
+            self._journal.leave_copy()
 
     def group_closed(self, frame: FrameType | None) -> None:
         self._closed_at = places.rows(frame)
@@ -59,7 +68,7 @@ class Exits:
         error = sys.exc_info()[1]
         if isinstance(error, Exception):
             self.thread_died("MainThread", error)
-        _let_backends_finish()
+        let_backends_finish()
 
     def script_over(self) -> None:
         """May be called again: Python flushes the streams before it lets an exception be known."""
@@ -71,18 +80,18 @@ class Exits:
         if error is not None:
             ending = self._crashed = self._crash(error)
             self._noted_error = error
-        elif self._called is not None and self._called_at_advance == self._rank.work.advances:
+        elif self._called is not None and self._called_at_advance == self._work.advances:
             ending = self._called
         else:
-            closed = self._rank.work.counters[layout.CLOSED]
+            closed = self._work.counters[layout.CLOSED]
             ending = self._ending("return", self._closed_at if closed else self._last_line(), None)
         if not ending["status"] and ending["how"] == "return":
-            ending["plan"] = self._rank.work.plans.shortfall(self._rank.work.steps)
+            ending["plan"] = self._work.plans.shortfall(self._work.steps)
         self.script = None
-        self._rank.publish()
-        self._rank.journal.put(layout.ENDING_SLOT, ending)
+        self._publish()
+        self._journal.put(layout.ENDING_SLOT, ending)
         if self._crashed not in (None, ending):  # Another thread has seen it meanwhile.
-            self._rank.journal.put(layout.ENDING_SLOT, self._crashed)
+            self._journal.put(layout.ENDING_SLOT, self._crashed)
 
     def _last_line(self) -> list[places.Row]:
         """The script's last statement, such as a `raise SystemExit` or the call of its `main`."""
@@ -91,7 +100,7 @@ class Exits:
 
     def thread_died(self, name: str, error: BaseException) -> None:
         record = {"thread": name[:200], "at": time.monotonic(), "error": describe_error(error)}
-        self._rank.journal.put(layout.THREAD_ERROR_SLOT, record)
+        self._journal.put(layout.THREAD_ERROR_SLOT, record)
 
     def _crash(self, error: BaseException) -> dict[str, object]:
         return self._ending("exception", places.traceback_rows(error.__traceback__), 1, error)
@@ -103,7 +112,7 @@ class Exits:
         status: int | None,
         error: BaseException | None = None,
     ) -> dict[str, object]:
-        work = self._rank.work
+        work = self._work
         seen = phases.read(stack)[0] if how != "return" else None
         return {
             "how": how,
@@ -114,18 +123,8 @@ class Exits:
             "phase": work.phase_of(error) or seen or layout.PHASES[work.counters[layout.PHASE]],
         }
 
-    def _last_handler(self) -> None:
-        from . import process
 
-        if process.rank is self._rank:  # and not a fork of it
-            attempt(self.script_over)
-            self._rank.journal.leave_copy()
-            self._rank.card.listen(None, 1.0)
-            if self._rank.epoch and not self._rank.work.counters[layout.CLOSED]:
-                _let_backends_finish()
-
-
-def _let_backends_finish() -> None:
+def let_backends_finish() -> None:
     """A backend's thread needs the GIL to drop a tensor that has been in Python, as all have
     that passed the hook. It aborts if the interpreter is ending by then, and in torch 2.3 it
     deadlocks with the group's destructor."""

@@ -42,6 +42,11 @@ def _progress() -> int:
     return int(work.counters[layout.PROGRESS]) if "work" in globals() else 0
 
 
+def _traces() -> list[bytes]:
+    poller = rank.poller if rank else None
+    return poller.dumps() if poller else []
+
+
 def _child_progressed() -> None:
     if card is not None:
         card.note_progress()
@@ -78,11 +83,19 @@ def become_rank(seat: identity.Seat | None = None) -> Rank | None:
     """This process as a rank, or None where it cannot have a journal."""
     global card, rank, _failed
     if rank is None and not _failed and os.path.isdir(run_dir):
+        import atexit
+
         from .rank import Rank
+        from .sampler import TICK_S, Sampler
 
         try:
-            card = card or Card(run_dir, _progress)
-            rank = Rank(run_dir, get_work(), card, seat)
+            card = card or Card(run_dir, _progress, _traces)
+            created = Rank(run_dir, get_work(), card, seat)
+            # Registered before any of the job's handlers, so it runs after all of them.
+            atexit.register(attempt, _finish, created)
+            card.catch_faults()
+            card.listen(Sampler(created).tick, TICK_S)
+            rank = created
         except OSError as error:
             _failed = True
             warn(f"process {os.getpid()} runs unwatched: cannot write to {run_dir}: {error}")
@@ -92,10 +105,15 @@ def become_rank(seat: identity.Seat | None = None) -> Rank | None:
     return rank
 
 
+def _finish(owner: Rank) -> None:
+    if rank is owner:  # A forked child inherits the exit handler, but is not that rank.
+        owner.finish()
+
+
 def _become_child(listening: bool) -> None:
     global card
     try:
-        card = Card(run_dir, _progress)
+        card = Card(run_dir, _progress, _traces)
     except OSError:
         return  # The job has ended, or the disk is full. A child's stack is not worth a warning.
     if listening:

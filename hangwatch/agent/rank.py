@@ -15,17 +15,24 @@ from . import exits, identity, layout, places
 from .encode import encode, runs
 from .frameworks import FRAMEWORKS
 from .journal import Journal
-from .sampler import Sampler
+from .safety import attempt
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
+    from typing import Protocol
 
     from .card import Card
-    from .hooks.polling import Poller
     from .work import Work
 
-TICK_S = 0.2
+    class Poller(Protocol):
+        """Reads a framework's own call counts, where its collectives cannot be hooked."""
+
+        def poll(self, rank: Rank) -> None: ...
+        def dumps(self) -> list[bytes]: ...
+        def forget_groups(self) -> None: ...
+
+
 _USER, _LIBRARY, _PASSED = "user", "library", "passed over"
 _PLUMBING = (
     *(path for row in FRAMEWORKS for path in row.collective_paths + row.plumbing_paths),
@@ -56,9 +63,9 @@ class Rank:
         name = f"{os.getpid()}-{time.monotonic_ns()}.journal"
         self.journal = Journal(f"{run_dir}/{name}", self._identity())
         work.attach(self.journal)
-        self.exits = exits.Exits(self)
-        card.catch_faults()
-        card.listen(Sampler(self).tick, TICK_S)
+        self.exits = exits.Exits(
+            self.journal, work, card.main_thread, lambda file: self.code.is_user(file), self.publish
+        )
 
     @property
     def epoch(self) -> int:
@@ -91,6 +98,13 @@ class Rank:
         self.journal.put(layout.IDENTITY_SLOT, self._identity())
         # A script may set them itself, which /proc does not show.
         self.journal.put(layout.VARIABLES_SLOT, identity.nccl_variables(os.environ))
+
+    def finish(self) -> None:
+        attempt(self.exits.script_over)
+        self.journal.leave_copy()
+        self.card.listen(None, 1.0)
+        if self.epoch and not self.work.counters[layout.CLOSED]:
+            exits.let_backends_finish()
 
     def begin_rendezvous(self, key: str, number: int, size: int, timeout_s: float | None) -> int:
         """Take the seat that `init_process_group` gives. Returns the channel of that call."""

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
     from .rank import Rank
 
+TICK_S = 0.2
 _PR_SET_PTRACER = 0x59616D61
 
 

@@ -9,7 +9,7 @@ from .. import flight, identity, layout, process
 from ..safety import observe, warn
 from . import dynamo
 from .collectives import Recorder
-from .polling import Poller
+from .polling import TorchPoller
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class _Groups:
                 return
             except Exception as error:
                 cause = f"cannot hook the collectives of torch {torch.__version__} ({error!r})"
-        rank.poller = Poller(self._c10d)
+        rank.poller = TorchPoller(self._c10d)
         dynamo.skip_agent()
         if cause is not None and rank.seat is not None and rank.seat.rank == 0:
             warn(f"{cause}, so Flight Recorder is used alone; see --collectives", "torch")

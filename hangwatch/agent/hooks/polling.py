@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ..rank import Rank
 
 
-class Poller:
+class TorchPoller:
     def __init__(self, c10d: Any) -> None:
         self._c10d = c10d
         self._groups: dict[str, Group] = {}
