@@ -19,8 +19,8 @@ RANK = """\
 import os, sys, threading, time
 agent = sys.modules["_hangwatch_agent"]
 rank, size = agent.process.rank, int(os.environ["WORLD_SIZE"])
-number = rank.seat.rank
-rank.end_rendezvous(rank.begin_rendezvous(rank.seat.key, number, size, None), number)
+number = rank.identity.rank
+rank.end_rendezvous(rank.begin_rendezvous(rank.identity.key, number, size, None), number)
 journal, members = rank.journal, list(range(size))
 channel = rank.channel("group", "0", members, label="default", backend="gloo")
 rank.note_group(channel, members)

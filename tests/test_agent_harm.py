@@ -126,7 +126,7 @@ tell("profiler", sum(event.name == "c10d::allreduce_" for event in profile.event
 def broken(*args, **kwargs):
     raise ZeroDivisionError
 if agent:
-    work, journal = type(agent.process.work), type(agent.process.rank.journal)
+    work, journal = type(agent.process.tracker), type(agent.process.rank.journal)
     work.progress = work.enter_phase = journal.issue_kind = journal.retract = broken
 with hangwatch.phase("train"):
     train()

@@ -273,7 +273,7 @@ def test_the_status_of_the_new_recorder_is_read_for_the_right_group(job):
         from _hangwatch_agent import flight
         groups = [dist.group.WORLD, dist.new_group(), dist.new_group()]
         for number, group in enumerate(groups):
-            flight.follow(number, group.group_name, group._get_backend(torch.device("cpu")))
+            flight.add_group(number, group.group_name, group._get_backend(torch.device("cpu")))
         if rank == 0:
             pending = [dist.all_reduce(torch.ones(1), group=groups[2], async_op=True) for _ in "ab"]
             print(flight.outstanding()[2], flight.outstanding()[1], flush=True)

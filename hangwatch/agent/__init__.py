@@ -21,23 +21,23 @@ def claim() -> None:
     attempt(process.become_rank)
 
 
-def _tell(method: str, *args: object) -> object:
+def _call_tracker(method: str, *args: object) -> object:
     from . import process, safety
 
     try:
-        return getattr(process.work, method)(*args)
+        return getattr(process.tracker, method)(*args)
     except Exception as error:
         safety.note_fault(error)
         return None
 
 
 def step() -> None:
-    _tell("declared_step")
+    _call_tracker("declared_step")
 
 
 def enter_phase(name: str, timeout_s: float | None) -> object:
-    return _tell("enter_phase", name, timeout_s)
+    return _call_tracker("enter_phase", name, timeout_s)
 
 
 def leave_phase(token: object) -> None:
-    _tell("leave_phase", token)
+    _call_tracker("leave_phase", token)

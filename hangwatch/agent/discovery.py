@@ -12,8 +12,8 @@ import sys
 from . import layout
 
 SITE_DIR = os.path.dirname(os.path.abspath(__file__)) + "/site"
-_ALONE = SITE_DIR + "/."  # tells sitecustomize that the variable was empty
-KEEPER_LOCK = 3  # the descriptor on which a keeper inherits the lock of its folder
+_SOLE_ENTRY = SITE_DIR + "/."  # tells sitecustomize that the variable was empty
+_DAEMON_LOCK_FD = 3  # the descriptor on which a keeper inherits the lock of its folder
 # What hangwatch's interpreter may need, and the job's script may have changed.
 _INTERPRETER_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "LD_LIBRARY_PATH")
 
@@ -71,9 +71,9 @@ def scratch_root() -> str:
 
 def with_agent(python_path: str) -> str:
     """A value of PYTHONPATH that brings the agent into a Python process."""
-    if {SITE_DIR, _ALONE} & set(python_path.split(":")):
+    if {SITE_DIR, _SOLE_ENTRY} & set(python_path.split(":")):
         return python_path
-    return f"{SITE_DIR}:{python_path}" if python_path else _ALONE
+    return f"{SITE_DIR}:{python_path}" if python_path else _SOLE_ENTRY
 
 
 def helper_command(module: str, *args: str, python: str = sys.executable) -> list[str]:
@@ -115,8 +115,8 @@ def find_run_dir(needed: bool) -> str:
         return ""
     os.environ[layout.COLLECTIVES_VARIABLE] = job.collectives
     node = os.environ.get("SLURMD_NODENAME", job.node)
-    at_home = (host_name(), node) == (job.host, job.node)
-    if at_home and (slurm_step() == job.step or os.path.isdir(job.run_dir)):
+    on_wrapper_node = (host_name(), node) == (job.host, job.node)
+    if on_wrapper_node and (slurm_step() == job.step or os.path.isdir(job.run_dir)):
         return job.run_dir
     import zlib
 
@@ -124,14 +124,14 @@ def find_run_dir(needed: bool) -> str:
     place = f"{node}-{host_name()[:20]}-{slurm_step()}".replace("/", "")
     path = f"{scratch_root()}/{os.path.basename(job.run_dir)}-{zlib.crc32(os.fsencode(place)):08x}"
     if needed:
-        _start_keeper(private_folder(path), JobDescription(text), text)
+        _start_node_daemon(private_folder(path), JobDescription(text), text)
     if needed or os.path.isdir(path):
         os.environ[layout.RUN_DIR_VARIABLE] = path
         return path
     return ""
 
 
-def _start_keeper(run_dir: str, job: JobDescription, text: str) -> None:
+def _start_node_daemon(run_dir: str, job: JobDescription, text: str) -> None:
     import _signal  # type: ignore[import-not-found]
     import fcntl
 
@@ -145,9 +145,9 @@ def _start_keeper(run_dir: str, job: JobDescription, text: str) -> None:
         # A launcher waits until a rank's streams are closed, so the keeper must hold none.
         inherited = (int(name) for name in os.listdir("/proc/self/fd"))
         actions: list[tuple[object, ...]] = [
-            (os.POSIX_SPAWN_DUP2, lock, KEEPER_LOCK),
+            (os.POSIX_SPAWN_DUP2, lock, _DAEMON_LOCK_FD),
             *((os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in range(3)),
-            *((os.POSIX_SPAWN_CLOSE, fd) for fd in inherited if fd > KEEPER_LOCK),
+            *((os.POSIX_SPAWN_CLOSE, fd) for fd in inherited if fd > _DAEMON_LOCK_FD),
         ]
         os.set_inheritable(lock, True)
         # Through a shell that leaves at once: the job must have no child that it does not know of.

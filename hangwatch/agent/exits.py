@@ -11,7 +11,7 @@ import sys
 import time
 
 from . import layout, phases, places
-from .answer import describe_error
+from .introspection import describe_error
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,27 +19,27 @@ if TYPE_CHECKING:
     from types import FrameType
 
     from .journal import Journal
-    from .work import Work
+    from .progress import ProgressTracker
 
 
-class Exits:
+class ExitRecorder:
     def __init__(
         self,
         journal: Journal,
-        work: Work,
+        tracker: ProgressTracker,
         main_thread: int,
         is_user: Callable[[str], bool],
         publish: Callable[[], None],
     ) -> None:
         self._journal = journal
-        self._work = work
+        self._tracker = tracker
         self._main_thread = main_thread
         self._is_user = is_user
         self._publish = publish
         self.script: FrameType | None = None  # the script's module frame, which outlasts its run
         self._called: dict[str, object] | None = None
         self._called_at_advance = 0
-        self._closed_at: list[places.Row] = []
+        self._closed_at: list[places.FrameRow] = []
         self._crashed: dict[str, object] | None = None
         self.over = False
         self._noted_error = getattr(sys, "last_value", None)
@@ -55,11 +55,11 @@ class Exits:
         if error is not None and not (stack and self._is_user(stack[-1][0])):
             self._called = self._crash(error)  # A launcher's wrapper caught it, only to exit.
         else:
-            self._called = self._ending(how, stack, status, error)
-        self._called_at_advance = self._work.advances
+            self._called = self._ending_record(how, stack, status, error)
+        self._called_at_advance = self._tracker.advances
         if how == "os._exit":
             self.script_over()
-            self._journal.leave_copy()
+            self._journal.restore_file()
 
     def group_closed(self, frame: FrameType | None) -> None:
         self._closed_at = places.rows(frame)
@@ -80,20 +80,22 @@ class Exits:
         if error is not None:
             ending = self._crashed = self._crash(error)
             self._noted_error = error
-        elif self._called is not None and self._called_at_advance == self._work.advances:
+        elif self._called is not None and self._called_at_advance == self._tracker.advances:
             ending = self._called
         else:
-            closed = self._work.counters[layout.CLOSED]
-            ending = self._ending("return", self._closed_at if closed else self._last_line(), None)
+            closed = self._tracker.counters[layout.CLOSED]
+            ending = self._ending_record(
+                "return", self._closed_at if closed else self._last_line(), None
+            )
         if not ending["status"] and ending["how"] == "return":
-            ending["plan"] = self._work.plans.shortfall(self._work.steps)
+            ending["plan"] = self._tracker.plans.shortfall(self._tracker.steps)
         self.script = None
         self._publish()
         self._journal.put(layout.ENDING_SLOT, ending)
         if self._crashed not in (None, ending):  # Another thread has seen it meanwhile.
             self._journal.put(layout.ENDING_SLOT, self._crashed)
 
-    def _last_line(self) -> list[places.Row]:
+    def _last_line(self) -> list[places.FrameRow]:
         """The script's last statement, such as a `raise SystemExit` or the call of its `main`."""
         frame = self.script
         return [(frame.f_code.co_filename, frame.f_lineno, "<module>")] if frame else []
@@ -103,16 +105,18 @@ class Exits:
         self._journal.put(layout.THREAD_ERROR_SLOT, record)
 
     def _crash(self, error: BaseException) -> dict[str, object]:
-        return self._ending("exception", places.traceback_rows(error.__traceback__), 1, error)
+        return self._ending_record(
+            "exception", places.traceback_rows(error.__traceback__), 1, error
+        )
 
-    def _ending(
+    def _ending_record(
         self,
         how: str,
-        stack: list[places.Row],
+        stack: list[places.FrameRow],
         status: int | None,
         error: BaseException | None = None,
     ) -> dict[str, object]:
-        work = self._work
+        tracker = self._tracker
         seen = phases.read(stack)[0] if how != "return" else None
         return {
             "how": how,
@@ -120,7 +124,9 @@ class Exits:
             "status": status,
             "stack": stack[-60:],
             "error": describe_error(error) if error is not None else None,
-            "phase": work.phase_of(error) or seen or layout.PHASES[work.counters[layout.PHASE]],
+            "phase": tracker.phase_of(error)
+            or seen
+            or layout.PHASES[tracker.counters[layout.PHASE]],
         }
 
 

@@ -25,7 +25,7 @@ class NcclGroup:
         self.messages = False  # Sends and receives put numbers of their own into the row.
 
 
-followed: dict[int, NcclGroup] = {}  # by channel
+nccl_groups: dict[int, NcclGroup] = {}  # by channel
 # Since torch 2.16 a hook feeds the recorder, and a group's row is the number of its hook.
 _hooked: dict[str, int] = {}
 _hooks = 0
@@ -47,10 +47,10 @@ def turn_on(torch: Any) -> None:
         os.environ[_BUFFER_SIZES[release(torch) >= (2, 8)]] = "2000"
 
 
-def follow(channel: int, group_name: str, backend: Any) -> None:
+def add_group(channel: int, group_name: str, backend: Any) -> None:
     recorder = str(backend.name()) if hasattr(backend, "name") else "nccl"
     row = getattr(backend, "uid", None) if recorder == "nccl" else _hooked.get(group_name)
-    followed.setdefault(channel, NcclGroup(recorder, row))
+    nccl_groups.setdefault(channel, NcclGroup(recorder, row))
 
 
 def outstanding() -> dict[int, int | None]:
@@ -58,7 +58,7 @@ def outstanding() -> dict[int, int | None]:
     # In blocking-wait mode the status is not updated, and the stack tells.
     if any(os.environ.get(name, "0") != "0" for name in _BLOCKING_WAITS):
         return {}
-    groups = dict(followed)
+    groups = dict(nccl_groups)
     status = {name: _status(name) for name in {group.recorder for group in groups.values()}}
     return {
         channel: count(status[group.recorder].get(str(group.row)), group)

@@ -33,7 +33,7 @@ _MAX_VALUE = 200
 _MAX_VERSION = 40
 
 
-class Seat:
+class RankIdentity:
     """A rank's number among the `size` processes that share `key`."""
 
     def __init__(self, key: str, rank: int, size: int, variable: str | None = None) -> None:
@@ -49,7 +49,7 @@ def address(variables: tuple[str, ...] = ("MASTER_ADDR", "MASTER_PORT")) -> str:
     return ":".join(os.environ.get(name, "") for name in variables)
 
 
-def seat_from_environment() -> Seat | None:
+def rank_from_environment() -> RankIdentity | None:
     for rank_variable, size_variable, key_variables in RANK_VARIABLES:
         rank, size = number(rank_variable), number(size_variable)
         if rank_variable == "LOCAL_RANK" and number("NODE_RANK"):
@@ -57,7 +57,7 @@ def seat_from_environment() -> Seat | None:
         if rank_variable == "SLURM_PROCID" and not discovery.slurm_step():
             continue  # The batch script has it too.
         if rank is not None and size is not None and rank < size:
-            return Seat(address(key_variables), rank, size, rank_variable)
+            return RankIdentity(address(key_variables), rank, size, rank_variable)
     return None
 
 

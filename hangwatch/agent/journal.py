@@ -15,9 +15,9 @@ from zlib import crc32
 from . import layout
 from .encode import encode
 from .layout import CALLS, CHANNEL_NUMBERS, MARKS, RECORD_SIZE, RING_RECORDS, RING_START, STEP
-from .safety import StreamsHeld
+from .safety import StandardStreamsReserved
 
-Kind = tuple[int, int, bytes]  # its part of a digest, that of each element, and of a record
+CallKind = tuple[int, int, bytes]  # its part of a digest, that of each element, and of a record
 
 _FRAME = Struct(layout.FRAME)
 _TAIL = Struct("<" + layout.RECORD_TAIL)
@@ -34,7 +34,7 @@ class Journal:
         try:
             # Reserved first: a write to a mapped page that the disk cannot hold is a SIGBUS.
             os.posix_fallocate(descriptor, 0, layout.SIZE)
-            with StreamsHeld():  # A mapping keeps a descriptor of its own.
+            with StandardStreamsReserved():  # A mapping keeps a descriptor of its own.
                 self._map = mmap.mmap(descriptor, layout.SIZE)
             self._path, self._inode = path, os.fstat(descriptor).st_ino
         except OSError:
@@ -57,7 +57,7 @@ class Journal:
         self.put(layout.IDENTITY_SLOT, identity)
         os.rename(draft, path)
 
-    def leave_copy(self) -> None:
+    def restore_file(self) -> None:
         """The relay has taken the file's name away, and may not be there to give it back."""
         try:
             hidden = os.stat(self._path).st_ino != self._inode
@@ -96,7 +96,7 @@ class Journal:
             self._names[value] = number
         return number
 
-    def kind(self, op: int, dtype: int = 0, root: int = -1, reduce_op: int = 0) -> Kind:
+    def kind(self, op: int, dtype: int = 0, root: int = -1, reduce_op: int = 0) -> CallKind:
         """All of a call that seldom changes, worked out once."""
         codes = self._codes
         # The sizes of an all_to_all differ by right.
@@ -115,7 +115,7 @@ class Journal:
     ) -> None:
         self.issue_kind(channel, site, elements, self.kind(op, dtype, root, reduce_op))
 
-    def issue_kind(self, channel: int, site: int, elements: int, kind: Kind) -> None:
+    def issue_kind(self, channel: int, site: int, elements: int, kind: CallKind) -> None:
         counters, counts = self.counters, self._counts
         shape, per_element, tail = kind
         order = counters[CALLS] = counters[CALLS] + 1

@@ -16,7 +16,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
-    from .places import Row
+    from .places import FrameRow
 
 __all__ = ["COMMUNICATING", "COMPILING", "FETCHING", "FORWARD", "IN_JOIN", "TRANSFERRING", "read"]
 
@@ -53,7 +53,7 @@ def _meanings_of(file: str, function: str) -> tuple[str, ...]:
     return found
 
 
-def read(stack: Iterable[Row]) -> tuple[str | None, set[str]]:
+def read(stack: Iterable[FrameRow]) -> tuple[str | None, set[str]]:
     """The phase that a stack shows, if any, and its flags. The outermost frame decides."""
     phase = None
     decided = False

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
     from types import FrameType, TracebackType
 
-    Row = tuple[str, int | None, str]  # file, line, function
+    FrameRow = tuple[str, int | None, str]  # file, line, function
 
 AGENT_DIR = os.path.dirname(os.path.abspath(__file__)) + "/"
 MAX_FRAMES = 200
@@ -42,7 +42,7 @@ class CodeMap:
         return known
 
 
-def survey() -> CodeMap:
+def current_code_map() -> CodeMap:
     """This process's code map, as far as it has imported."""
     user = _entry_folders()
     library = [AGENT_DIR, os.path.dirname(os.__file__) + "/"]
@@ -69,7 +69,7 @@ def _entry_folders() -> list[str]:
     if os.path.dirname(entry) == os.path.dirname(sys.executable):
         # A console script only calls a function of the package that it stands for.
         for value in list(vars(sys.modules["__main__"]).values()):
-            if type(value) is type(survey):
+            if type(value) is type(current_code_map):
                 files.append(_file_of(value.__module__))
     folders = []
     for file in files:
@@ -81,7 +81,7 @@ def _entry_folders() -> list[str]:
     return folders
 
 
-def rows(frame: FrameType | None) -> list[Row]:
+def rows(frame: FrameType | None) -> list[FrameRow]:
     """A stack, outermost first, less the agent's own frames."""
     found = []
     while frame is not None:
@@ -90,7 +90,7 @@ def rows(frame: FrameType | None) -> list[Row]:
     return _trimmed(found[::-1])
 
 
-def traceback_rows(entry: TracebackType | None) -> list[Row]:
+def traceback_rows(entry: TracebackType | None) -> list[FrameRow]:
     found = []
     while entry is not None:
         code = entry.tb_frame.f_code
@@ -99,14 +99,14 @@ def traceback_rows(entry: TracebackType | None) -> list[Row]:
     return _trimmed(found)
 
 
-def _trimmed(found: Sequence[Row]) -> list[Row]:
+def _trimmed(found: Sequence[FrameRow]) -> list[FrameRow]:
     kept = [row for row in found if not row[0].startswith(AGENT_DIR)]
     if len(kept) > MAX_FRAMES:
         del kept[MAX_FRAMES // 2 : -MAX_FRAMES // 2]
     return kept
 
 
-def brief(stack: Sequence[Row], code: CodeMap) -> list[Row]:
+def brief(stack: Sequence[FrameRow], code: CodeMap) -> list[FrameRow]:
     """The innermost frame of the user's, the library call that it makes, and the top frame."""
     for index in range(len(stack) - 1, -1, -1):
         if code.is_user(stack[index][0]):

@@ -11,10 +11,10 @@ if TYPE_CHECKING:
     from typing import Any
 
 _KEPT_BARS = 16
-_ENOUGH = 0.9  # A bar's total is often an estimate.
+_COMPLETE_FRACTION = 0.9  # A bar's total is often an estimate.
 
 
-class Bar:
+class BarCounts:
     """A tqdm bar's counts. It does not refer to the bar, which must close when dropped."""
 
     def __init__(self, bar: Any, series: int, step: int) -> None:
@@ -33,31 +33,31 @@ class Bar:
             self.done = done
 
 
-class Plans:
+class PlanTracker:
     def __init__(self) -> None:
-        self._bars: list[Bar] = []
-        self._stepping: list[places.Row] = []  # the stack of a step
-        self._fetched = self._fed_by = self._dry = 0  # loaders' iterators, by id
+        self._bars: list[BarCounts] = []
+        self._step_stack: list[places.FrameRow] = []  # the stack of a step
+        self._last_loader = self._step_loader = self._exhausted = 0  # loaders' iterators, by id
         self.epoch_was_empty = False
         self._declared: dict[str, object] | None = None
 
-    def track(self, bar: Bar) -> None:
+    def track(self, bar: BarCounts) -> None:
         self._bars = [*self._bars[-_KEPT_BARS:], bar] if bar not in self._bars else self._bars
 
     def stepped(self, step: int) -> None:
-        self._fed_by = self._fetched
+        self._step_loader = self._last_loader
         if step & (step - 1) == 0:  # rarely, but again in each later loop
-            self._stepping = places.rows(sys._getframe())
+            self._step_stack = places.rows(sys._getframe())
 
     def batch_fetched(self, iterator: int, first: bool) -> None:
-        if first and iterator == self._fed_by:  # The id is that of another, which is gone.
-            self._fed_by = -1
-        self._fetched, self.epoch_was_empty = iterator, False
-        self._dry = 0 if self._dry == iterator else self._dry
+        if first and iterator == self._step_loader:  # The id is that of another, which is gone.
+            self._step_loader = -1
+        self._last_loader, self.epoch_was_empty = iterator, False
+        self._exhausted = 0 if self._exhausted == iterator else self._exhausted
 
-    def ran_dry(self, iterator: int, batches: int) -> None:
+    def loader_exhausted(self, iterator: int, batches: int) -> None:
         self.epoch_was_empty = not batches
-        self._dry = iterator if iterator == self._fed_by else self._dry
+        self._exhausted = iterator if iterator == self._step_loader else self._exhausted
 
     def declare(self, done: int, total: int, ran_out: bool) -> None:
         """A framework's trainer has returned, and knows why."""
@@ -72,13 +72,15 @@ class Plans:
         bars = [
             b for b in self._bars if b.moved_at >= step - 1 and b.moves >= step - b.opened_at - 1
         ]
-        short = [b for b in bars if b.total and b.moves > 1 and b.done < _ENOUGH * b.total]
+        short = [
+            b for b in bars if b.total and b.moves > 1 and b.done < _COMPLETE_FRACTION * b.total
+        ]
         if not short or step < 2:
             return None
         return {
             "done": int(short[0].done),
             "total": int(short[0].total or 0),
             "source": "bar",
-            "stack": self._stepping[-20:],
-            "dry": self._dry == self._fed_by if self._fed_by else None,
+            "stack": self._step_stack[-20:],
+            "dry": self._exhausted == self._step_loader if self._step_loader else None,
         }

@@ -6,40 +6,40 @@ import os
 import sys
 
 from . import discovery, identity, layout
-from .card import Card
+from .endpoint import StackEndpoint
 from .safety import attempt, warn
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .rank import Rank
-    from .work import Work
+    from .progress import ProgressTracker
+    from .rank import RankAgent
 
-work: Work  # made on its first use, since most processes that are no rank have none
-card: Card | None = None
-rank: Rank | None = None
+tracker: ProgressTracker  # made on its first use, since most processes that are no rank have none
+endpoint: StackEndpoint | None = None
+rank: RankAgent | None = None
 run_dir = ""
 _failed = False
 
 
-def get_work() -> Work:
-    global work
-    if "work" not in globals():
-        from .work import Work
+def get_tracker() -> ProgressTracker:
+    global tracker
+    if "tracker" not in globals():
+        from .progress import ProgressTracker
 
-        made = Work()
+        made = ProgressTracker()
         made.on_progress = _child_progressed
-        work = globals().setdefault("work", made)  # Another thread may have been quicker.
-    return work
+        tracker = globals().setdefault("tracker", made)  # Another thread may have been quicker.
+    return tracker
 
 
-def __getattr__(name: str) -> Work:
-    if name != "work":
+def __getattr__(name: str) -> ProgressTracker:
+    if name != "tracker":
         raise AttributeError(name)
-    return get_work()
+    return get_tracker()
 
 
 def _progress() -> int:
-    return int(work.counters[layout.PROGRESS]) if "work" in globals() else 0
+    return int(tracker.counters[layout.PROGRESS]) if "tracker" in globals() else 0
 
 
 def _traces() -> list[bytes]:
@@ -48,8 +48,8 @@ def _traces() -> list[bytes]:
 
 
 def _child_progressed() -> None:
-    if card is not None:
-        card.note_progress()
+    if endpoint is not None:
+        endpoint.note_progress()
 
 
 def begin() -> bool:
@@ -66,7 +66,7 @@ def begin() -> bool:
     if role == identity.LAUNCHER:
         identity.mark_children(role)
     elif role == identity.RANK:
-        become_rank(identity.seat_from_environment())
+        become_rank(identity.rank_from_environment())
     else:
         _become_child(listening=role == identity.WORKER)
     return True
@@ -79,22 +79,22 @@ def _mark(name: str) -> None:
         pass
 
 
-def become_rank(seat: identity.Seat | None = None) -> Rank | None:
+def become_rank(launched: identity.RankIdentity | None = None) -> RankAgent | None:
     """This process as a rank, or None where it cannot have a journal."""
-    global card, rank, _failed
+    global endpoint, rank, _failed
     if rank is None and not _failed and os.path.isdir(run_dir):
         import atexit
 
-        from .rank import Rank
-        from .sampler import TICK_S, Sampler
+        from .rank import RankAgent
+        from .sampler import TICK_S, RankSampler
 
         try:
-            card = card or Card(run_dir, _progress, _traces)
-            created = Rank(run_dir, get_work(), card, seat)
+            endpoint = endpoint or StackEndpoint(run_dir, _progress, _traces)
+            created = RankAgent(run_dir, get_tracker(), endpoint, launched)
             # Registered before any of the job's handlers, so it runs after all of them.
             atexit.register(attempt, _finish, created)
-            card.catch_faults()
-            card.listen(Sampler(created).tick, TICK_S)
+            endpoint.catch_faults()
+            endpoint.listen(RankSampler(created).tick, TICK_S)
             rank = created
         except OSError as error:
             _failed = True
@@ -105,32 +105,32 @@ def become_rank(seat: identity.Seat | None = None) -> Rank | None:
     return rank
 
 
-def _finish(owner: Rank) -> None:
+def _finish(owner: RankAgent) -> None:
     if rank is owner:  # A forked child inherits the exit handler, but is not that rank.
         owner.finish()
 
 
 def _become_child(listening: bool) -> None:
-    global card
+    global endpoint
     try:
-        card = Card(run_dir, _progress, _traces)
+        endpoint = StackEndpoint(run_dir, _progress, _traces)
     except OSError:
         return  # The job has ended, or the disk is full. A child's stack is not worth a warning.
     if listening:
         from . import places  # noqa: F401  (A thread that imports may leave a fork its lock.)
 
-        card.listen(card.note_place, interval_s=0.4)
+        endpoint.listen(endpoint.note_place, interval_s=0.4)
     else:
-        card.publish()
+        endpoint.publish()
 
 
 def _forked() -> None:
     """The journal's pages are shared with the parent, so the child must never write to them."""
-    global card, rank
-    inherited, card, rank = card, None, None
-    globals().pop("work", None)
+    global endpoint, rank
+    inherited, endpoint, rank = endpoint, None, None
+    globals().pop("tracker", None)
     if inherited is not None:
-        inherited.abandon()
+        inherited.close_after_fork()
     caller = sys._getframe(3).f_code.co_filename  # past attempt() and the lambda
     if not caller.endswith("/subprocess.py"):
         # A bare fork gets no thread: it may be about to do what only a lone thread can.

@@ -14,6 +14,7 @@ from zlib import crc32
 from . import exits, identity, layout, places
 from .encode import encode, runs
 from .frameworks import FRAMEWORKS
+from .identity import RankIdentity
 from .journal import Journal
 from .safety import attempt
 
@@ -22,65 +23,75 @@ if TYPE_CHECKING:
     from types import FrameType
     from typing import Protocol
 
-    from .card import Card
-    from .work import Work
+    from .endpoint import StackEndpoint
+    from .progress import ProgressTracker
 
-    class Poller(Protocol):
+    class CallPoller(Protocol):
         """Reads a framework's own call counts, where its collectives cannot be hooked."""
 
-        def poll(self, rank: Rank) -> None: ...
+        def poll(self, rank: RankAgent) -> None: ...
         def dumps(self) -> list[bytes]: ...
         def forget_groups(self) -> None: ...
 
 
-_USER, _LIBRARY, _PASSED = "user", "library", "passed over"
+_USER, _LIBRARY, _SKIPPED = "user", "library", "passed over"
 _PLUMBING = (
     *(path for row in FRAMEWORKS for path in row.collective_paths + row.plumbing_paths),
     places.AGENT_DIR,
 )
 
 
-class Rank:
-    def __init__(self, run_dir: str, work: Work, card: Card, seat: identity.Seat | None) -> None:
+class RankAgent:
+    def __init__(
+        self,
+        run_dir: str,
+        tracker: ProgressTracker,
+        endpoint: StackEndpoint,
+        launched: RankIdentity | None,
+    ) -> None:
         self.run_dir = run_dir
-        self.work = work
-        self.card = card
-        self.launched = seat
-        self.seat = seat
+        self.tracker = tracker
+        self.endpoint = endpoint
+        self.launched = launched
+        self.identity = launched
         self.asked: tuple[str, int] | None = None  # init_process_group's address and rank
         self.inits: dict[str, int] = {}  # rendezvous completed, by the seat's key
         self.gpu: str | None = None  # its UUID; empty where torch does not tell
-        self.poller: Poller | None = None
-        self.code = places.survey()
+        self.poller: CallPoller | None = None
+        self.code = places.current_code_map()
         self._parent = identity.parent()
         self._channels: dict[str, int] = {}
         self._of_group: dict[str, list[int]] = {}  # channels, by the group's name
         self._groups: dict[int, list[int]] = {}
-        self._neighbours: set[int] = set()  # those that it exchanges messages with
+        self._peers: set[int] = set()  # those that it exchanges messages with
         self._sites: dict[tuple[int, ...], int] = {}
         self._site_code: list[object] = []
         self._roles: dict[str, str] = {}  # by file
         name = f"{os.getpid()}-{time.monotonic_ns()}.journal"
-        self.journal = Journal(f"{run_dir}/{name}", self._identity())
-        work.attach(self.journal)
-        self.exits = exits.Exits(
-            self.journal, work, card.main_thread, lambda file: self.code.is_user(file), self.publish
+        self.journal = Journal(f"{run_dir}/{name}", self._identity_record())
+        tracker.attach(self.journal)
+        self.exits = exits.ExitRecorder(
+            self.journal,
+            tracker,
+            endpoint.main_thread,
+            lambda file: self.code.is_user(file),
+            self.publish,
         )
 
     @property
     def epoch(self) -> int:
         """How many default groups this rank has made with its present peers."""
-        return self.inits.get(self.seat.key, 0) if self.seat else 0
+        return self.inits.get(self.identity.key, 0) if self.identity else 0
 
-    def _identity(self) -> dict[str, object]:
-        seat = self.seat
+    def _identity_record(self) -> dict[str, object]:
+        own = self.identity
         return {
             "pid": os.getpid(),
             "parent": self._parent,
-            "key": seat.key if seat else None,
-            "rank": seat.rank if seat else 0,
-            "size": seat.size if seat else 1,
-            "variable": seat.variable if seat else None,
+            "key": own.key if own else None,
+            "rank": own.rank if own else 0,
+            "size": own.size if own else 1,
+            "variable": own.variable if own else None,
             "asked": self.asked,
             "epoch": self.epoch,
             "gpu": self.gpu or None,
@@ -92,18 +103,18 @@ class Rank:
         }
 
     def publish(self) -> None:
-        code = places.survey()
+        code = places.current_code_map()
         if (code.user, code.library) != (self.code.user, self.code.library):
             self.code, self._roles = code, {}
-        self.journal.put(layout.IDENTITY_SLOT, self._identity())
+        self.journal.put(layout.IDENTITY_SLOT, self._identity_record())
         # A script may set them itself, which /proc does not show.
         self.journal.put(layout.VARIABLES_SLOT, identity.nccl_variables(os.environ))
 
     def finish(self) -> None:
         attempt(self.exits.script_over)
-        self.journal.leave_copy()
-        self.card.listen(None, 1.0)
-        if self.epoch and not self.work.counters[layout.CLOSED]:
+        self.journal.restore_file()
+        self.endpoint.listen(None, 1.0)
+        if self.epoch and not self.tracker.counters[layout.CLOSED]:
             exits.let_backends_finish()
 
     def begin_rendezvous(self, key: str, number: int, size: int, timeout_s: float | None) -> int:
@@ -113,8 +124,8 @@ class Rank:
             # Until the rendezvous succeeds: a peer that never gets this far is then still found,
             # and so is one that came with another address or a rank that is taken.
             key, number = self.launched.key, self.launched.rank
-        self.seat = identity.Seat(key, number, size)
-        self.work.counters[layout.CLOSED] = 0
+        self.identity = RankIdentity(key, number, size)
+        self.tracker.counters[layout.CLOSED] = 0
         self.publish()
         members, epoch = list(range(size)), self.epoch + 1
         channel = self.channel(
@@ -126,10 +137,10 @@ class Rank:
 
     def end_rendezvous(self, channel: int, number: int) -> None:
         self.journal.settle(channel)
-        self.work.progress()
-        if self.seat is not None:
-            self.inits[self.seat.key] = self.epoch + 1
-            self.seat = identity.Seat(self.seat.key, number, self.seat.size)
+        self.tracker.progress()
+        if self.identity is not None:
+            self.inits[self.identity.key] = self.epoch + 1
+            self.identity = RankIdentity(self.identity.key, number, self.identity.size)
             self.publish()
 
     def channel(
@@ -146,7 +157,7 @@ class Rank:
         """The channel's number. Its key is the same on every member."""
         epoch = self.epoch if epoch is None else epoch
         ranges = runs(members)
-        world = self.seat.key if self.seat else ""
+        world = self.identity.key if self.identity else ""
         key = f"{epoch}/{kind}/{name}/{backend}/{crc32(encode([world, ranges])):08x}"
         number = self._channels.get(key)
         if number is None:
@@ -168,13 +179,13 @@ class Rank:
         return number
 
     def note_group(self, channel: int, members: list[int]) -> None:
-        if len(members) > 1 and self._neighbours.isdisjoint(members):
+        if len(members) > 1 and self._peers.isdisjoint(members):
             self._groups[channel] = members
             self.journal.timed.add(channel)
 
-    def note_neighbour(self, peer: int) -> None:
+    def note_peer(self, peer: int) -> None:
         """The stages of a pipeline come to a common collective at different times by design."""
-        self._neighbours.add(peer)
+        self._peers.add(peer)
         self.journal.timed -= {c for c, members in self._groups.items() if peer in members}
 
     def close_group(self, name: str) -> None:
@@ -212,8 +223,48 @@ class Rank:
         return number
 
     def _role(self, file: str) -> str:
-        role = _PASSED if any(part in file for part in _PLUMBING) else _LIBRARY
+        role = _SKIPPED if any(part in file for part in _PLUMBING) else _LIBRARY
         role = _USER if self.code.is_user(file) else role
         if len(self._roles) < 20_000:
             self._roles[file] = role
         return role
+
+
+class GroupChannels:
+    def __init__(
+        self,
+        rank: RankAgent,
+        name: str,
+        members: list[int],
+        label: str,
+        backend: str,
+        timeout_s: float | None = None,
+    ) -> None:
+        """`members` are ranks of the world, in the group's own order."""
+        self._rank = rank
+        self.name, self.members, self.backend = name, members, backend
+        self._label, self._timeout_s = label, timeout_s
+        self._own = rank.identity.rank if rank.identity else 0
+        self._pairs: dict[tuple[str, int], int] = {}
+        known = self._own in members and backend != "fake"
+        self.channel = self._open("group", name, members) if known else 0
+        if self.channel:
+            rank.note_group(self.channel, members)
+
+    def _open(self, kind: str, name: str, members: list[int]) -> int:
+        return self._rank.channel(
+            kind, name, members, label=self._label, backend=self.backend, timeout_s=self._timeout_s
+        )
+
+    def pair(self, op: str, peer: int) -> int:
+        """The channel for messages in one direction. A peer of -1 is any source."""
+        channel = self._pairs.get((op, peer))
+        if channel is None:
+            if peer < 0:
+                channel = self._open("any", self.name, [self._own])
+            else:
+                self._rank.note_peer(peer)
+                source, target = (self._own, peer) if op == "send" else (peer, self._own)
+                channel = self._open("pair", f"{self.name}:{source}>{target}", [source, target])
+            self._pairs[op, peer] = channel
+        return channel

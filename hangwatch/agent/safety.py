@@ -26,7 +26,7 @@ def warn(message: str, topic: str = "fault") -> None:
             pass
 
 
-class StreamsHeld:
+class StandardStreamsReserved:
     """In a process with a closed stream, a new descriptor would take that stream's place."""
 
     def __enter__(self) -> None:
@@ -82,7 +82,7 @@ def module_attribute(module_name: str, name: str) -> Any:
     return getattr(sys.modules.get(module_name), "__dict__", {}).get(name)
 
 
-def disguise(wrapper: Any, original: Any) -> Any:
+def copy_metadata(wrapper: Any, original: Any) -> Any:
     """Like `functools.wraps`, without the import."""
     for name in ("__module__", "__name__", "__qualname__", "__doc__"):
         if hasattr(original, name):
@@ -130,4 +130,4 @@ def observe(
                     note_fault(error)
         return result
 
-    setattr(owner, name, disguise(observed, original))
+    setattr(owner, name, copy_metadata(observed, original))

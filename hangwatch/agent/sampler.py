@@ -14,14 +14,14 @@ if TYPE_CHECKING:
     from types import FrameType
     from typing import Any
 
-    from .rank import Rank
+    from .rank import RankAgent
 
 TICK_S = 0.2
 _PR_SET_PTRACER = 0x59616D61
 
 
-class Sampler:
-    def __init__(self, rank: Rank) -> None:
+class RankSampler:
+    def __init__(self, rank: RankAgent) -> None:
         self._rank = rank
         self._modules = 0
         self._graphs = 0
@@ -34,39 +34,39 @@ class Sampler:
         rank = self._rank
         if len(sys.modules) > self._modules:
             self._modules = len(sys.modules)
-            rank.work.progress()
+            rank.tracker.progress()
             rank.publish()
             self._allow_ptrace()
-        since = (rank.epoch, rank.work.steps)
+        since = (rank.epoch, rank.tracker.steps)
         frames = places.current_frames()
-        main = frames.pop(rank.card.main_thread, None)
+        main = frames.pop(rank.endpoint.main_thread, None)
         stack = places.rows(main)
         self._follow_script(main)
         # A checkpoint may be written by another thread, while the main one waits for it.
-        flowing = any(
+        transferring = any(
             phases.TRANSFERRING in phases.read(places.rows(f))[1] for f in frames.values()
         )
         del frames, main  # They hold the job's locals.
         phase, flags = phases.read(stack)
         # Before the first step, this tells a world that waits from one that merely idles.
         if (
-            flight.followed
-            and not rank.work.counters[layout.STEP]
+            flight.nccl_groups
+            and not rank.tracker.counters[layout.STEP]
             and any(flight.outstanding().values())
         ):
             flags.add(phases.COMMUNICATING)
         if phase is not None or flags & {phases.COMPILING, phases.IN_JOIN}:
-            rank.work.clock.disturbed = True
+            rank.tracker.clock.disturbed = True
         self._follow_compiler(phases.COMPILING in flags)
         self._follow_bars()
         if rank.poller is not None:
             rank.poller.poll(rank)
-        rank.work.check_evaluation()
+        rank.tracker.check_evaluation()
         sample = {
             "at": time.monotonic(),
             "since": since,
             "phase": phase,
-            "flags": sorted(flags | {phases.TRANSFERRING} if flowing else flags),
+            "flags": sorted(flags | {phases.TRANSFERRING} if transferring else flags),
             "place": places.brief(stack, rank.code),
             "bar": self._bar,
             # Counted and not timed: a callback of the collector would swallow a Ctrl-C.
@@ -92,7 +92,7 @@ class Sampler:
         counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
         graphs = counters.get("stats", {}).get("unique_graphs", 0)
         if graphs != self._graphs or (self._compiling and not compiling):
-            self._rank.work.progress()
+            self._rank.tracker.progress()
         self._graphs, self._compiling = graphs, compiling
 
     def _follow_bars(self) -> None:
@@ -107,7 +107,7 @@ class Sampler:
             self._bar = None
         for bar in bars:
             if positions[id(bar)] != self._positions.get(id(bar), positions[id(bar)]):
-                self._rank.work.progress()
+                self._rank.tracker.progress()
                 self._bar = _describe_bar(bar)
         self._positions = positions
 

@@ -24,17 +24,17 @@ def _start() -> None:
     if not described:
         run_dir = _shared_run_dir()
         # The keeper detaches itself once it has checked the settings. All but the first then leave.
-        keeper = subprocess.run(
+        daemon = subprocess.run(
             discovery.helper_command("hangwatch.launch.node_daemon", run_dir, str(os.getpid())),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             env=discovery.helper_environment(),
             timeout=60,
         )
-        if keeper.returncode:
+        if daemon.returncode:
             return
         os.environ[layout.RUN_DIR_VARIABLE] = run_dir
-        os.environ[layout.COLLECTIVES_VARIABLE] = keeper.stdout.decode().rpartition("\n")[2]
+        os.environ[layout.COLLECTIVES_VARIABLE] = daemon.stdout.decode().rpartition("\n")[2]
     os.environ[layout.SITE_VARIABLE] = discovery.SITE_DIR
     os.environ["PYTHONPATH"] = discovery.with_agent(os.environ.get("PYTHONPATH", ""))
     sys.modules["_hangwatch_agent"] = agent
@@ -44,9 +44,9 @@ def _start() -> None:
 
 def _shared_run_dir() -> str:
     """The same folder in every rank of this job on this node."""
-    seat = identity.seat_from_environment()
-    if seat is not None:
-        job = f"{seat.key} {os.environ.get('TORCHELASTIC_RUN_ID')}"
+    launched = identity.rank_from_environment()
+    if launched is not None:
+        job = f"{launched.key} {os.environ.get('TORCHELASTIC_RUN_ID')}"
     else:
         spawned = getattr(sys.modules.get("multiprocessing"), "parent_process", lambda: None)()
         job = str(os.getppid() if spawned else os.getpid())

@@ -48,7 +48,7 @@ def _lazy(module: str, function: str) -> Hook:
 
     def hook(target: Any) -> None:
         # Creating the tracker imports modules, which must not happen in the middle of a job's call.
-        process.get_work()
+        process.get_tracker()
         _load(module, function)(target)
 
     return hook

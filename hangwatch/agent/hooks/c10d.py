@@ -5,16 +5,16 @@ from __future__ import annotations
 import sys
 
 from .. import flight
-from ..group import Group
+from ..rank import GroupChannels
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from ..rank import Rank
+    from ..rank import RankAgent
 
 
-def describe(rank: Rank, c10d: Any, handle: Any, device: Any) -> Group:
+def describe(rank: RankAgent, c10d: Any, handle: Any, device: Any) -> GroupChannels:
     name = str(handle.group_name)
     places = c10d._world.pg_group_ranks.get(handle, {})
     label = str(getattr(handle, "group_desc", "undefined"))
@@ -30,9 +30,9 @@ def describe(rank: Rank, c10d: Any, handle: Any, device: Any) -> Group:
     if hasattr(getattr(worker, "options", None), "_timeout"):
         timeout_s = worker.options._timeout.total_seconds()
     backend = "nccl" if backend.startswith("nccl") else backend
-    group = Group(rank, name, sorted(places, key=places.get), label, backend, timeout_s)
+    group = GroupChannels(rank, name, sorted(places, key=places.get), label, backend, timeout_s)
     if backend == "nccl" and group.channel:
-        flight.follow(group.channel, name, worker)
+        flight.add_group(group.channel, name, worker)
     return group
 
 
@@ -46,7 +46,7 @@ def backends_of(c10d: Any, handle: Any) -> dict[str, str]:
     return dict.fromkeys(("cpu", "cuda"), found[""]) if "" in found else found
 
 
-def note_gpu(rank: Rank, device: Any = None) -> None:
+def note_gpu(rank: RankAgent, device: Any = None) -> None:
     """On the job's own thread, whose current device it is, and never before CUDA has started."""
     cuda = sys.modules["torch"].cuda
     if rank.gpu is None and cuda.is_initialized():

@@ -10,7 +10,7 @@ import sys
 
 from .. import flight, layout, process
 from ..safety import attempt, hide_frame, note_fault
-from . import c10d as facts
+from . import c10d as c10d_info
 from . import dynamo, graphs
 
 TYPE_CHECKING = False
@@ -19,12 +19,11 @@ if TYPE_CHECKING:
     from types import FrameType
     from typing import Any
 
-    from ..group import Group
-    from ..journal import Kind
-    from ..rank import Rank
+    from ..journal import CallKind
+    from ..rank import GroupChannels, RankAgent
 
     # What like calls share: their channel, whether their elements count, and the rest.
-    _Plan = tuple[int, bool, Kind | None]
+    _CallTemplate = tuple[int, bool, CallKind | None]
 
 # An operator's name for users, and the argument whose size all members must agree on.
 _OPS = {
@@ -51,19 +50,19 @@ _OPS = {
     "recv_any_source_": ("recv", 0),
 }
 _REDUCE_OPS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "premul_sum")
-_MAX_PLANS = 4096
+_MAX_TEMPLATES = 4096
 
 
-class Recorder:
+class CollectiveRecorder:
     def __init__(self, c10d: Any) -> None:
         self._c10d = c10d
         self._library: Any = None
-        self._groups: dict[tuple[str, bool], Group] = {}
-        self._plans: dict[tuple[object, ...], _Plan] = {}
+        self._groups: dict[tuple[str, bool], GroupChannels] = {}
+        self._templates: dict[tuple[object, ...], _CallTemplate] = {}
 
     def forget_groups(self) -> None:
         self._groups.clear()
-        self._plans.clear()
+        self._templates.clear()
 
     def install(self) -> None:
         if self._library is not None:
@@ -131,27 +130,33 @@ class Recorder:
         """A function that journals one operator's calls, and returns each one's channel."""
         op, tensors_at = _OPS[name]
         group_at = args.index("process_group")
-        reduce_at = args.index("reduce_op") if "reduce_op" in args and _tells_op(torch) else 0
+        reduce_at = (
+            args.index("reduce_op") if "reduce_op" in args and _exposes_reduce_op(torch) else 0
+        )
         root_at = next((args.index(arg) for arg in ("root_rank", "dst", "src") if arg in args), 0)
         sized, paired = not op.endswith("barrier"), op in ("send", "recv")
         listed = name in ("allgather_", "reduce_scatter_")
         unbox = torch._C._distributed_c10d.ProcessGroup.unbox
-        plans = self._plans
+        templates = self._templates
 
-        def learn(rank: Rank, handle: Any, first: Any, root: int, how: int) -> _Plan:
+        def make_template(
+            rank: RankAgent, handle: Any, first: Any, root: int, how: int
+        ) -> _CallTemplate:
             if first.is_meta or type(first).__name__ == "FakeTensor":
                 return 0, False, None  # only traced
             key = (handle.group_name, first.is_cpu)
             group = self._groups.get(key)
             if group is None:
-                group = self._groups[key] = facts.describe(rank, self._c10d, handle, first.device)
+                group = self._groups[key] = c10d_info.describe(
+                    rank, self._c10d, handle, first.device
+                )
                 if first.is_cuda:
-                    facts.note_gpu(rank, first.device)
+                    c10d_info.note_gpu(rank, first.device)
             if not group.channel or root >= len(group.members):
                 return 0, True, None  # a sign of life, and no more
             root = group.members[root] if root >= 0 else -1
-            if paired and group.channel in flight.followed:
-                flight.followed[group.channel].messages = True
+            if paired and group.channel in flight.nccl_groups:
+                flight.nccl_groups[group.channel].messages = True
             name = rank.journal.name
             kind = rank.journal.kind(
                 name(op),
@@ -162,7 +167,7 @@ class Recorder:
             channel = group.pair(op, root) if paired else group.channel
             return channel, sized and not first.is_sparse, kind
 
-        def record(rank: Rank, keys: object, values: Any, caller: FrameType | None) -> int:
+        def record(rank: RankAgent, keys: object, values: Any, caller: FrameType | None) -> int:
             first = values[tensors_at]
             if type(first) is list:
                 if not first:
@@ -176,12 +181,12 @@ class Recorder:
             how = values[reduce_at]._get_method("op")() if reduce_at else -1
             # The dispatch keys stand for the tensors' device and layout.
             key = (name, keys, handle.group_name, type(first), first.dtype, root, how)
-            plan = plans.get(key)
-            if plan is None:
-                if len(plans) >= _MAX_PLANS:
-                    plans.clear()
-                plan = plans[key] = learn(rank, handle, first, root, how)
-            channel, counted, kind = plan
+            template = templates.get(key)
+            if template is None:
+                if len(templates) >= _MAX_TEMPLATES:
+                    templates.clear()
+                template = templates[key] = make_template(rank, handle, first, root, how)
+            channel, counted, kind = template
             journal = rank.journal
             if kind is None:
                 journal.counters[layout.CALLS] += counted
@@ -196,7 +201,7 @@ class Recorder:
         return record
 
 
-def _tells_op(torch: Any) -> bool:
+def _exposes_reduce_op(torch: Any) -> bool:
     """Older releases keep a call's reduce op from Python."""
     schemas = torch._C._jit_get_custom_class_schemas()
     return any(schema.name == "op" and "c10d.ReduceOp" in str(schema) for schema in schemas)

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def _count(engine: Any, *args: Any, **kwargs: Any) -> None:
-    process.work.engine_step(int(engine.global_steps))
+    process.tracker.engine_step(int(engine.global_steps))
 
 
 def watch_engine(module: Any) -> None:

@@ -23,7 +23,7 @@ def _set_interval(microseconds: int) -> None:
     sys.setswitchinterval((microseconds + 0.5) / 1e6)  # It rounds down.
 
 
-class Haste:
+class SwitchIntervalTuner:
     """Passes may nest or overlap. The first to end restores the interval, so none can leave it."""
 
     def __init__(self) -> None:
@@ -32,7 +32,7 @@ class Haste:
         self._usual_us = 0  # the job's own interval
 
     def backward_begins(self) -> None:
-        self._calls = process.work.counters[layout.CALLS]
+        self._calls = process.tracker.counters[layout.CALLS]
         # The count has the agent's thread, and not the main one.
         if self._wanted and _thread._count() > 1 and (usual_us := _interval_us()) > _SHORT_US:
             self._usual_us = usual_us
@@ -42,7 +42,7 @@ class Haste:
         self.restore()
         rank = process.rank
         if rank is not None and rank.poller is None:
-            self._wanted |= rank.work.counters[layout.CALLS] != self._calls
+            self._wanted |= rank.tracker.counters[layout.CALLS] != self._calls
 
     def restore(self) -> None:
         if self._usual_us and _interval_us() == _SHORT_US:

@@ -23,7 +23,7 @@ def _end(*args: Any, **kwargs: Any) -> None:
 
 
 def _replayed(*args: Any, **kwargs: Any) -> None:
-    process.work.progress()
+    process.tracker.progress()
 
 
 def watch_graphs(torch: Any) -> None:

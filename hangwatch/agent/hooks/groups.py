@@ -8,14 +8,14 @@ import sys
 from .. import flight, identity, layout, process
 from ..safety import observe, warn
 from . import dynamo
-from .collectives import Recorder
+from .collectives import CollectiveRecorder
 from .polling import TorchPoller
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from ..rank import Rank
+    from ..rank import RankAgent
 
 OLDEST, NEWEST = (2, 3), (2, 16)  # the releases of torch that the kernel has run on
 
@@ -24,7 +24,7 @@ def _seconds(timeout: Any) -> float | None:
     return float(timeout.total_seconds()) if hasattr(timeout, "total_seconds") else None
 
 
-def _queried(url: str, name: str) -> int | None:
+def _url_parameter(url: str, name: str) -> int | None:
     """A number from an init_method such as tcp://host:1234?rank=0&world_size=2."""
     for pair in url.partition("?")[2].split("&"):
         key, _, value = pair.partition("=")
@@ -33,13 +33,13 @@ def _queried(url: str, name: str) -> int | None:
     return None
 
 
-class _Groups:
+class _GroupHooks:
     def __init__(self, c10d: Any) -> None:
         self._c10d = c10d
-        self._recorder = Recorder(c10d)
+        self._recorder = CollectiveRecorder(c10d)
         self._initialising = 0  # the channel of the rendezvous under way
         self._creating = 0
-        self._pretending = False
+        self._fake_backend = False
 
     def _enter(self, key: str, number: int, size: int, timeout_s: float | None) -> None:
         rank = process.become_rank()
@@ -51,7 +51,7 @@ class _Groups:
         if process.rank is not None and process.rank.poller is not None:
             process.rank.poller.forget_groups()
 
-    def _record_collectives(self, rank: Rank) -> None:
+    def _record_collectives(self, rank: RankAgent) -> None:
         if rank.poller is not None:
             return
         torch = sys.modules["torch"]
@@ -67,7 +67,7 @@ class _Groups:
                 cause = f"cannot hook the collectives of torch {torch.__version__} ({error!r})"
         rank.poller = TorchPoller(self._c10d)
         dynamo.skip_agent()
-        if cause is not None and rank.seat is not None and rank.seat.rank == 0:
+        if cause is not None and rank.identity is not None and rank.identity.rank == 0:
             warn(f"{cause}, so Flight Recorder is used alone; see --collectives", "torch")
 
     def init_begins(
@@ -80,14 +80,14 @@ class _Groups:
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        self._pretending = backend == "fake"  # one process plays a whole world
-        if self._pretending or self._c10d.is_initialized():
+        self._fake_backend = backend == "fake"  # one process plays a whole world
+        if self._fake_backend or self._c10d.is_initialized():
             return
         url = str(init_method or "env://")
         if not isinstance(rank, int) or rank < 0:
-            rank = _queried(url, "rank")
+            rank = _url_parameter(url, "rank")
         if not isinstance(world_size, int) or world_size < 0:
-            world_size = _queried(url, "world_size")
+            world_size = _url_parameter(url, "world_size")
         rank = identity.number("RANK") if rank is None else rank
         world_size = identity.number("WORLD_SIZE") if world_size is None else world_size
         if rank is not None and world_size is not None and rank < world_size:
@@ -103,8 +103,8 @@ class _Groups:
     def default_changed(self, group: Any) -> None:
         """Torch calls this after a rendezvous, however it was reached, and at destruction."""
         self._forget_groups()
-        flight.followed.clear()
-        if group is None or self._pretending:
+        flight.nccl_groups.clear()
+        if group is None or self._fake_backend:
             return
         if not self._initialising:
             self._enter(identity.address(), group.rank(), group.size(), None)
@@ -124,7 +124,7 @@ class _Groups:
 
     def group_begins(self, size: Any, number: Any, members: Any, *args: Any, **kwargs: Any) -> None:
         rank = process.rank
-        if rank is not None and rank.seat is not None and rank.seat.rank in members:
+        if rank is not None and rank.identity is not None and rank.identity.rank in members:
             channel = rank.channel(
                 "setup", "", list(members), label="new", timeout_s=_seconds(kwargs.get("timeout"))
             )
@@ -145,14 +145,14 @@ class _Groups:
         rank = process.rank
         if rank is not None and (group is None or group is self._c10d.GroupMember.WORLD):
             rank.exits.group_closed(sys._getframe())
-            rank.work.counters[layout.CLOSED] = 1
-            rank.work.progress()
+            rank.tracker.counters[layout.CLOSED] = 1
+            rank.tracker.progress()
         elif rank is not None and hasattr(group, "group_name"):
             rank.close_group(str(group.group_name))
 
 
 def watch_groups(c10d: Any) -> None:
-    groups = _Groups(c10d)
+    groups = _GroupHooks(c10d)
     observe(c10d, "init_process_group", groups.init_begins, failed=groups.init_failed)
     observe(c10d, "_update_default_pg", after=groups.default_changed)
     observe(

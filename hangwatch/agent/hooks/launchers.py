@@ -19,11 +19,11 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-def _announce(kind: str, **facts: object) -> None:
+def _announce(kind: str, **fields: object) -> None:
     path = f"{process.run_dir}/{os.getpid()}.launch"
     if os.path.isdir(process.run_dir):
         with open(path + ".new", "w") as file:
-            json.dump({"pid": os.getpid(), "kind": kind, **facts}, file)
+            json.dump({"pid": os.getpid(), "kind": kind, **fields}, file)
         os.rename(path + ".new", path)
 
 
@@ -45,7 +45,7 @@ def watch_torchrun(registry: Any) -> None:
     observe(registry, "get_rendezvous_handler", _rendezvous)
 
 
-def _homes(world_info: str) -> list[tuple[str, int]]:
+def _hosts(world_info: str) -> list[tuple[str, int]]:
     """DeepSpeed's hosts in the order of their ranks, each with its number of slots."""
     hosts = json.loads(binascii.a2b_base64(world_info.replace("-", "+").replace("_", "/")))
     return [(host, len(slots)) for host, slots in hosts.items()]
@@ -55,16 +55,16 @@ def announce_deepspeed_node() -> None:
     """In `deepspeed.launcher.launch`, whose options the runner always writes as --name=value."""
     options = dict(word.partition("=")[::2] for word in reversed(sys.argv))
     if "--world_info" in options and "--master_addr" in options:
-        homes = _homes(options["--world_info"])
+        hosts = _hosts(options["--world_info"])
         address = f"{options['--master_addr']}:{options.get('--master_port', '')}"
         _announce(
             "deepspeed",
             id=address,
             address=address,
-            nodes=len(homes),
-            spans=len(homes) > 1,
+            nodes=len(hosts),
+            spans=len(hosts) > 1,
             index=int(options.get("--node_rank", 0)),
-            homes=homes,
+            homes=hosts,
         )
 
 
@@ -81,7 +81,7 @@ def _export(runner: Any, environment: Any, *args: Any, **kwargs: Any) -> None:
     for name in layout.EXPORTED:
         if name in os.environ:
             runner.add_export(name, os.environ[name])
-    _announce("runner", homes=_homes(runner.world_info_base64))
+    _announce("runner", homes=_hosts(runner.world_info_base64))
 
 
 def watch_deepspeed_runners(module: Any) -> None:

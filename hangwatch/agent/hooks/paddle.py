@@ -7,7 +7,7 @@ import sys
 import weakref
 
 from .. import identity, layout, process
-from ..group import Group
+from ..rank import GroupChannels
 from ..safety import observe
 
 TYPE_CHECKING = False
@@ -42,16 +42,18 @@ _OPS: dict[str, tuple[str, int | None, int | None, int | None]] = {
 }
 
 
-class _Groups:
+class _PaddleHooks:
     def __init__(self) -> None:
-        self._groups: dict[int, tuple[Group, Any]] = {}  # by id, which the handle keeps its own
+        self._groups: dict[
+            int, tuple[GroupChannels, Any]
+        ] = {}  # by id, which the handle keeps its own
         self._joining = 0
 
     def init_begins(self, *args: Any, **kwargs: Any) -> None:
-        seat = identity.seat_from_environment()
-        rank = process.become_rank() if seat and seat.size > 1 else None
-        if rank is not None and seat is not None and rank.asked is None:
-            self._joining = rank.begin_rendezvous(seat.key, seat.rank, seat.size, None)
+        launched = identity.rank_from_environment()
+        rank = process.become_rank() if launched and launched.size > 1 else None
+        if rank is not None and launched is not None and rank.asked is None:
+            self._joining = rank.begin_rendezvous(launched.key, launched.rank, launched.size, None)
 
     def made(self, group: Any, *args: Any, **kwargs: Any) -> None:
         rank, handle = process.rank, group.process_group
@@ -61,10 +63,12 @@ class _Groups:
             rank.end_rendezvous(self._joining, group.rank)
             self._joining = 0
         label = str(group.id) if group.id else "default"
-        made = Group(rank, str(group.id), list(group.ranks), label, str(handle.name()).lower())
+        made = GroupChannels(
+            rank, str(group.id), list(group.ranks), label, str(handle.name()).lower()
+        )
         self._groups[id(handle)] = (made, handle)
 
-    def watch(self, owner: Any, method: str, op: str, *places: int | None) -> None:
+    def watch(self, owner: Any, method: str, op: str, *positions: int | None) -> None:
         last = [0]
 
         def record(handle: Any, *args: Any, **kwargs: Any) -> None:
@@ -72,14 +76,16 @@ class _Groups:
             last[0] = 0
             if rank is None or group is None or not group.channel:
                 return
-            tensor, root, how = (None if i is None or i >= len(args) else args[i] for i in places)
+            tensor, root, how = (
+                None if i is None or i >= len(args) else args[i] for i in positions
+            )
             root = kwargs.get("dst", kwargs.get("src", root))
             if root is not None and not 0 <= root < len(group.members):
                 return  # Paddle will reject it.
             root = -1 if root is None else group.members[root]
             journal = rank.journal
             channel = group.pair(op, root) if op in ("send", "recv") else group.channel
-            if tensor is None and places[0] is not None:
+            if tensor is None and positions[0] is not None:
                 journal.counters[layout.BROKEN] = 1
             elements = -1 if tensor is None else math.prod(tensor.shape)
             dtype = 0 if tensor is None else journal.name(str(tensor.dtype).lower())
@@ -95,7 +101,7 @@ class _Groups:
         observe(owner, method, record, failed=rejected)
 
 
-_groups = _Groups()
+_groups = _PaddleHooks()
 
 
 def watch_init(parallel: Any) -> None:
@@ -104,7 +110,7 @@ def watch_init(parallel: Any) -> None:
 
 def _evaluated(model: Any) -> None:
     if any(not parameter.stop_gradient for parameter in model.parameters()):
-        process.work.model_evaluated(weakref.ref(model))
+        process.tracker.model_evaluated(weakref.ref(model))
 
 
 def watch_paddle(paddle: Any) -> None:
@@ -112,10 +118,10 @@ def watch_paddle(paddle: Any) -> None:
     observe(
         sys.modules["paddle.distributed.communication.group"].Group, "__init__", after=_groups.made
     )
-    for method, (op, *places) in _OPS.items():
+    for method, (op, *positions) in _OPS.items():
         for name in (method, f"{method}_on_calc_stream"):
-            _groups.watch(getattr(core, "ProcessGroup", None), name, op, *places)
-    observe(core.eager, "run_backward", lambda *args, **kwargs: process.work.backward())
+            _groups.watch(getattr(core, "ProcessGroup", None), name, op, *positions)
+    observe(core.eager, "run_backward", lambda *args, **kwargs: process.tracker.backward())
     observe(paddle.nn.Layer, "eval", after=_evaluated)
     for optimizer in (paddle.optimizer.Optimizer, paddle.optimizer.Adam, paddle.optimizer.AdamW):
-        observe(optimizer, "step", after=lambda *args, **kwargs: process.work.optimizer_step())
+        observe(optimizer, "step", after=lambda *args, **kwargs: process.tracker.optimizer_step())

@@ -9,20 +9,19 @@ import sys
 
 from .. import flight, process
 from ..safety import observe
-from . import c10d as facts
+from . import c10d as c10d_info
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from ..group import Group
-    from ..rank import Rank
+    from ..rank import GroupChannels, RankAgent
 
 
 class TorchPoller:
     def __init__(self, c10d: Any) -> None:
         self._c10d = c10d
-        self._groups: dict[str, Group] = {}
+        self._groups: dict[str, GroupChannels] = {}
         self._with_messages: set[str] = set()
         for name in ("send", "recv", "recv_anysource"):
             observe(c10d.ProcessGroup, name, self._message)
@@ -30,12 +29,12 @@ class TorchPoller:
     def _message(self, handle: Any, *args: Any, **kwargs: Any) -> None:
         """Messages may move the group's number, so that healthy ranks differ in it."""
         self._with_messages.add(handle.group_name)
-        process.work.progress()
+        process.tracker.progress()
 
     def forget_groups(self) -> None:
         self._groups = {}
 
-    def poll(self, rank: Rank) -> None:
+    def poll(self, rank: RankAgent) -> None:
         groups = self._groups
         for handle in list(self._c10d._world.pg_map):
             try:
@@ -43,9 +42,11 @@ class TorchPoller:
             except RuntimeError:
                 continue  # Its backend keeps no count.
             if issued and handle.group_name not in groups:
-                on_gpu = facts.backends_of(self._c10d, handle).get("cuda", "").startswith("nccl")
+                on_gpu = (
+                    c10d_info.backends_of(self._c10d, handle).get("cuda", "").startswith("nccl")
+                )
                 device = sys.modules["torch"].device("cuda" if on_gpu else "cpu")
-                groups[handle.group_name] = facts.describe(rank, self._c10d, handle, device)
+                groups[handle.group_name] = c10d_info.describe(rank, self._c10d, handle, device)
             group = groups.get(handle.group_name)
             if group is not None and group.channel:
                 if group.name in self._with_messages:
@@ -55,7 +56,7 @@ class TorchPoller:
     def dumps(self) -> list[bytes]:
         recorders = {group.backend for group in self._groups.values() if group.backend != "nccl"}
         found = []
-        for recorder in recorders | {group.recorder for group in flight.followed.values()}:
+        for recorder in recorders | {group.recorder for group in flight.nccl_groups.values()}:
             try:
                 found.append(flight.dump(recorder, entries=True))
             except (AttributeError, RuntimeError, TypeError):

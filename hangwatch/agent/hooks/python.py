@@ -7,18 +7,18 @@ import os
 import sys
 
 from .. import process
-from ..safety import attempt, disguise, hide_frame, observe
+from ..safety import attempt, copy_metadata, hide_frame, observe
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 
-class _Exit:
+class _ExitFunction:
     """Stands in for a built-in function. Unlike a Python function, it never binds as a method."""
 
     def __init__(self, how: str, original: Any) -> None:
-        disguise(self, original)
+        copy_metadata(self, original)
         self._how, self._original = how, original
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
@@ -40,8 +40,8 @@ def _exit_called(how: str, code: object) -> None:
 
 
 def watch_exits() -> None:
-    sys.exit = _Exit("sys.exit", sys.exit)  # type: ignore[assignment]
-    os._exit = _Exit("os._exit", os._exit)  # type: ignore[assignment]
+    sys.exit = _ExitFunction("sys.exit", sys.exit)  # type: ignore[assignment]
+    os._exit = _ExitFunction("os._exit", os._exit)  # type: ignore[assignment]
     observe(_sitebuiltins.Quitter, "__call__", lambda _, code=None: _exit_called("exit", code))
 
 

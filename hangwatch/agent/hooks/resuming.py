@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def _note(written_at: float) -> None:
-    counters = process.work.counters
+    counters = process.tracker.counters
     counters[layout.LOADED] = max(counters[layout.LOADED], int(written_at))
 
 

@@ -23,7 +23,7 @@ def _spawning(fn: Any, args: Any = (), nprocs: int = 1, *rest: Any, **options: A
 def _spawned(fn: Any, index: int, *rest: Any) -> None:
     size = identity.number(_SIZE_VARIABLE)
     if size:
-        process.become_rank(identity.Seat(f"spawn:{os.getppid()}", index, size))
+        process.become_rank(identity.RankIdentity(f"spawn:{os.getppid()}", index, size))
 
 
 def watch_spawn(module: Any) -> None:

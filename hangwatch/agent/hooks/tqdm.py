@@ -11,8 +11,8 @@ from zlib import crc32
 
 from .. import phases, places, process
 from ..frameworks import FRAMEWORKS
-from ..plans import Bar
-from ..safety import attempt, disguise, observe
+from ..plans import BarCounts
+from ..safety import attempt, copy_metadata, observe
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,8 +20,18 @@ if TYPE_CHECKING:
     from typing import Any
 
 _HOOKED = [row.name for row in FRAMEWORKS if row.steps == "hooks"]
-_UNHOOKED = [row.name for row in FRAMEWORKS if row.steps == "bars"]
-_NO_STEPS = ("conver", "token", "process", "download", "file", "shard", "extract", "eval", "valid")
+_COUNTED_BY_BARS = [row.name for row in FRAMEWORKS if row.steps == "bars"]
+_OTHER_WORK_WORDS = (
+    "conver",
+    "token",
+    "process",
+    "download",
+    "file",
+    "shard",
+    "extract",
+    "eval",
+    "valid",
+)
 _NAME = "_hangwatch_bar"
 # A bar this fast counts items and not steps, and timing each would slow its loop.
 _QUICK_MOVES, _QUICK_S = 200, 0.1
@@ -30,20 +40,22 @@ _QUICK_MOVES, _QUICK_S = 200, 0.1
 def _series(bar: Any) -> int:
     """By the line that makes it, so that the bars of all epochs are one series."""
     hooked = any(name in sys.modules for name in _HOOKED)
-    if process.rank is None or (hooked and not any(name in sys.modules for name in _UNHOOKED)):
+    if process.rank is None or (
+        hooked and not any(name in sys.modules for name in _COUNTED_BY_BARS)
+    ):
         return 0
     stack = places.rows(sys._getframe())
     caller = next((row for row in reversed(stack) if "/tqdm/" not in row[0]), None)
-    mine = caller is not None and process.rank.code.is_user(caller[0])
+    in_user_code = caller is not None and process.rank.code.is_user(caller[0])
     unit = str(getattr(bar, "unit", "it"))
     label = f"{getattr(bar, 'desc', '')} {unit}".lower()
-    other_work = unit in ("B", "iB") or any(word in label for word in _NO_STEPS)
-    if not mine or other_work or phases.read(stack)[0]:
+    other_work = unit in ("B", "iB") or any(word in label for word in _OTHER_WORK_WORDS)
+    if not in_user_code or other_work or phases.read(stack)[0]:
         return 0
     return crc32(repr(caller).encode(errors="replace")) or 1
 
 
-class _Tracked(Bar):
+class _TrackedBar(BarCounts):
     began_at = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -51,46 +63,46 @@ class _Tracked(Bar):
 
 
 def _opened(bar: Any, *args: Any, **kwargs: Any) -> None:
-    tracked = vars(bar)[_NAME] = _Tracked(bar, _series(bar), process.work.steps)
+    tracked = vars(bar)[_NAME] = _TrackedBar(bar, _series(bar), process.tracker.steps)
     tracked.began_at = monotonic()
     if tracked.series:
-        process.work.clock.restart(tracked.series)
+        process.tracker.clock.restart(tracked.series)
 
 
-def _moved(tracked: _Tracked, n: float) -> None:
-    work = process.work
+def _moved(tracked: _TrackedBar, n: float) -> None:
+    tracker = process.tracker
     tracked.done += n
     tracked.moves += 1
     if tracked.moves == _QUICK_MOVES and monotonic() - tracked.began_at < _QUICK_S:
-        work.bar_closed(tracked.series, counted_steps=False)
+        tracker.bar_closed(tracked.series, counted_steps=False)
         tracked.series = 0
     if tracked.series:
-        work.bar_step(tracked.series)
-    tracked.moved_at = work.steps
+        tracker.bar_step(tracked.series)
+    tracked.moved_at = tracker.steps
     if tracked.moves == 2:
-        work.plans.track(tracked)
-    work.progress()
+        tracker.plans.track(tracked)
+    tracker.progress()
 
 
 def _updated(bar: Any, n: Any = 1, *args: Any, **kwargs: Any) -> None:
     tracked = vars(bar).get(_NAME)
     if not isinstance(n, (int, float)):
-        process.work.progress()  # A tensor is not read: that could block.
-    elif n > 0 and isinstance(tracked, _Tracked) and not tracked.iterated:
+        process.tracker.progress()  # A tensor is not read: that could block.
+    elif n > 0 and isinstance(tracked, _TrackedBar) and not tracked.iterated:
         tracked.read(bar)
         _moved(tracked, n)
     elif n > 0:  # A loop that waits may redraw its bar with update(0).
-        process.work.progress()
+        process.tracker.progress()
 
 
 def _closed(bar: Any, *args: Any, **kwargs: Any) -> None:
     tracked = vars(bar).get(_NAME)
-    if isinstance(tracked, _Tracked):
+    if isinstance(tracked, _TrackedBar):
         tracked.read(bar)
-        process.work.bar_closed(tracked.series)
+        process.tracker.bar_closed(tracked.series)
 
 
-def _counted(items: Iterator[Any], tracked: _Tracked) -> Iterator[Any]:
+def _counted(items: Iterator[Any], tracked: _TrackedBar) -> Iterator[Any]:
     """tqdm's own loop only calls update now and then, and never where it is disabled."""
     tracked.iterated = True
     for item in items:
@@ -100,8 +112,8 @@ def _counted(items: Iterator[Any], tracked: _Tracked) -> Iterator[Any]:
         else:
             tracked.done += 1
             tracked.moves += 1
-            tracked.moved_at = process.work.steps
-            attempt(process.work.progress)
+            tracked.moved_at = process.tracker.steps
+            attempt(process.tracker.progress)
 
 
 def watch_bars(module: Any) -> None:
@@ -109,9 +121,9 @@ def watch_bars(module: Any) -> None:
 
     def counting(bar: Any) -> Any:
         tracked = vars(bar).get(_NAME)
-        return _counted(iterate(bar), tracked) if isinstance(tracked, _Tracked) else iterate(bar)
+        return _counted(iterate(bar), tracked) if isinstance(tracked, _TrackedBar) else iterate(bar)
 
     observe(module.tqdm, "__init__", after=_opened)
     observe(module.tqdm, "update", _updated)
     observe(module.tqdm, "close", _closed)
-    module.tqdm.__iter__ = disguise(counting, iterate)
+    module.tqdm.__iter__ = copy_metadata(counting, iterate)

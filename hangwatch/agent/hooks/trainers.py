@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def _trained(trainer: Any, *args: Any, **kwargs: Any) -> None:
-    plans, state = process.work.plans, trainer.state
+    plans, state = process.tracker.plans, trainer.state
     # It also tells itself to stop when an epoch brings no sample.
     ran_out = plans.epoch_was_empty or not trainer.control.should_training_stop
     plans.declare(int(state.global_step), int(trainer.args.max_steps), ran_out)
@@ -23,7 +23,7 @@ def watch_transformers(module: Any) -> None:
 
 def _fitted(trainer: Any, *args: Any, **kwargs: Any) -> None:
     ran_out = not (trainer.should_stop or trainer.interrupted)
-    process.work.plans.declare(int(trainer.global_step), int(trainer.max_steps), ran_out)
+    process.tracker.plans.declare(int(trainer.global_step), int(trainer.max_steps), ran_out)
 
 
 def watch_lightning(module: Any) -> None:

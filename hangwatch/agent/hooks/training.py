@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def _on_main_thread() -> bool:
-    return process.card is not None and process.card.main_thread == _thread.get_ident()
+    return process.endpoint is not None and process.endpoint.main_thread == _thread.get_ident()
 
 
 def watch_torch(torch: Any) -> None:
@@ -27,40 +27,40 @@ def watch_torch(torch: Any) -> None:
     def stepped(*args: Any) -> None:
         if not tracing():
             try:
-                process.work.optimizer_step()
+                process.tracker.optimizer_step()
                 if process.rank is not None:
                     c10d.note_gpu(process.rank)
             except Exception as error:
                 note_fault(error)
 
-    haste = gil.Haste()
+    tuner = gil.SwitchIntervalTuner()
 
     def backward(*args: Any, **kwargs: Any) -> None:
         if not tracing():
-            process.work.backward()
-            haste.backward_begins()
+            process.tracker.backward()
+            tuner.backward_begins()
 
     def backward_over(*args: Any, **kwargs: Any) -> None:
         if not tracing():
-            haste.backward_ends()
+            tuner.backward_ends()
 
     wanted = [0, 0]  # the iterator that was last asked, and the batches that it had given
 
-    def batch_wanted(iterator: Any) -> None:
+    def batch_requested(iterator: Any) -> None:
         if _on_main_thread():
-            process.work.batch_wanted(torch.is_grad_enabled())
-            process.work.clock.workers = int(getattr(iterator, "_num_workers", 0))
+            process.tracker.batch_requested(torch.is_grad_enabled())
+            process.tracker.clock.workers = int(getattr(iterator, "_num_workers", 0))
             wanted[:] = id(iterator), getattr(iterator, "_num_yielded", 1)
 
     def no_batch() -> None:
         if _on_main_thread() and isinstance(sys.exc_info()[1], StopIteration):
-            process.work.plans.ran_dry(*wanted)
+            process.tracker.plans.loader_exhausted(*wanted)
 
     def batch_fetched(iterator: Any) -> None:
         if _on_main_thread():
-            process.work.batch_fetched(id(iterator), first=not wanted[1])
+            process.tracker.batch_fetched(id(iterator), first=not wanted[1])
         else:
-            process.work.progress()
+            process.tracker.progress()
 
     def evaluated(model: Any) -> None:
         if tracing() or not _on_main_thread():
@@ -68,14 +68,14 @@ def watch_torch(torch: Any) -> None:
         # A frozen model is put into eval mode at any time, and a framework's stack speaks itself.
         trainable = any(parameter.requires_grad for parameter in model.parameters())
         if trainable and phases.read(places.rows(sys._getframe()))[0] is None:
-            process.work.model_evaluated(weakref.ref(model))
+            process.tracker.model_evaluated(weakref.ref(model))
 
     sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(stepped)
     observe(torch.autograd, "_engine_run_backward", backward, backward_over, backward_over)
-    os.register_at_fork(after_in_child=haste.restore)
+    os.register_at_fork(after_in_child=tuner.restore)
     observe(torch.nn.Module, "eval", after=evaluated)
     iterator = sys.modules["torch.utils.data.dataloader"]._BaseDataLoaderIter
-    observe(iterator, "__next__", batch_wanted, batch_fetched, no_batch)
+    observe(iterator, "__next__", batch_requested, batch_fetched, no_batch)
     resuming.watch_torch(torch)
     on_gpu = torch.version.cuda or getattr(torch.version, "hip", None)
     if on_gpu or os.environ.get(layout.COLLECTIVES_VARIABLE) == "recorder":

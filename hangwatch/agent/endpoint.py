@@ -14,14 +14,14 @@ import time
 
 from . import layout
 from .encode import encode
-from .safety import StreamsHeld, attempt
+from .safety import StandardStreamsReserved, attempt
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
 
-class Card:
+class StackEndpoint:
     def __init__(
         self, run_dir: str, progress: Callable[[], int], traces: Callable[[], list[bytes]]
     ) -> None:
@@ -39,7 +39,7 @@ class Card:
         self.agent_thread: int | None = None
         # Without the GIL or ptrace, only faulthandler can tell where a process is.
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
-        with StreamsHeld():
+        with StandardStreamsReserved():
             self._dump = os.open(self._base + ".dump", flags, 0o600)
         self._dump_inode = os.fstat(self._dump).st_ino
         faulthandler.register(layout.DUMP_SIGNAL, self._dump, all_threads=True)
@@ -50,7 +50,7 @@ class Card:
             faulthandler.enable(self._dump, all_threads=True)
             self._catches_faults = True
 
-    def abandon(self) -> None:
+    def close_after_fork(self) -> None:
         """After a fork: the file is the parent's."""
         faulthandler.unregister(layout.DUMP_SIGNAL)
         if self._catches_faults:
@@ -90,7 +90,7 @@ class Card:
                 attempt(self._answer)
 
     def _answer(self) -> None:
-        from .answer import describe_process
+        from .introspection import describe_process
 
         for index, dump in enumerate(self._traces()):
             self._write(f".{index}.trace", dump)
@@ -111,7 +111,7 @@ class Card:
 
     def publish(self) -> None:
         self._published_at = time.monotonic()
-        card = {
+        record = {
             "thread_id": self._thread_id,
             "main_thread": self.main_thread,
             "agent_thread": self.agent_thread,
@@ -119,7 +119,7 @@ class Card:
             "progress": self._progress(),
             "place": self._place,
         }
-        self._write(".card", encode(card))
+        self._write(".card", encode(record))
 
     def _write(self, suffix: str, data: bytes) -> None:
         draft = f"{self._base}.{_thread.get_native_id()}.new"

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import sys
+from _struct import Struct  # type: ignore[import-not-found,unused-ignore]
+from time import monotonic
 
 from . import layout
 from .layout import CLOSED, PHASE, PROGRESS, STEP
-from .plans import Plans
+from .plans import PlanTracker
 from .safety import warn
-from .timing import StepClock
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,17 +23,54 @@ STARTUP, TRAIN, EVAL = (layout.PHASES.index(name) for name in ("startup", "train
 # Who counts the steps. A higher one silences a lower.
 _BAR, _OPTIMIZER, _ENGINE, _USER = range(4)
 # A model that is put into eval mode in this many steps in a row is used so by the training step.
-_HABIT = 3
+_STREAK = 3
+_STEP = Struct(layout.STEP_RECORD)
+_NO_CALL = (0, 0, 0.0)
 
 
-class Work:
+class StepClock:
+    def __init__(self) -> None:
+        self.disturbed = False  # by evaluation, a checkpoint or compilation
+        self.workers = 0  # of the loader that was last asked
+        self._began: dict[int, float] = {}  # by series: 0, or the line that makes a bar
+        self._data_s = 0.0
+        self._requested_at = 0.0
+
+    def batch_requested(self) -> None:
+        self._requested_at = monotonic()
+
+    def batch_fetched(self) -> None:
+        self._data_s += monotonic() - self._requested_at
+
+    def restart(self, series: int) -> None:
+        if len(self._began) > 64:
+            self._began.clear()
+        self._began[series] = monotonic()
+
+    def tick(self, journal: Journal | None, step: int, series: int = 0) -> None:
+        now, began = monotonic(), self._began.get(series)
+        self._began[series] = now
+        if journal is not None:
+            calls = [*journal.first_calls.values()][: layout.STEP_CALLS - 1]
+            calls += [journal.last_call or _NO_CALL] + [_NO_CALL] * (
+                layout.STEP_CALLS - 1 - len(calls)
+            )
+            journal.first_calls, journal.last_call = {}, None
+            length_s = -1.0 if began is None or self.disturbed else now - began
+            head = (journal.next_step(), step, series, self.workers, length_s, self._data_s)
+            journal.put_step(_STEP.pack(*head, *(part for call in calls for part in call)))
+        self._data_s = 0.0
+        self.disturbed = False
+
+
+class ProgressTracker:
     def __init__(self) -> None:
         self.counters: Any = [0] * (layout.COUNTERS_END // 8)
         self.journal: Journal | None = None
         self.on_progress: Callable[[], None] | None = None
         self.advances = 0
         self.clock = StepClock()
-        self.plans = Plans()
+        self.plans = PlanTracker()
         self._counter = _BAR
         self._moves: dict[int, int] = {}  # by the series of a bar
         self._series = 0  # the one that has moved most, and so counts the steps
@@ -82,7 +120,7 @@ class Work:
         if self._counter == _BAR and (series in self._moves or len(self._moves) < 64):
             moves = self._moves[series] = self._moves.get(series, 0) + 1
             self._since_closed += bool(self._since_closed)
-            if moves >= self._moves.get(self._series, 0) or self._since_closed > _HABIT:
+            if moves >= self._moves.get(self._series, 0) or self._since_closed > _STREAK:
                 self._series, self._since_closed = series, 0
                 self._count(_BAR, moves, series)
                 self._advance(TRAIN)
@@ -120,8 +158,8 @@ class Work:
         self._count(_USER)
         self._advance(TRAIN)
 
-    def batch_wanted(self, with_grad: bool) -> None:
-        self.clock.batch_wanted()
+    def batch_requested(self, with_grad: bool) -> None:
+        self.clock.batch_requested()
         if not with_grad:
             self.counters[PHASE] = EVAL
             self.clock.disturbed = True
@@ -139,7 +177,7 @@ class Work:
         if step != self._last_eval_step:
             self._eval_streak = self._eval_streak + 1 if step == self._last_eval_step + 1 else 1
             self._last_eval_step = step
-        if self.counters[PHASE] != STARTUP and self._eval_streak < _HABIT:
+        if self.counters[PHASE] != STARTUP and self._eval_streak < _STREAK:
             self._evaluated = model
             self.clock.disturbed = True
             self.counters[PHASE] = EVAL
