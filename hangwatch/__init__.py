@@ -1,6 +1,7 @@
 """A hang and stall detector for multi-GPU training.
 
-A job needs none of these calls. Each is harmless when nothing watches.
+The functions here are optional: a job is watched without them. Each is harmless in a job that
+hangwatch is not watching.
 """
 
 from __future__ import annotations
@@ -18,15 +19,16 @@ __version__ = "0.1.0"
 
 
 def _agent() -> Any:
+    """Return the agent that is loaded in this process, or None."""
     # The wrapper loads the agent from its own installation, which may not be this one.
     return sys.modules.get("_hangwatch_agent")
 
 
 def start() -> None:
-    """Watch this process as a rank, where no `hangwatch` prefix can be used.
+    """Watch this process as a rank, for jobs that cannot be started through `hangwatch`.
 
     Call it in every rank, before `init_process_group`. Settings come from the `HANGWATCH_*`
-    variables. It never raises: on a failure it warns once, and the rank runs on unwatched.
+    variables. It never raises: if it fails, it warns once and the rank runs unwatched.
     """
     if _agent() is None:
         from .agent import standalone

@@ -1,13 +1,23 @@
-"""The agent: runs inside each Python process of a job, on the standard library alone.
+"""The agent, which runs inside each Python process of a job.
 
-It is loaded under the name `_hangwatch_agent`, so every import in this package is relative.
-The functions below serve `sitecustomize` and the public calls of `hangwatch`.
+In a rank it records steps, phases and collectives in a journal that the relay reads. In ranks and
+their children it answers the relay's requests for stacks. `process` is the place to start reading,
+and `frameworks` lists what is hooked.
+
+The agent must never harm the job. It uses only the standard library of Python 3.9, never imports a
+framework, and never lets an error of its own reach the job. Every import delays every process, so
+it avoids modules such as `typing` and `json`, and loads its own only when they are needed.
+
+It is loaded by path under the name `_hangwatch_agent`, so all its imports are relative. Another
+installed version of hangwatch may call the five public functions below, so their names and
+arguments must not change.
 """
 
 from __future__ import annotations
 
 
 def install() -> None:
+    """Start the agent if this process belongs to a watched job. `sitecustomize` calls this."""
     from . import hooks, process
 
     if process.begin():
@@ -15,6 +25,7 @@ def install() -> None:
 
 
 def claim() -> None:
+    """Treat this process as a rank, whatever its command line and environment suggest."""
     from . import process
     from .safety import attempt
 
@@ -22,6 +33,7 @@ def claim() -> None:
 
 
 def _call_tracker(method: str, *args: object) -> object:
+    """Call a method of the process's `ProgressTracker`, and turn any error into a warning."""
     from . import process, safety
 
     try:
@@ -32,12 +44,15 @@ def _call_tracker(method: str, *args: object) -> object:
 
 
 def step() -> None:
+    """Count one training step, for `hangwatch.step()`."""
     _call_tracker("declared_step")
 
 
 def enter_phase(name: str, timeout_s: float | None) -> object:
+    """Begin a block of `hangwatch.phase()`, and return the token for `leave_phase`."""
     return _call_tracker("enter_phase", name, timeout_s)
 
 
 def leave_phase(token: object) -> None:
+    """End the block for which `enter_phase` returned `token`."""
     _call_tracker("leave_phase", token)

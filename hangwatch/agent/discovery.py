@@ -1,7 +1,9 @@
-"""Finds the job's folder on this node. Where no wrapper runs, the first agent starts a keeper.
+"""Finds the job's run folder on this node, and starts a node daemon where there is none.
 
-The wrapper describes the job in one variable. It holds no secret, since launchers copy variables
-into command lines and logs.
+The wrapper describes the job in one environment variable, which launchers carry to other nodes. On
+a node without a wrapper, the first agent uses that description to start the node daemon, which runs
+the relay. The description holds no secret, since launchers copy variables into command lines and
+logs.
 """
 
 from __future__ import annotations
@@ -12,14 +14,17 @@ import sys
 from . import layout
 
 SITE_DIR = os.path.dirname(os.path.abspath(__file__)) + "/site"
-_SOLE_ENTRY = SITE_DIR + "/."  # tells sitecustomize that the variable was empty
-_DAEMON_LOCK_FD = 3  # the descriptor on which a keeper inherits the lock of its folder
-# What hangwatch's interpreter may need, and the job's script may have changed.
+_SOLE_ENTRY = SITE_DIR + "/."  # This spelling tells sitecustomize that PYTHONPATH was empty before.
+_DAEMON_LOCK_FD = 3  # The daemon inherits the lock on its folder as this descriptor.
+# hangwatch's own interpreter may need these, and the job's script may have changed them.
 _INTERPRETER_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "LD_LIBRARY_PATH")
 
 
 class JobLocation:
-    """The head of a description. Every process reads it, so it takes no import to decode."""
+    """The first part of a job's description: where the wrapper runs, and its run folder.
+
+    Every process reads this part, so it is plain hexadecimal, which needs no import to decode.
+    """
 
     def __init__(self, text: str) -> None:
         fields = os.fsdecode(bytes.fromhex(text.partition(".")[0])).split("\0")
@@ -28,6 +33,8 @@ class JobLocation:
 
 
 class JobDescription(JobLocation):
+    """A job's whole description, including the compressed part needed to start a node daemon."""
+
     def __init__(self, text: str) -> None:
         import binascii
         import zlib
@@ -39,6 +46,7 @@ class JobDescription(JobLocation):
 
 
 def describe(run_dir: str, plan: str, collectives: str = "auto") -> str:
+    """Encode this job's description, as the value of `layout.JOB_VARIABLE`."""
     import binascii
     import zlib
 
@@ -54,43 +62,51 @@ def host_name() -> str:
 
 
 def node_name() -> str:
+    """Return Slurm's name for this node, or else the short host name."""
     return os.environ.get("SLURMD_NODENAME") or host_name().partition(".")[0]
 
 
 def slurm_step() -> str:
-    """`JOB.STEP` in a task of srun, and otherwise empty."""
+    """Return `JOB.STEP` inside a task of srun, and an empty string elsewhere."""
     step = os.environ.get("SLURM_STEP_ID", "")
-    ordinary = step.isdecimal() and int(step) < 2**31  # salloc's shell has a number beyond
+    ordinary = step.isdecimal() and int(step) < 2**31  # salloc's shell has a larger id.
     return f"{os.environ.get('SLURM_JOB_ID')}.{step}" if ordinary else ""
 
 
 def scratch_root() -> str:
-    """A local tmpfs where there is one, since a journal is written at every collective."""
+    """Return the parent of run folders: a tmpfs if possible, as journals are written often."""
     return "/dev/shm" if os.access("/dev/shm", os.W_OK | os.X_OK) else "/tmp"
 
 
 def with_agent(python_path: str) -> str:
-    """A value of PYTHONPATH that brings the agent into a Python process."""
+    """Return `python_path`, a value of PYTHONPATH, extended so that it loads the agent."""
     if {SITE_DIR, _SOLE_ENTRY} & set(python_path.split(":")):
         return python_path
     return f"{SITE_DIR}:{python_path}" if python_path else _SOLE_ENTRY
 
 
 def helper_command(module: str, *args: str, python: str = sys.executable) -> list[str]:
-    """Runs a module of this very installation, whatever the working directory holds."""
+    """Return a command that runs `module.main()` from this installation of hangwatch.
+
+    Unlike `python -m`, it cannot pick up another `hangwatch` from the working directory.
+    """
     root = os.path.dirname(os.path.dirname(os.path.dirname(SITE_DIR)))
     code = f"import sys; sys.path[0] = sys.argv.pop(1); import {module} as m; m.main()"
     return [python, "-c", code, root, *args]
 
 
 def helper_environment() -> dict[str, str]:
-    """No agent is loaded into hangwatch's own processes, even inside another watched job."""
+    """Return the environment for one of hangwatch's own processes.
+
+    It lacks the job's variables, so no agent watches the helper, even inside another watched job.
+    """
     dropped = (layout.RUN_DIR_VARIABLE, *layout.EXPORTED)
     kept = {name: value for name, value in os.environ.items() if name not in dropped}
     return kept | {layout.HELPER_VARIABLE: "1"}
 
 
 def private_folder(path: str) -> str:
+    """Create a folder that only this user can access, or check an existing one. Return `path`."""
     os.makedirs(path, 0o700, exist_ok=True)
     found = os.lstat(path)
     if found.st_uid != os.getuid() or found.st_mode & 0o170077 != 0o040000:
@@ -99,14 +115,17 @@ def private_folder(path: str) -> str:
 
 
 def is_foreign(job: JobLocation) -> bool:
-    """Whether this is another Slurm job, which has only inherited the description."""
+    """Return whether this is a different Slurm job that merely inherited the description."""
     slurm_job = os.environ.get("SLURM_JOB_ID")
     submitted = job.slurm_jobs or os.environ.get("ENVIRONMENT") == "BATCH"
     return bool(slurm_job and submitted and slurm_job not in job.slurm_jobs)
 
 
 def find_run_dir(needed: bool) -> str:
-    """Empty where this process is none of the job's. Only a `needed` folder is made."""
+    """Return the job's run folder on this node, or "" if this process should not be watched.
+
+    Away from the wrapper, the folder and its node daemon are created only if `needed` is true.
+    """
     text = os.environ.get(layout.JOB_VARIABLE)
     if not text:
         return os.environ.get(layout.RUN_DIR_VARIABLE, "")
@@ -120,7 +139,7 @@ def find_run_dir(needed: bool) -> str:
         return job.run_dir
     import zlib
 
-    # One a step, since Slurm ends a keeper with the step in which it was started.
+    # Each Slurm step gets its own folder, since Slurm ends a daemon with the step that started it.
     place = f"{node}-{host_name()[:20]}-{slurm_step()}".replace("/", "")
     path = f"{scratch_root()}/{os.path.basename(job.run_dir)}-{zlib.crc32(os.fsencode(place)):08x}"
     if needed:
@@ -132,6 +151,7 @@ def find_run_dir(needed: bool) -> str:
 
 
 def _start_node_daemon(run_dir: str, job: JobDescription, text: str) -> None:
+    """Start the daemon for `run_dir`, unless the folder's lock shows that one is running."""
     import _signal  # type: ignore[import-not-found]
     import fcntl
 
@@ -142,7 +162,7 @@ def _start_node_daemon(run_dir: str, job: JobDescription, text: str) -> None:
             raise FileNotFoundError(f"{job.python} is not on this node; mount it at that path")
         environment = helper_environment() | job.variables | {layout.DAEMON_VARIABLE: text}
         command = helper_command("hangwatch.launch.node_daemon", run_dir, python=job.python)
-        # A launcher waits until a rank's streams are closed, so the keeper must hold none.
+        # A launcher waits until a rank's streams are closed, so the daemon must inherit none.
         inherited = (int(name) for name in os.listdir("/proc/self/fd"))
         actions: list[tuple[object, ...]] = [
             (os.POSIX_SPAWN_DUP2, lock, _DAEMON_LOCK_FD),
@@ -150,7 +170,7 @@ def _start_node_daemon(run_dir: str, job: JobDescription, text: str) -> None:
             *((os.POSIX_SPAWN_CLOSE, fd) for fd in inherited if fd > _DAEMON_LOCK_FD),
         ]
         os.set_inheritable(lock, True)
-        # Through a shell that leaves at once: the job must have no child that it does not know of.
+        # Start it through a shell that exits at once, so the job has no unexpected child.
         shell = os.posix_spawn(
             "/bin/sh",
             ["sh", "-c", '"$@" &', "sh", *command, str(os.getpid())],
@@ -160,6 +180,6 @@ def _start_node_daemon(run_dir: str, job: JobDescription, text: str) -> None:
         )
         os.waitpid(shell, 0)
     except (BlockingIOError, ChildProcessError):
-        pass  # There is a keeper already; or the job ignores SIGCHLD.
+        pass  # A daemon already holds the lock, or the job ignores SIGCHLD.
     finally:
         os.close(lock)

@@ -1,4 +1,8 @@
-"""JSON for plain values. Importing `json` would cost each process several milliseconds."""
+"""Encodes values for the journal and the run folder.
+
+The agent has its own JSON writer, because importing `json` would cost every process several
+milliseconds.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,8 @@ def _text(value: object) -> str:
     if isinstance(value, bool):
         return "true" if value else "false"
     if isinstance(value, int):
-        return str(max(min(int(value), 2**63 - 1), -(2**63)))  # A bar may have any total.
+        # Clamp to 64 bits for the reader, since a progress bar can have any total.
+        return str(max(min(int(value), 2**63 - 1), -(2**63)))
     if isinstance(value, float):
         return repr(float(value)) if value - value == 0 else "null"
     if isinstance(value, dict):
@@ -25,11 +30,12 @@ def _text(value: object) -> str:
 
 
 def encode(value: object) -> bytes:
+    """Return plain values as JSON. NaN, infinity and unsupported types become null."""
     return _text(value).encode()
 
 
 def runs(ranks: list[int]) -> list[tuple[int, int, int]]:
-    """Ranks as arguments for `range`: most groups, however large, take a single one."""
+    """Compress ranks into (start, stop, step) ranges. Most groups need one, however large."""
     found: list[tuple[int, int, int]] = []
     for rank in sorted(set(ranks)):
         if found:

@@ -1,7 +1,11 @@
-"""How the relay reaches a process for its stacks: a small file, a thread and two signals.
+"""Lets the relay ask a process for its stacks, through files in the run folder and two signals.
 
-The thread sleeps in `sigtimedwait`, so it owns no descriptor that the job could close and reuse,
-and it is made with `_thread`, so a script that joins every thread does not wait for it.
+The process publishes its thread ids in `PID.card`. On `ASK_SIGNAL` the agent's thread writes a full
+description to `PID.answer`, which needs the GIL. On `DUMP_SIGNAL` faulthandler writes bare stacks
+to `PID.dump`, which does not.
+
+The thread waits in `sigtimedwait`, so it owns no descriptor that the job could close and reuse. It
+is started with `_thread`, so a script that joins all its threads does not wait for it.
 """
 
 from __future__ import annotations
@@ -22,6 +26,12 @@ if TYPE_CHECKING:
 
 
 class StackEndpoint:
+    """One process's files, signal handlers and thread for stack requests.
+
+    `progress` returns the process's progress counter. `traces` returns the Flight Recorder dumps to
+    save with each answer.
+    """
+
     def __init__(
         self, run_dir: str, progress: Callable[[], int], traces: Callable[[], list[bytes]]
     ) -> None:
@@ -37,7 +47,7 @@ class StackEndpoint:
         self._catches_faults = False
         self.main_thread = _thread.get_ident()
         self.agent_thread: int | None = None
-        # Without the GIL or ptrace, only faulthandler can tell where a process is.
+        # When the GIL is held and ptrace is forbidden, only faulthandler can still get a stack.
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
         with StandardStreamsReserved():
             self._dump = os.open(self._base + ".dump", flags, 0o600)
@@ -45,13 +55,13 @@ class StackEndpoint:
         faulthandler.register(layout.DUMP_SIGNAL, self._dump, all_threads=True)
 
     def catch_faults(self) -> None:
-        """Keep the stack of a segmentation fault or an abort, unless the job does so itself."""
+        """Save the stacks on a segmentation fault or abort, unless the job already does."""
         if not faulthandler.is_enabled():
             faulthandler.enable(self._dump, all_threads=True)
             self._catches_faults = True
 
     def close_after_fork(self) -> None:
-        """After a fork: the file is the parent's."""
+        """Release the dump file in a forked child, since the file belongs to the parent."""
         faulthandler.unregister(layout.DUMP_SIGNAL)
         if self._catches_faults:
             return  # faulthandler may still write to the descriptor, so it must not be reused.
@@ -62,11 +72,16 @@ class StackEndpoint:
             pass
 
     def listen(self, tick: Callable[[], None] | None, interval_s: float) -> None:
-        """Call `tick` from the agent's thread at each interval, and answer the relay between."""
+        """Start the agent's thread, which calls `tick` regularly and answers the relay.
+
+        Ticks are at most `interval_s` apart. A later call replaces `tick`, and None ends the
+        thread.
+        """
         self._tick, self._interval_s = tick, interval_s
         if not self._listening:
             self._listening = True
-            self.publish()  # The job may keep the GIL, so that the thread never begins.
+            # Publish first: if the job holds the GIL, the thread may never get to run.
+            self.publish()
             # The thread inherits the mask, so no signal of the job's is ever delivered to it.
             mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
             try:
@@ -80,7 +95,7 @@ class StackEndpoint:
         _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [layout.DUMP_SIGNAL])
         self.publish()
         while True:
-            # Unevenly, or the samples could keep falling on one spot of a steady step.
+            # Vary the interval, or samples could keep landing on the same point of a regular step.
             share = 0.5 + time.monotonic_ns() // 1000 % 101 / 200
             asked = _signal.sigtimedwait([layout.ASK_SIGNAL], share * self._interval_s)
             if self._tick is None:
@@ -97,7 +112,10 @@ class StackEndpoint:
         self._write(".answer", encode(describe_process(self.main_thread)))
 
     def note_place(self) -> None:
-        """A worker's tick: a stopped process cannot say where it is, so it says so beforehand."""
+        """Publish the main thread's stack if it has changed. This is a worker process's tick.
+
+        A stopped process cannot answer a request, so the relay falls back on this stack.
+        """
         from .places import current_frames, rows
 
         place = rows(current_frames().get(self.main_thread))[-12:]
@@ -106,10 +124,12 @@ class StackEndpoint:
             self.publish()
 
     def note_progress(self) -> None:
+        """Publish the progress counter, at most twice a second."""
         if time.monotonic() - self._published_at > 0.5:
             self.publish()
 
     def publish(self) -> None:
+        """Write the file through which the relay finds this process and its threads."""
         self._published_at = time.monotonic()
         record = {
             "thread_id": self._thread_id,
@@ -122,6 +142,7 @@ class StackEndpoint:
         self._write(".card", encode(record))
 
     def _write(self, suffix: str, data: bytes) -> None:
+        """Replace one of this process's files atomically."""
         draft = f"{self._base}.{_thread.get_native_id()}.new"
         try:
             with open(draft, "wb") as file:

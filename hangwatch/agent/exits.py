@@ -1,7 +1,8 @@
-"""Records how and where a rank left its script, since it may have no stack later.
+"""Records how and where a rank's script ended, since its stack is gone afterwards.
 
-`sys.excepthook` is left alone, for jobs replace it and test its identity. The interpreter puts an
-uncaught exception into `sys.last_value` whatever the hook is.
+`sys.excepthook` is not patched, because jobs replace it and compare it with the original. Instead
+this reads `sys.last_value`, where the interpreter stores an uncaught exception whatever the hook
+is.
 """
 
 from __future__ import annotations
@@ -23,6 +24,12 @@ if TYPE_CHECKING:
 
 
 class ExitRecorder:
+    """Writes a rank's ending, and the errors that end its threads, to the journal.
+
+    `is_user` says whether a file is the user's code. `publish` refreshes the rank's identity in the
+    journal.
+    """
+
     def __init__(
         self,
         journal: Journal,
@@ -36,8 +43,9 @@ class ExitRecorder:
         self._main_thread = main_thread
         self._is_user = is_user
         self._publish = publish
-        self.script: FrameType | None = None  # the script's module frame, which outlasts its run
-        self._called: dict[str, object] | None = None
+        # The script's module frame. It is kept because it still has its last line after it ends.
+        self.script: FrameType | None = None
+        self._called: dict[str, object] | None = None  # The ending that an exit call would cause.
         self._called_at_advance = 0
         self._closed_at: list[places.FrameRow] = []
         self._crashed: dict[str, object] | None = None
@@ -45,7 +53,11 @@ class ExitRecorder:
         self._noted_error = getattr(sys, "last_value", None)
 
     def exit_called(self, how: str, code: object, frame: FrameType | None) -> None:
-        """`sys.exit` may be caught, so this only counts once the script is over."""
+        """Note a call of `sys.exit`, `exit` or `os._exit`.
+
+        `SystemExit` can be caught, so the call counts only if the script then ends without training
+        any further. `os._exit` runs no exit handlers, so it is recorded at once.
+        """
         if _thread.get_ident() != self._main_thread and how != "os._exit":
             return
         stack = places.rows(frame)
@@ -53,7 +65,8 @@ class ExitRecorder:
         status = code & 0xFF if isinstance(code, int) else int(code is not None)
         error = handled if status and handled and not isinstance(handled, SystemExit) else None
         if error is not None and not (stack and self._is_user(stack[-1][0])):
-            self._called = self._crash(error)  # A launcher's wrapper caught it, only to exit.
+            # Library code caught the error only to exit, so this is a crash.
+            self._called = self._crash(error)
         else:
             self._called = self._ending_record(how, stack, status, error)
         self._called_at_advance = self._tracker.advances
@@ -62,16 +75,21 @@ class ExitRecorder:
             self._journal.restore_file()
 
     def group_closed(self, frame: FrameType | None) -> None:
+        """Note where the default process group is being destroyed, and any pending exception."""
         self._closed_at = places.rows(frame)
-        # From a `finally`, this fails the peers, and the launcher may end this rank before its
-        # exception has surfaced.
+        # Destroying the group in a `finally` block makes the other ranks fail. The launcher may
+        # then kill this rank before its exception is printed, so record it here.
         error = sys.exc_info()[1]
         if isinstance(error, Exception):
             self.thread_died("MainThread", error)
         let_backends_finish()
 
     def script_over(self) -> None:
-        """May be called again: Python flushes the streams before it lets an exception be known."""
+        """Record the ending: an uncaught exception, an exit call or a normal return.
+
+        It can be called repeatedly, and from two threads. Python flushes its streams before it sets
+        `sys.last_value`, so a later call may find an exception that an earlier one missed.
+        """
         error = getattr(sys, "last_value", None)
         error = error if error is not self._noted_error and _ended_the_script(error) else None
         if self.over and error is None:
@@ -92,15 +110,17 @@ class ExitRecorder:
         self.script = None
         self._publish()
         self._journal.put(layout.ENDING_SLOT, ending)
-        if self._crashed not in (None, ending):  # Another thread has seen it meanwhile.
+        # Another thread recorded a crash meanwhile, and that must not be overwritten.
+        if self._crashed not in (None, ending):
             self._journal.put(layout.ENDING_SLOT, self._crashed)
 
     def _last_line(self) -> list[places.FrameRow]:
-        """The script's last statement, such as a `raise SystemExit` or the call of its `main`."""
+        """Return the script's last statement, such as `raise SystemExit` or `main()`."""
         frame = self.script
         return [(frame.f_code.co_filename, frame.f_lineno, "<module>")] if frame else []
 
     def thread_died(self, name: str, error: BaseException) -> None:
+        """Record the exception that ended a thread."""
         record = {"thread": name[:200], "at": time.monotonic(), "error": describe_error(error)}
         self._journal.put(layout.THREAD_ERROR_SLOT, record)
 
@@ -131,13 +151,19 @@ class ExitRecorder:
 
 
 def let_backends_finish() -> None:
-    """A backend's thread needs the GIL to drop a tensor that has been in Python, as all have
-    that passed the hook. It aborts if the interpreter is ending by then, and in torch 2.3 it
-    deadlocks with the group's destructor."""
+    """Release the GIL briefly, so that a backend's threads can free their last tensors.
+
+    Every tensor that passed through the hook has a Python object, so freeing it needs the GIL. A
+    thread that asks for the GIL while the interpreter is shutting down aborts the process. In torch
+    2.3 it can also deadlock with the group's destructor.
+    """
     time.sleep(0.05)
 
 
 def _ended_the_script(error: object) -> bool:
-    """Test runners and consoles set `sys.last_value` too, for errors that they caught."""
+    """Return whether an exception reached the top of the stack.
+
+    Test runners and consoles also set `sys.last_value`, for exceptions that they have caught.
+    """
     entry = getattr(error, "__traceback__", None)
     return entry is not None and entry.tb_frame.f_back is None

@@ -1,6 +1,7 @@
-"""Guesses from the command line and the environment what a process is.
+"""Works out what a process is: its role in the job, its rank, and the software that it runs.
 
-The guess is provisional: `init_process_group` has the last word.
+The role and the rank are guessed from the command line and the environment. They are provisional
+until `init_process_group` confirms or corrects them.
 """
 
 from __future__ import annotations
@@ -16,6 +17,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
+# The roles of a process. A wrapper is the `hangwatch` command itself, a worker was spawned by
+# `multiprocessing`, and a child is any other process that is not a rank or a launcher.
 WRAPPER, LAUNCHER, WORKER, CHILD, RANK = "wrapper", "launcher", "worker", "child", "rank"
 
 LAUNCHERS = {name for row in FRAMEWORKS for name in row.launchers}
@@ -34,50 +37,64 @@ _MAX_VERSION = 40
 
 
 class RankIdentity:
-    """A rank's number among the `size` processes that share `key`."""
+    """A rank's number among the `size` processes that share `key`.
+
+    The key tells one launch from another. `variable` is the environment variable that gave the
+    number, if one did.
+    """
 
     def __init__(self, key: str, rank: int, size: int, variable: str | None = None) -> None:
         self.key, self.rank, self.size, self.variable = key, rank, size, variable
 
 
 def number(variable: str) -> int | None:
+    """Return an environment variable as a non-negative integer, or None if it is not one."""
     value = os.environ.get(variable, "").strip()
     return int(value) if value.isdecimal() else None
 
 
 def address(variables: tuple[str, ...] = ("MASTER_ADDR", "MASTER_PORT")) -> str:
+    """Join the values of the variables that identify a launch into a `RankIdentity.key`."""
     return ":".join(os.environ.get(name, "") for name in variables)
 
 
 def rank_from_environment() -> RankIdentity | None:
+    """Return the identity that a launcher's variables give this process, if any."""
     for rank_variable, size_variable, key_variables in RANK_VARIABLES:
         rank, size = number(rank_variable), number(size_variable)
+        # The local rank equals the rank only on the first node.
         if rank_variable == "LOCAL_RANK" and number("NODE_RANK"):
             continue
         if rank_variable == "SLURM_PROCID" and not discovery.slurm_step():
-            continue  # The batch script has it too.
+            continue  # A batch script has this variable too, and is not a rank.
         if rank is not None and size is not None and rank < size:
             return RankIdentity(address(key_variables), rank, size, rank_variable)
     return None
 
 
 def _signature() -> str:
+    """Return the values of all rank and size variables as one string."""
     return ",".join(os.environ.get(name, "") for entry in RANK_VARIABLES for name in entry[:2])
 
 
 def parent() -> int | None:
-    """The nearest ancestor that took itself for a rank."""
+    """Return the pid of the nearest ancestor that is a rank, even a provisional one."""
     pid = os.environ.get(layout.PARENT_VARIABLE, "").partition(" ")[0]
     return int(pid) if pid.isdecimal() else None
 
 
 def mark_children(role: str) -> None:
-    """Children inherit RANK. Only one that gets other values than these was launched as a rank."""
+    """Leave a note in the environment that tells this process's children what they are.
+
+    A rank's children inherit RANK, so that variable alone does not make a rank. A child counts as a
+    rank only if its rank variables differ from the noted ones, or if a launcher started it.
+    """
     mark = f"{parent() or ''} launcher" if role == LAUNCHER else f"{os.getpid()} {_signature()}"
     os.environ[layout.PARENT_VARIABLE] = mark
 
 
 def role() -> str:
+    """Return this process's role, one of the five constants above."""
     name = program()
     if name.startswith(("from multiprocessing.", "from multiprocess.")):
         return WORKER if "spawn_main" in name else CHILD
@@ -90,7 +107,7 @@ def role() -> str:
 
 
 def program() -> str:
-    """The script, the module after -m or the code after -c."""
+    """Return the script's path, the module after `-m`, or the code after `-c`."""
     argv = getattr(sys, "argv", [""])
     if argv[0] not in ("-m", "-c"):
         return str(argv[0])
@@ -100,7 +117,7 @@ def program() -> str:
 
 
 def recovers() -> bool:
-    """Whether the job mends a failed rank by itself."""
+    """Return whether the job can recover from a failed rank by itself."""
     allowed = number("TORCHELASTIC_MAX_RESTARTS") or 0
     if allowed > (number("TORCHELASTIC_RESTART_COUNT") or 0):
         return True
@@ -115,12 +132,13 @@ def imported_frameworks() -> list[str]:
 
 
 def versions() -> dict[str, str]:
-    """Of Python, and of the frameworks that have been imported so far."""
+    """Return the versions of Python and of the frameworks imported so far."""
     names = [row.name for row in FRAMEWORKS if row.versioned]
     found = {name: module_attribute(name, "__version__") for name in names}
     found["cuda"] = module_attribute("torch.version", "cuda")
     found["hip"] = module_attribute("torch.version", "hip")
-    nccl = module_attribute("torch._C", "_nccl_version")  # a constant of the build: it asks no GPU
+    # This returns a constant of the build, and does not touch a GPU.
+    nccl = module_attribute("torch._C", "_nccl_version")
     if nccl is not None:
         number = nccl()
         found["nccl"] = f"{number >> 32}.{number >> 16 & 0xFFFF}.{number & 0xFFFF}"
@@ -129,7 +147,7 @@ def versions() -> dict[str, str]:
 
 
 def nccl_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """Nothing else of an environment may reach a report, since it holds secrets."""
+    """Return NCCL's settings. No other variable may reach a report, as it could be a secret."""
     names = sorted(name for name in environment if name.startswith(("NCCL_", "TORCH_NCCL_")))
     return {
         name[:_MAX_VALUE]: environment.get(name, "")[:_MAX_VALUE] for name in names[:_MAX_VARIABLES]

@@ -1,4 +1,7 @@
-"""A process's own account of its threads. It needs the GIL, but no right to ptrace."""
+"""Describes this process's threads and exceptions from the inside, for the relay.
+
+Unlike reading a process from the outside, this needs no permission to ptrace. It does need the GIL.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,7 @@ MAX_THREADS = 256
 
 
 def describe_process(main_thread: int) -> dict[str, object]:
+    """Return the stack and state of each other thread, and the count of unfinished NCCL calls."""
     frames = places.current_frames()
     del frames[_thread.get_ident()]
     known = dict(getattr(sys.modules.get("threading"), "_active", {}))
@@ -41,6 +45,7 @@ def describe_process(main_thread: int) -> dict[str, object]:
 
 
 def describe_error(error: BaseException) -> dict[str, object]:
+    """Return an exception's text, its first few causes and the inner end of its traceback."""
     causes: list[str] = []
     cause = error.__cause__ or error.__context__
     while cause is not None and len(causes) < 5:
@@ -58,13 +63,17 @@ def _error_text(error: BaseException) -> str:
         lines = str(error).strip().splitlines()
     except Exception:
         lines = []
-    # An error passed on from a worker has a traceback in the middle, and its point at the end.
+    # An error re-raised from a worker holds the worker's traceback, and ends with the real message.
     message = " ".join(lines if len(lines) < 3 else (lines[0], "...", lines[-1]))
     return f"{type(error).__name__}: {message[:400]}" if message else type(error).__name__
 
 
 def _awaited_lock(frame: FrameType | None) -> tuple[str, str] | None:
-    """These locks poll, so the kernel knows of no waiter: the path is in a frame alone."""
+    """Return the kind and path of the file lock that a stack is waiting for, if any.
+
+    torch's build lock and `filelock` wait by polling, so the kernel does not list them as waiters.
+    Only the frame's local variables have the path.
+    """
     while frame is not None:
         file, function = frame.f_code.co_filename, frame.f_code.co_name
         if file.endswith("/file_baton.py") and function == "wait":

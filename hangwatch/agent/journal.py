@@ -1,7 +1,8 @@
-"""Writes a rank's journal.
+"""Writes a rank's journal, the memory-mapped file whose format `layout` describes.
 
-No lock is taken, since a signal handler may issue a collective in the middle of another.
-Each reservation is a read and a write with no call between them, which the GIL keeps whole.
+It takes no lock, because a signal handler may issue a collective in the middle of another and would
+deadlock. Instead, space is reserved by a read and a write with no call between them, which the GIL
+makes atomic.
 """
 
 from __future__ import annotations
@@ -17,7 +18,9 @@ from .encode import encode
 from .layout import CALLS, CHANNEL_NUMBERS, MARKS, RECORD_SIZE, RING_RECORDS, RING_START, STEP
 from .safety import StandardStreamsReserved
 
-CallKind = tuple[int, int, bytes]  # its part of a digest, that of each element, and of a record
+# The precomputed part of a call: its term in the digest, the digest's weight for each element, and
+# the packed tail of its record.
+CallKind = tuple[int, int, bytes]
 
 _FRAME = Struct(layout.FRAME)
 _TAIL = Struct("<" + layout.RECORD_TAIL)
@@ -27,14 +30,17 @@ _LOW = 2**32 - 1
 
 
 class Journal:
+    """The writing end of one rank's journal. Creating it raises OSError if there is no room."""
+
     def __init__(self, path: str, identity: dict[str, object]) -> None:
         draft = path + ".new"
-        # Read-only to whoever opens it later, since a truncation would be a SIGBUS here.
+        # The file is read-only for later openers, since truncating it would kill this process with
+        # SIGBUS.
         descriptor = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o400)
         try:
-            # Reserved first: a write to a mapped page that the disk cannot hold is a SIGBUS.
+            # Reserve the space first: writing to a mapped page on a full disk raises SIGBUS.
             os.posix_fallocate(descriptor, 0, layout.SIZE)
-            with StandardStreamsReserved():  # A mapping keeps a descriptor of its own.
+            with StandardStreamsReserved():  # mmap duplicates the descriptor.
                 self._map = mmap.mmap(descriptor, layout.SIZE)
             self._path, self._inode = path, os.fstat(descriptor).st_ino
         except OSError:
@@ -48,17 +54,23 @@ class Journal:
         self._heap_end = layout.HEAP_START
         self._defined = {"channel": 0, "site": 0, "name": 0}
         self._names: dict[object, int] = {None: 0}
-        self._codes = {0: 0}  # for each name, a number that is the same on every rank
-        self.timed: set[int] = set()  # the channels whose members should all come at once
-        self.first_calls: dict[tuple[int, int], tuple[int, int, float]] = {}  # in this step
+        self._codes = {0: 0}  # Maps a name's number to a code that is the same on every rank.
+        # Arrival times are recorded on these channels, whose members should arrive together.
+        self.timed: set[int] = set()
+        # This step's first call from each (channel, site), as (channel, call number, time).
+        self.first_calls: dict[tuple[int, int], tuple[int, int, float]] = {}
         self.last_call: tuple[int, int, float] | None = None
-        self._undo = 0  # the last channel's mark before its last call
+        self._undo = 0  # The digest mark from before the last call, for `retract`.
         self._map[: len(layout.MAGIC)] = layout.MAGIC
         self.put(layout.IDENTITY_SLOT, identity)
         os.rename(draft, path)
 
     def restore_file(self) -> None:
-        """The relay has taken the file's name away, and may not be there to give it back."""
+        """Write the journal back to its path if the relay has replaced it there.
+
+        The relay puts an empty file in its place, so that nothing can truncate the mapped one. This
+        copy lets the journal outlive the rank even if the relay is gone.
+        """
         try:
             hidden = os.stat(self._path).st_ino != self._inode
         except OSError:
@@ -67,12 +79,13 @@ class Journal:
             replace_file(self._path, self._map[: self._heap_end])
 
     def put(self, slot: tuple[int, int], value: object) -> None:
+        """Overwrite a slot with a JSON value. A value that does not fit is dropped."""
         data = _framed(value)
         if len(data) <= slot[1]:
             self._map[slot[0] : slot[0] + len(data)] = data
 
     def define(self, kind: str, value: object) -> int:
-        """Append a definition, and return its number. 0 means that the journal is full."""
+        """Append a channel, site or name, and return its number, or 0 if the journal is full."""
         number = self._defined[kind] = self._defined[kind] + 1
         data = _framed({"number": number, kind: value})
         size = len(data)
@@ -84,7 +97,7 @@ class Journal:
         return number
 
     def name(self, value: object) -> int:
-        """The number that stands for an op, a dtype or a reduce op."""
+        """Return the number for an op, a dtype or a reduce op, defining it on first use."""
         number = self._names.get(value)
         if number is None:
             text = str(value).rpartition(".")[2]
@@ -97,9 +110,10 @@ class Journal:
         return number
 
     def kind(self, op: int, dtype: int = 0, root: int = -1, reduce_op: int = 0) -> CallKind:
-        """All of a call that seldom changes, worked out once."""
+        """Precompute what repeated calls have in common, so that `issue_kind` is fast."""
         codes = self._codes
-        # The sizes of an all_to_all differ by right.
+        # An all_to_all has code 0 and stays out of the digest, since its sizes may differ between
+        # ranks.
         shape = codes[op] and codes[op] + codes[dtype] + codes[reduce_op] + root
         return shape, codes[op] and 7919, _TAIL.pack(root, op, dtype, reduce_op)
 
@@ -113,9 +127,14 @@ class Journal:
         root: int = -1,
         reduce_op: int = 0,
     ) -> None:
+        """Record one call. `op`, `dtype` and `reduce_op` are numbers from `name`."""
         self.issue_kind(channel, site, elements, self.kind(op, dtype, root, reduce_op))
 
     def issue_kind(self, channel: int, site: int, elements: int, kind: CallKind) -> None:
+        """Record one call: count it, add it to the channel's digest and append it to the ring.
+
+        This runs in every collective, so it must stay short.
+        """
         counters, counts = self.counters, self._counts
         shape, per_element, tail = kind
         order = counters[CALLS] = counters[CALLS] + 1
@@ -136,38 +155,40 @@ class Journal:
         _put_record(self._map, RING_START + order % RING_RECORDS * RECORD_SIZE, data, crc32(data))
 
     def next_step(self) -> int:
+        """Return the position of the next step record, counting from 1."""
         return int(self.counters[layout.TIMED]) + 1
 
     def put_step(self, data: bytes) -> None:
+        """Append a packed step record."""
         order = self.next_step()
         start = layout.STEPS_START + order % layout.STEP_RECORDS * layout.STEP_SIZE
         self._map[start : start + layout.STEP_SIZE] = data + crc32(data).to_bytes(4, "little")
         self.counters[layout.TIMED] = order
 
     def retract(self, channel: int) -> None:
-        """The channel's last call was rejected, so it never happened."""
+        """Undo the channel's last call, which the framework rejected."""
         at = channel * CHANNEL_NUMBERS
         self._counts[at] -= 1
         self._counts[at + MARKS] = self._undo
 
     def settle(self, channel: int) -> None:
-        """Every call that the channel has seen has returned."""
+        """Mark all of the channel's calls so far as returned."""
         at = channel * CHANNEL_NUMBERS
         self._counts[at + layout.SETTLED] = self._counts[at]
 
     def distrust(self, channel: int) -> None:
-        """From now on the channel's count says nothing about the other members."""
+        """Mark the channel's count as no longer comparable with those of the other members."""
         self._counts[channel * CHANNEL_NUMBERS + layout.DISTRUSTED] = 1
 
     def set_count(self, channel: int, issued: int) -> None:
-        """For calls that were counted elsewhere."""
+        """Set the channel's count, for calls that the framework counted and no hook saw."""
         if issued != self._counts[channel * CHANNEL_NUMBERS]:
             self._counts[channel * CHANNEL_NUMBERS] = issued
             self.counters[layout.CALLS] += 1
 
 
 def replace_file(path: str, data: bytes) -> None:
-    """Whole or not at all."""
+    """Replace a file atomically. If that fails, the old file stays and nothing is raised."""
     draft = f"{path}.{os.getpid()}.new"
     try:
         with open(draft, "wb") as file:

@@ -1,4 +1,8 @@
-"""Reads from a stack what a thread is doing. Frameworks are recognised here, not patched."""
+"""Works out from a stack which phase a thread is in and what it is doing.
+
+It matches frames against the patterns in `frameworks`, so it needs no hook and also works on stacks
+that were read from outside the process.
+"""
 
 from __future__ import annotations
 
@@ -54,7 +58,10 @@ def _meanings_of(file: str, function: str) -> tuple[str, ...]:
 
 
 def read(stack: Iterable[FrameRow]) -> tuple[str | None, set[str]]:
-    """The phase that a stack shows, if any, and its flags. The outermost frame decides."""
+    """Return the phase that a stack shows, if any, and the flags of all its frames.
+
+    The stack is given outermost first, and the outermost frame that has a phase decides.
+    """
     phase = None
     decided = False
     flags = set()

@@ -1,4 +1,4 @@
-"""Tells the user's code from libraries, and finds a stack's place in it."""
+"""Captures stacks, and tells the user's code in them from library code."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
     from types import FrameType, TracebackType
 
-    FrameRow = tuple[str, int | None, str]  # file, line, function
+    FrameRow = tuple[str, int | None, str]  # (file, line, function)
 
 AGENT_DIR = os.path.dirname(os.path.abspath(__file__)) + "/"
 MAX_FRAMES = 200
@@ -22,7 +22,10 @@ _LIBRARIES = frameworks.libraries()
 
 
 class CodeMap:
-    """Folders of the user's, and of libraries. Whatever else is not installed is the user's."""
+    """Decides whether a file is the user's code, given the user's and the libraries' folders.
+
+    A file in neither is the user's, unless it is installed or generated.
+    """
 
     def __init__(self, user: Sequence[str], library: Sequence[str]) -> None:
         self.user = tuple(user)
@@ -36,19 +39,21 @@ class CodeMap:
                 file.startswith(("<", *self.library))
                 or any(part in file for part in (*_INSTALLED, "/torchinductor_"))
             )
-            known = known and not file.startswith(AGENT_DIR)  # The demo's package holds it.
+            # The agent is never the user's code, even when the demo makes hangwatch the user's
+            # package.
+            known = known and not file.startswith(AGENT_DIR)
             if len(self._known) < 20_000:
                 self._known[file] = known
         return known
 
 
 def current_code_map() -> CodeMap:
-    """This process's code map, as far as it has imported."""
+    """Return this process's code map, from the modules that it has imported so far."""
     user = _entry_folders()
     library = [AGENT_DIR, os.path.dirname(os.__file__) + "/"]
     for name in _LIBRARIES:
         file = _file_of(name)
-        # Unless it is a module of the user's with a framework's name, such as `datasets`.
+        # Requiring a version skips a user's own package with a library's name, such as `datasets`.
         if file.endswith("/__init__.py") and "__version__" in vars(sys.modules[name]):
             folder = os.path.dirname(file) + "/"
             if not _file_of("__main__").startswith(folder):
@@ -62,12 +67,13 @@ def _file_of(module_name: str) -> str:
 
 
 def _entry_folders() -> list[str]:
+    """Return the installed packages that hold the entry script, which count as the user's code."""
     entry = _file_of("__main__")
     if not entry:
         return ["<string>"] if sys.argv == ["-c"] or "-c" in sys.argv[:1] else []
     files = [entry]
     if os.path.dirname(entry) == os.path.dirname(sys.executable):
-        # A console script only calls a function of the package that it stands for.
+        # A console script only calls a function, so that function's package is the real entry.
         for value in list(vars(sys.modules["__main__"]).values()):
             if type(value) is type(current_code_map):
                 files.append(_file_of(value.__module__))
@@ -82,7 +88,7 @@ def _entry_folders() -> list[str]:
 
 
 def rows(frame: FrameType | None) -> list[FrameRow]:
-    """A stack, outermost first, less the agent's own frames."""
+    """Return the stack that ends in `frame`, outermost first, without the agent's frames."""
     found = []
     while frame is not None:
         found.append((frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
@@ -91,6 +97,7 @@ def rows(frame: FrameType | None) -> list[FrameRow]:
 
 
 def traceback_rows(entry: TracebackType | None) -> list[FrameRow]:
+    """Return a traceback's frames in the same form as `rows`."""
     found = []
     while entry is not None:
         code = entry.tb_frame.f_code
@@ -100,6 +107,7 @@ def traceback_rows(entry: TracebackType | None) -> list[FrameRow]:
 
 
 def _trimmed(found: Sequence[FrameRow]) -> list[FrameRow]:
+    """Drop the agent's frames, and the middle of a very deep stack."""
     kept = [row for row in found if not row[0].startswith(AGENT_DIR)]
     if len(kept) > MAX_FRAMES:
         del kept[MAX_FRAMES // 2 : -MAX_FRAMES // 2]
@@ -107,7 +115,7 @@ def _trimmed(found: Sequence[FrameRow]) -> list[FrameRow]:
 
 
 def brief(stack: Sequence[FrameRow], code: CodeMap) -> list[FrameRow]:
-    """The innermost frame of the user's, the library call that it makes, and the top frame."""
+    """Keep the user's innermost frame, the library call that it makes, and the innermost frame."""
     for index in range(len(stack) - 1, -1, -1):
         if code.is_user(stack[index][0]):
             return [*stack[index : index + 2], *stack[index + 2 :][-1:]]
@@ -115,11 +123,13 @@ def brief(stack: Sequence[FrameRow], code: CodeMap) -> list[FrameRow]:
 
 
 def current_frames() -> dict[int, FrameType]:
+    """Return each thread's innermost frame, like `sys._current_frames` but without its deadlock."""
     if sys.version_info >= (3, 12):
         return sys._current_frames()
     import gc
 
-    # Before 3.12 a collection may start inside the call, under a lock, and deadlock the process.
+    # Before Python 3.12, a garbage collection can start inside the call while it holds a lock, and
+    # deadlock the process.
     enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,7 @@
-"""What a script meant to do, so that one which ends short of it can be told."""
+"""Tracks how much work a script planned, to detect one that ends normally before doing it.
+
+The plan is a trainer's `max_steps`, or else the total of a progress bar that moves with the steps.
+"""
 
 from __future__ import annotations
 
@@ -15,18 +18,22 @@ _COMPLETE_FRACTION = 0.9  # A bar's total is often an estimate.
 
 
 class BarCounts:
-    """A tqdm bar's counts. It does not refer to the bar, which must close when dropped."""
+    """The counts of one tqdm bar.
+
+    It keeps no reference to the bar, because a bar closes itself when the job drops it.
+    """
 
     def __init__(self, bar: Any, series: int, step: int) -> None:
-        self.series = series  # 0 where it counts no steps
-        self.opened_at = self.moved_at = step
-        self.iterated = False
+        self.series = series  # Identifies the line that made the bar; 0 if it counts no steps.
+        self.opened_at = self.moved_at = step  # Both are step numbers.
+        self.iterated = False  # Whether the job loops over the bar, instead of calling `update`.
         self.moves = 0
         self.done: float = 0
         self.total: float | None = None
         self.read(bar)
 
     def read(self, bar: Any) -> None:
+        """Copy the bar's current total and position."""
         total, done = getattr(bar, "total", None), getattr(bar, "n", 0)
         self.total = total if isinstance(total, (int, float)) else None
         if isinstance(done, (int, float)) and done > self.done:
@@ -34,41 +41,55 @@ class BarCounts:
 
 
 class PlanTracker:
+    """Follows bars, data loaders and trainers, to say at the end whether work was left undone."""
+
     def __init__(self) -> None:
         self._bars: list[BarCounts] = []
-        self._step_stack: list[places.FrameRow] = []  # the stack of a step
-        self._last_loader = self._step_loader = self._exhausted = 0  # loaders' iterators, by id
+        self._step_stack: list[places.FrameRow] = []  # The stack at a recent step.
+        # The ids of three loader iterators: the one that gave the last batch, the one that fed the
+        # last step, and the last one that ran out while it was feeding the steps.
+        self._last_loader = self._step_loader = self._exhausted = 0
         self.epoch_was_empty = False
         self._declared: dict[str, object] | None = None
 
     def track(self, bar: BarCounts) -> None:
+        """Add a bar to the recent ones that may hold the plan."""
         self._bars = [*self._bars[-_KEPT_BARS:], bar] if bar not in self._bars else self._bars
 
     def stepped(self, step: int) -> None:
+        """Note which loader fed this step and, occasionally, where the training loop is."""
         self._step_loader = self._last_loader
-        if step & (step - 1) == 0:  # rarely, but again in each later loop
+        # Capturing a stack is slow, so do it only at powers of two. That still finds later loops.
+        if step & (step - 1) == 0:
             self._step_stack = places.rows(sys._getframe())
 
     def batch_fetched(self, iterator: int, first: bool) -> None:
-        if first and iterator == self._step_loader:  # The id is that of another, which is gone.
+        """Note that the loader iterator with this id gave a batch, possibly its first."""
+        # A new iterator has reused the id of one that was freed.
+        if first and iterator == self._step_loader:
             self._step_loader = -1
         self._last_loader, self.epoch_was_empty = iterator, False
         self._exhausted = 0 if self._exhausted == iterator else self._exhausted
 
     def loader_exhausted(self, iterator: int, batches: int) -> None:
+        """Note that the loader iterator with this id ran out after giving `batches` batches."""
         self.epoch_was_empty = not batches
         self._exhausted = iterator if iterator == self._step_loader else self._exhausted
 
     def declare(self, done: int, total: int, ran_out: bool) -> None:
-        """A framework's trainer has returned, and knows why."""
+        """Record the result of a framework's trainer, which takes precedence over any bar.
+
+        `ran_out` is false if the trainer stopped on purpose, as in early stopping.
+        """
         stack = places.rows(sys._getframe())[-20:]
         plan = {"done": done, "total": total, "source": "max_steps", "stack": stack, "dry": True}
         self._declared = plan if ran_out and done < total else {}
 
     def shortfall(self, step: int) -> dict[str, object] | None:
+        """Describe the plan that a script ending at `step` left unfinished, or return None."""
         if self._declared is not None:
             return self._declared or None
-        # The bars that moved with the steps, up to the last.
+        # Only a bar that moved with every step, up to the last one, can be the plan.
         bars = [
             b for b in self._bars if b.moved_at >= step - 1 and b.moves >= step - b.opened_at - 1
         ]

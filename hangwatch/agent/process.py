@@ -1,4 +1,8 @@
-"""What this process is to hangwatch, and how that changes at a fork or a rendezvous."""
+"""Holds the agent's state in this process, and updates it at start-up, a fork or a rendezvous.
+
+A rank has a journal and a stack endpoint. A rank's child has only an endpoint, and a launcher has
+neither. Hooks read the state from this module's variables each time, because a fork resets them.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,8 @@ if TYPE_CHECKING:
     from .progress import ProgressTracker
     from .rank import RankAgent
 
-tracker: ProgressTracker  # made on its first use, since most processes that are no rank have none
+# Created on first use, since most processes that are not ranks never need one.
+tracker: ProgressTracker
 endpoint: StackEndpoint | None = None
 rank: RankAgent | None = None
 run_dir = ""
@@ -22,6 +27,7 @@ _failed = False
 
 
 def get_tracker() -> ProgressTracker:
+    """Return this process's progress tracker, creating it if necessary."""
     global tracker
     if "tracker" not in globals():
         from .progress import ProgressTracker
@@ -33,6 +39,7 @@ def get_tracker() -> ProgressTracker:
 
 
 def __getattr__(name: str) -> ProgressTracker:
+    """Create `process.tracker` on first access. Later accesses find the variable directly."""
     if name != "tracker":
         raise AttributeError(name)
     return get_tracker()
@@ -53,14 +60,15 @@ def _child_progressed() -> None:
 
 
 def begin() -> bool:
-    """Whether this process belongs to a watched job."""
+    """Set this process up for its role, and return whether it belongs to a watched job."""
     global run_dir
     role = identity.role()
     run_dir = discovery.find_run_dir(needed=role in (identity.RANK, identity.LAUNCHER))
     if not run_dir:
         return False
     if role == identity.WRAPPER:
-        _mark("nested")  # A second prefix watches its ranks itself, so none will register here.
+        # A nested `hangwatch` command watches its own ranks, so the outer relay should expect none.
+        _mark("nested")
         return False
     os.register_at_fork(after_in_child=lambda: attempt(_forked))
     if role == identity.LAUNCHER:
@@ -73,6 +81,7 @@ def begin() -> bool:
 
 
 def _mark(name: str) -> None:
+    """Create an empty file in the run folder, as a message to the relay."""
     try:
         open(f"{run_dir}/{name}", "w").close()
     except OSError:
@@ -80,7 +89,7 @@ def _mark(name: str) -> None:
 
 
 def become_rank(launched: identity.RankIdentity | None = None) -> RankAgent | None:
-    """This process as a rank, or None where it cannot have a journal."""
+    """Make this process a rank if it is not one yet. Return None if it cannot have a journal."""
     global endpoint, rank, _failed
     if rank is None and not _failed and os.path.isdir(run_dir):
         import atexit
@@ -99,7 +108,7 @@ def become_rank(launched: identity.RankIdentity | None = None) -> RankAgent | No
         except OSError as error:
             _failed = True
             warn(f"process {os.getpid()} runs unwatched: cannot write to {run_dir}: {error}")
-            _mark("registered")  # The relay need not say it again.
+            _mark("registered")  # Otherwise the relay would warn about the same problem.
         else:
             identity.mark_children(identity.RANK)
     return rank
@@ -111,13 +120,15 @@ def _finish(owner: RankAgent) -> None:
 
 
 def _become_child(listening: bool) -> None:
+    """Give a process that is not a rank its endpoint, with a thread only if `listening`."""
     global endpoint
     try:
         endpoint = StackEndpoint(run_dir, _progress, _traces)
     except OSError:
         return  # The job has ended, or the disk is full. A child's stack is not worth a warning.
     if listening:
-        from . import places  # noqa: F401  (A thread that imports may leave a fork its lock.)
+        # Import it here and not in the agent's thread, or a fork could inherit a held import lock.
+        from . import places  # noqa: F401
 
         endpoint.listen(endpoint.note_place, interval_s=0.4)
     else:
@@ -125,13 +136,14 @@ def _become_child(listening: bool) -> None:
 
 
 def _forked() -> None:
-    """The journal's pages are shared with the parent, so the child must never write to them."""
+    """Reset the state in a forked child, which must never write to its parent's journal."""
     global endpoint, rank
     inherited, endpoint, rank = endpoint, None, None
     globals().pop("tracker", None)
     if inherited is not None:
         inherited.close_after_fork()
-    caller = sys._getframe(3).f_code.co_filename  # past attempt() and the lambda
+    caller = sys._getframe(3).f_code.co_filename  # Skip attempt() and the lambda.
     if not caller.endswith("/subprocess.py"):
-        # A bare fork gets no thread: it may be about to do what only a lone thread can.
+        # Only multiprocessing's workers get a thread. A plain fork may be about to do something
+        # that requires a single-threaded process.
         _become_child(listening=caller.endswith(("/popen_fork.py", "/forkserver.py")))

@@ -1,4 +1,8 @@
-"""Counts a process's steps and progress, and follows its phase as the hooks tell of it."""
+"""Counts a process's steps and progress, follows its phase, and times its steps.
+
+The hooks report events here. In a rank the counters live in the journal, where the relay reads
+them.
+"""
 
 from __future__ import annotations
 
@@ -20,19 +24,30 @@ if TYPE_CHECKING:
 
 STARTUP, TRAIN, EVAL = (layout.PHASES.index(name) for name in ("startup", "train", "eval"))
 
-# Who counts the steps. A higher one silences a lower.
+# The sources of the step count. Once a source has counted a step, those before it are ignored.
 _BAR, _OPTIMIZER, _ENGINE, _USER = range(4)
-# A model that is put into eval mode in this many steps in a row is used so by the training step.
+# This many events in a row make a pattern. A model that enters eval mode in that many steps does so
+# as part of training, and a bar that moves that often replaces a closed one.
 _STREAK = 3
 _STEP = Struct(layout.STEP_RECORD)
 _NO_CALL = (0, 0, 0.0)
 
 
 class StepClock:
+    """Times each step with the CPU's clock alone, so that it never waits for the GPU.
+
+    A step's record holds its duration, its wait for data, and the times at which the rank reached
+    its collectives. Comparing those times across ranks shows who waited for whom.
+
+    A series is a sequence of steps that are timed together: 0 for steps counted by a hook or by the
+    user, or else the id of the line that made a progress bar.
+    """
+
     def __init__(self) -> None:
-        self.disturbed = False  # by evaluation, a checkpoint or compilation
-        self.workers = 0  # of the loader that was last asked
-        self._began: dict[int, float] = {}  # by series: 0, or the line that makes a bar
+        # Whether this step included an evaluation, a checkpoint or a compilation.
+        self.disturbed = False
+        self.workers = 0  # The number of workers of the loader that was used last.
+        self._began: dict[int, float] = {}  # When the current step began, by series.
         self._data_s = 0.0
         self._requested_at = 0.0
 
@@ -43,11 +58,13 @@ class StepClock:
         self._data_s += monotonic() - self._requested_at
 
     def restart(self, series: int) -> None:
+        """Start timing the first step of a series."""
         if len(self._began) > 64:
             self._began.clear()
         self._began[series] = monotonic()
 
     def tick(self, journal: Journal | None, step: int, series: int = 0) -> None:
+        """End the current step, write its record if there is a journal, and start the next."""
         now, began = monotonic(), self._began.get(series)
         self._began[series] = now
         if journal is not None:
@@ -64,37 +81,45 @@ class StepClock:
 
 
 class ProgressTracker:
+    """Turns the hooks' events into a step count, a progress count and the current phase."""
+
     def __init__(self) -> None:
         self.counters: Any = [0] * (layout.COUNTERS_END // 8)
         self.journal: Journal | None = None
         self.on_progress: Callable[[], None] | None = None
-        self.advances = 0
+        self.advances = 0  # Counts batches, backward passes and steps, but no other progress.
         self.clock = StepClock()
         self.plans = PlanTracker()
         self._counter = _BAR
-        self._moves: dict[int, int] = {}  # by the series of a bar
-        self._series = 0  # the one that has moved most, and so counts the steps
-        self._since_closed = 0  # 1, and then 1 more for each move of another bar
+        self._moves: dict[int, int] = {}  # How often each series of bars has moved.
+        self._series = 0  # The series that has moved most, and so counts the steps.
+        # 0 while that series is open. After it closes, 1 plus the moves of other bars since.
+        self._since_closed = 0
         self._backwards = 0
         self._backwards_at_step = -1
+        # A weak reference to the model in eval mode.
         self._evaluated: Callable[[], Any] | None = None
         self._last_eval_step = -1
         self._eval_streak = 0
-        self._declared: list[dict[str, object]] = []
+        self._declared: list[dict[str, object]] = []  # The open `hangwatch.phase` blocks.
+        # An exception's id, and its declared phase.
         self._raised_in: tuple[int, object] = (0, None)
 
     def attach(self, journal: Journal) -> None:
+        """Move the counters into the journal, when the process becomes a rank."""
         for index in (STEP, PROGRESS, PHASE, layout.LOADED):
             journal.counters[index] = self.counters[index]
         self.counters, self.journal, self.on_progress = journal.counters, journal, None
         self._publish_declared()
 
     def progress(self) -> None:
+        """Count one sign of progress, which restarts the rank's deadline."""
         self.counters[PROGRESS] += 1
         if self.on_progress is not None:
             self.on_progress()
 
     def _advance(self, phase: int) -> None:
+        """Count progress that shows the training loop to be running, and set the phase."""
         self.counters[PHASE] = phase
         self.counters[CLOSED] = 0
         self.advances += 1
@@ -105,7 +130,10 @@ class ProgressTracker:
         return int(self.counters[STEP])
 
     def _count(self, counter: int, step: int | None = None, series: int = 0) -> None:
-        """A step that is not given is the next, or the first where another counted so far."""
+        """Set the step count on behalf of `counter`, unless a better source is counting.
+
+        Without `step`, add one, starting again from 1 if another source has counted until now.
+        """
         if counter < self._counter:
             return
         before = self.steps if counter == self._counter else 0
@@ -116,7 +144,10 @@ class ProgressTracker:
             self.plans.stepped(step)
 
     def bar_step(self, series: int) -> None:
-        """The bar that has moved most counts, or, once that is closed, one that keeps moving."""
+        """Count a bar's move as a step, if its series is the one that counts steps.
+
+        That is the series that has moved most or, after it has closed, another that keeps moving.
+        """
         if self._counter == _BAR and (series in self._moves or len(self._moves) < 64):
             moves = self._moves[series] = self._moves.get(series, 0) + 1
             self._since_closed += bool(self._since_closed)
@@ -126,7 +157,11 @@ class ProgressTracker:
                 self._advance(TRAIN)
 
     def bar_closed(self, series: int, counted_steps: bool = True) -> None:
-        """It may have counted something else, so what follows is not held to its pace."""
+        """Leave the training phase when the bar that counted the steps closes.
+
+        The bar may have counted something else, so its pace must not set the deadline for what
+        follows. If `counted_steps` is false it certainly did, and its steps are discarded.
+        """
         if self._counter == _BAR and series and series == self._series:
             self._since_closed = 1
             if self.counters[PHASE] == TRAIN:
@@ -137,11 +172,13 @@ class ProgressTracker:
             self._moves.pop(series, None)
 
     def backward(self) -> None:
+        """Note the start of a backward pass, which ends any evaluation."""
         self._backwards += 1
         self._evaluated = None
         self._advance(TRAIN)
 
     def optimizer_step(self) -> None:
+        """Count an optimizer's step, but only one for each backward pass."""
         # A subclass's step and its super().step() both fire the hook, after one backward pass.
         fresh = self._backwards == 0 or self._backwards != self._backwards_at_step
         if fresh:
@@ -151,14 +188,17 @@ class ProgressTracker:
         self._advance(TRAIN)
 
     def engine_step(self, step: int) -> None:
+        """Take the step count from a framework that keeps its own."""
         self._count(_ENGINE, step)
         self._advance(TRAIN)
 
     def declared_step(self) -> None:
+        """Count a call of `hangwatch.step()`."""
         self._count(_USER)
         self._advance(TRAIN)
 
     def batch_requested(self, with_grad: bool) -> None:
+        """Note a request for a batch. One made with gradients disabled means evaluation."""
         self.clock.batch_requested()
         if not with_grad:
             self.counters[PHASE] = EVAL
@@ -167,12 +207,17 @@ class ProgressTracker:
             self.counters[PHASE] = TRAIN
 
     def batch_fetched(self, iterator: int, first: bool) -> None:
+        """Note that a batch arrived. The first one ends the startup phase."""
         self.clock.batch_fetched()
         self.plans.batch_fetched(iterator, first)
         self._advance(TRAIN if self.counters[PHASE] == STARTUP else self.counters[PHASE])
 
     def model_evaluated(self, model: Callable[[], Any]) -> None:
-        """A trainable model, given by a weak reference, was put into eval mode."""
+        """Enter the eval phase, since a trainable model was put into eval mode.
+
+        `model` is a weak reference. The call is ignored during startup, and if it comes in every
+        step.
+        """
         step = self.counters[STEP]
         if step != self._last_eval_step:
             self._eval_streak = self._eval_streak + 1 if step == self._last_eval_step + 1 else 1
@@ -183,13 +228,14 @@ class ProgressTracker:
             self.counters[PHASE] = EVAL
 
     def check_evaluation(self) -> None:
-        """Evaluation is over once its model is gone, or back in training mode."""
+        """Leave the eval phase if its model has been freed or is back in training mode."""
         reference = self._evaluated
         if reference is not None and getattr(reference(), "training", True):
             self._evaluated = None
             self.counters[PHASE] = TRAIN
 
     def enter_phase(self, name: object, timeout_s: object) -> object:
+        """Open a declared phase and return its token. Invalid arguments only cause a warning."""
         if name not in layout.PHASES:
             warn(f"{name!r} is no phase; use one of {', '.join(layout.PHASES)}", "phase")
             name = None
@@ -205,6 +251,7 @@ class ProgressTracker:
         return entry
 
     def leave_phase(self, token: object) -> None:
+        """Close a declared phase, remembering it if an exception is passing through."""
         error = sys.exc_info()[1]
         if error is not None and self._raised_in[0] != id(error) and self._declared:
             self._raised_in = (id(error), self._declared[-1]["phase"])
@@ -212,7 +259,7 @@ class ProgressTracker:
         self._publish_declared()
 
     def phase_of(self, error: BaseException | None) -> object:
-        """The declared phase in which an error was raised, or else the one in force."""
+        """Return the declared phase in which `error` was raised, or else the current one."""
         if error is not None and self._raised_in[0] == id(error):
             return self._raised_in[1]
         return self._declared[-1]["phase"] if self._declared else None

@@ -1,7 +1,8 @@
-"""A rank: its seat in a world, its journal, and the channels that it calls on.
+"""The agent's state in a rank: its identity, its journal, and the channels that it calls on.
 
-A channel is one sequence of calls that its members must make alike: a group's collectives, the
-messages from one rank to another, or the setting up of a group.
+A channel is a sequence of calls that all its members must make in the same order: a group's
+collectives, the messages from one rank to another, or the calls that create groups. A site is the
+place in the code from which a call was made.
 """
 
 from __future__ import annotations
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 
 _USER, _LIBRARY, _SKIPPED = "user", "library", "passed over"
+# These files only pass a call on, so they are never part of a site.
 _PLUMBING = (
     *(path for row in FRAMEWORKS for path in row.collective_paths + row.plumbing_paths),
     places.AGENT_DIR,
@@ -42,6 +44,12 @@ _PLUMBING = (
 
 
 class RankAgent:
+    """Records a rank's identity, rendezvous, channels and sites in its journal.
+
+    `launched` is the identity that the launcher gave, if any. `identity` starts out the same, and
+    is corrected by each rendezvous.
+    """
+
     def __init__(
         self,
         run_dir: str,
@@ -54,19 +62,20 @@ class RankAgent:
         self.endpoint = endpoint
         self.launched = launched
         self.identity = launched
-        self.asked: tuple[str, int] | None = None  # init_process_group's address and rank
-        self.inits: dict[str, int] = {}  # rendezvous completed, by the seat's key
-        self.gpu: str | None = None  # its UUID; empty where torch does not tell
+        # The address and the rank that were passed to init_process_group.
+        self.asked: tuple[str, int] | None = None
+        self.inits: dict[str, int] = {}  # Completed rendezvous, by `RankIdentity.key`.
+        self.gpu: str | None = None  # The GPU's UUID, or "" if torch does not provide it.
         self.poller: CallPoller | None = None
         self.code = places.current_code_map()
         self._parent = identity.parent()
         self._channels: dict[str, int] = {}
-        self._of_group: dict[str, list[int]] = {}  # channels, by the group's name
-        self._groups: dict[int, list[int]] = {}
-        self._peers: set[int] = set()  # those that it exchanges messages with
+        self._of_group: dict[str, list[int]] = {}  # Channels, by their group's name.
+        self._groups: dict[int, list[int]] = {}  # The members of each timed channel.
+        self._peers: set[int] = set()  # The ranks that this one sends to or receives from.
         self._sites: dict[tuple[int, ...], int] = {}
         self._site_code: list[object] = []
-        self._roles: dict[str, str] = {}  # by file
+        self._roles: dict[str, str] = {}  # Keyed by file.
         name = f"{os.getpid()}-{time.monotonic_ns()}.journal"
         self.journal = Journal(f"{run_dir}/{name}", self._identity_record())
         tracker.attach(self.journal)
@@ -80,7 +89,7 @@ class RankAgent:
 
     @property
     def epoch(self) -> int:
-        """How many default groups this rank has made with its present peers."""
+        """The number of default groups that this rank has created with its current peers."""
         return self.inits.get(self.identity.key, 0) if self.identity else 0
 
     def _identity_record(self) -> dict[str, object]:
@@ -103,14 +112,16 @@ class RankAgent:
         }
 
     def publish(self) -> None:
+        """Rewrite the rank's identity and NCCL variables in the journal."""
         code = places.current_code_map()
         if (code.user, code.library) != (self.code.user, self.code.library):
             self.code, self._roles = code, {}
         self.journal.put(layout.IDENTITY_SLOT, self._identity_record())
-        # A script may set them itself, which /proc does not show.
+        # A script may set these variables itself, and /proc does not show that.
         self.journal.put(layout.VARIABLES_SLOT, identity.nccl_variables(os.environ))
 
     def finish(self) -> None:
+        """Record the ending and stop the agent's thread, as the interpreter exits."""
         attempt(self.exits.script_over)
         self.journal.restore_file()
         self.endpoint.listen(None, 1.0)
@@ -118,11 +129,12 @@ class RankAgent:
             exits.let_backends_finish()
 
     def begin_rendezvous(self, key: str, number: int, size: int, timeout_s: float | None) -> int:
-        """Take the seat that `init_process_group` gives. Returns the channel of that call."""
+        """Record the start of a rendezvous as a call that can hang, and return its channel."""
         self.asked = (key, number)
         if self.launched is not None and self.launched.size == size:
-            # Until the rendezvous succeeds: a peer that never gets this far is then still found,
-            # and so is one that came with another address or a rank that is taken.
+            # Keep the launcher's identity until the rendezvous succeeds. The rank then stays in one
+            # world with a peer that never gets this far, uses another address or claims a duplicate
+            # rank.
             key, number = self.launched.key, self.launched.rank
         self.identity = RankIdentity(key, number, size)
         self.tracker.counters[layout.CLOSED] = 0
@@ -136,6 +148,7 @@ class RankAgent:
         return channel
 
     def end_rendezvous(self, channel: int, number: int) -> None:
+        """Record that the rendezvous succeeded, and take the rank `number` that it confirmed."""
         self.journal.settle(channel)
         self.tracker.progress()
         if self.identity is not None:
@@ -154,7 +167,11 @@ class RankAgent:
         timeout_s: float | None = None,
         epoch: int | None = None,
     ) -> int:
-        """The channel's number. Its key is the same on every member."""
+        """Return a channel's number, defining it on first use, or 0 if the journal is full.
+
+        Numbers differ between ranks, so a channel also has a key that is the same on all its
+        members.
+        """
         epoch = self.epoch if epoch is None else epoch
         ranges = runs(members)
         world = self.identity.key if self.identity else ""
@@ -179,22 +196,31 @@ class RankAgent:
         return number
 
     def note_group(self, channel: int, members: list[int]) -> None:
+        """Time the arrivals at a group's collectives, unless it includes a peer of `note_peer`."""
         if len(members) > 1 and self._peers.isdisjoint(members):
             self._groups[channel] = members
             self.journal.timed.add(channel)
 
     def note_peer(self, peer: int) -> None:
-        """The stages of a pipeline come to a common collective at different times by design."""
+        """Stop timing the groups shared with a rank that this one exchanges messages with.
+
+        Such ranks are stages of a pipeline, which reach a common collective at different times by
+        design.
+        """
         self._peers.add(peer)
         self.journal.timed -= {c for c, members in self._groups.items() if peer in members}
 
     def close_group(self, name: str) -> None:
-        """It was destroyed or aborted, so nobody waits in it any more."""
+        """Mark a destroyed or aborted group's calls as returned, since nobody waits in it."""
         for channel in self._of_group.get(name, ()):
             self.journal.settle(channel)
 
     def site(self, frame: FrameType | None) -> int:
-        """The number for a call's place in the user's code, and the library code that made it."""
+        """Return the number of the site for a call from `frame`, or 0 if it has none.
+
+        A site is the user's innermost frame, plus the innermost library frame if a library made the
+        call. This runs in every collective, so sites are cached by code object and instruction.
+        """
         roles = self._roles
         via = None
         while frame is not None:
@@ -219,7 +245,8 @@ class RankAgent:
             number = self.journal.define("site", stack)
             if number:
                 self._sites[key] = number
-                self._site_code += (f.f_code for f in frames)  # keeps their ids from being reused
+                # Keep the code objects alive, so that the ids in the key are not reused.
+                self._site_code += (f.f_code for f in frames)
         return number
 
     def _role(self, file: str) -> str:
@@ -231,6 +258,11 @@ class RankAgent:
 
 
 class GroupChannels:
+    """A rank's channels in one process group, of any framework.
+
+    `channel` is for the group's collectives. It is 0 if they are not recorded.
+    """
+
     def __init__(
         self,
         rank: RankAgent,
@@ -240,7 +272,7 @@ class GroupChannels:
         backend: str,
         timeout_s: float | None = None,
     ) -> None:
-        """`members` are ranks of the world, in the group's own order."""
+        """Define the group's channel. `members` are world ranks, in the group's own order."""
         self._rank = rank
         self.name, self.members, self.backend = name, members, backend
         self._label, self._timeout_s = label, timeout_s
@@ -257,7 +289,7 @@ class GroupChannels:
         )
 
     def pair(self, op: str, peer: int) -> int:
-        """The channel for messages in one direction. A peer of -1 is any source."""
+        """Return the channel for sends to, or receives from, `peer`. -1 means any source."""
         channel = self._pairs.get((op, peer))
         if channel is None:
             if peer < 0:

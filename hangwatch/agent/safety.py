@@ -1,4 +1,4 @@
-"""Keeps the agent's faults, and its frames, out of the job."""
+"""Helpers that keep the agent's errors, frames and file descriptors from affecting the job."""
 
 from __future__ import annotations
 
@@ -14,20 +14,28 @@ _warned: set[str] = set()
 
 
 def warn(message: str, topic: str = "fault") -> None:
-    """One line on stderr, once a topic. Where that is closed, a file of the job's may be there."""
+    """Print one line to stderr, at most once for each topic, and without blocking.
+
+    Nothing is printed if the process started without stderr, since descriptor 2 may then be one of
+    the job's files.
+    """
     if topic not in _warned and sys.__stderr__ is not None:
         _warned.add(topic)
         try:
             import select
 
-            if select.select([], [2], [], 0)[1]:  # and it is no pipe that is full
+            if select.select([], [2], [], 0)[1]:  # Writing to a full pipe would block.
                 os.write(2, f"hangwatch: {message[:900]}\n".encode(errors="backslashreplace"))
         except (ImportError, OSError):
             pass
 
 
 class StandardStreamsReserved:
-    """In a process with a closed stream, a new descriptor would take that stream's place."""
+    """A context in which no new file can get descriptor 0, 1 or 2.
+
+    If the job has closed a standard stream, the agent's file would take its number, and the job's
+    output would go into that file.
+    """
 
     def __enter__(self) -> None:
         self._held = [os.open(os.devnull, os.O_RDONLY)]
@@ -40,7 +48,11 @@ class StandardStreamsReserved:
 
 
 def note_fault(error: Exception) -> None:
-    """Warn of an exception in the agent, unless the job's signal handler or debugger raised it."""
+    """Warn about an exception that was caught in the agent.
+
+    The job's signal handler or debugger can raise while the agent's code is running. Such an
+    exception belongs to the job, so it is raised again.
+    """
     if type(error).__name__ == "BdbQuit":
         raise error
     entry = error.__traceback__
@@ -62,6 +74,7 @@ def _is_signal_handler(code: object) -> bool:
 
 
 def attempt(function: Callable[..., object], *args: object) -> None:
+    """Call a function of the agent, and turn any error in it into a warning."""
     try:
         function(*args)
     except Exception as error:
@@ -69,7 +82,7 @@ def attempt(function: Callable[..., object], *args: object) -> None:
 
 
 def hide_frame(error: BaseException) -> None:
-    """Take the catching frame out of a traceback, ahead of a bare `raise`."""
+    """Remove the catching frame from a traceback, so that a bare `raise` leaves no trace of it."""
     if error.__traceback__ is not None:
         error.__traceback__ = error.__traceback__.tb_next
 
@@ -83,7 +96,7 @@ def module_attribute(module_name: str, name: str) -> Any:
 
 
 def copy_metadata(wrapper: Any, original: Any) -> Any:
-    """Like `functools.wraps`, without the import."""
+    """Make `wrapper` look like `original`, as `functools.wraps` does, without that import."""
     for name in ("__module__", "__name__", "__qualname__", "__doc__"):
         if hasattr(original, name):
             setattr(wrapper, name, getattr(original, name))
@@ -98,15 +111,18 @@ def observe(
     after: Callable[..., object] | None = None,
     failed: Callable[[], object] | None = None,
 ) -> None:
-    """Replace `owner.name` by a function that acts the same, and tells the observers.
+    """Wrap `owner.name` so that it calls observers, and otherwise behaves as before.
 
-    `before` and `after` get the call's arguments. A name that `owner` lacks is left alone.
+    `before` and `after` get the call's arguments. If the call raises, `failed` runs instead of
+    `after`. An error in an observer becomes a warning. If `owner` has no such attribute, nothing is
+    done.
     """
     original = getattr(owner, name, None)
     if original is None:
         return
 
-    finalizing = sys.is_finalizing  # By then a module's names are gone, the agent's too.
+    # Bound here, because module globals are cleared while the interpreter shuts down.
+    finalizing = sys.is_finalizing
 
     def observed(*args: Any, **kwargs: Any) -> Any:
         if before is not None:

@@ -1,4 +1,4 @@
-"""A rank's tick: notes from the agent's thread what no hook reports."""
+"""Samples a rank several times a second from the agent's thread, for what no hook reports."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ _PR_SET_PTRACER = 0x59616D61
 
 
 class RankSampler:
+    """Follows a rank's stack, imports, compilations and progress bars, and its script's end."""
+
     def __init__(self, rank: RankAgent) -> None:
         self._rank = rank
         self._modules = 0
@@ -31,6 +33,7 @@ class RankSampler:
         self._ptracer_set = False
 
     def tick(self) -> None:
+        """Take one sample and write it to the journal."""
         rank = self._rank
         if len(sys.modules) > self._modules:
             self._modules = len(sys.modules)
@@ -46,9 +49,10 @@ class RankSampler:
         transferring = any(
             phases.TRANSFERRING in phases.read(places.rows(f))[1] for f in frames.values()
         )
-        del frames, main  # They hold the job's locals.
+        del frames, main  # Frames keep the job's local variables alive.
         phase, flags = phases.read(stack)
-        # Before the first step, this tells a world that waits from one that merely idles.
+        # Before the first step, unfinished NCCL calls tell a world that is waiting from one that is
+        # idle.
         if (
             flight.nccl_groups
             and not rank.tracker.counters[layout.STEP]
@@ -69,13 +73,13 @@ class RankSampler:
             "flags": sorted(flags | {phases.TRANSFERRING} if transferring else flags),
             "place": places.brief(stack, rank.code),
             "bar": self._bar,
-            # Counted and not timed: a callback of the collector would swallow a Ctrl-C.
+            # Collections are counted, not timed, because a `gc` callback would swallow a Ctrl-C.
             "collections": gc.get_stats()[-1]["collections"],
         }
         rank.journal.put(layout.SAMPLE_SLOT, sample)
 
     def _follow_script(self, frame: FrameType | None) -> None:
-        """The script is over once its frame has left the main thread's stack, and has ended."""
+        """Detect the script's end: its frame has left the main thread's stack and has finished."""
         script = outermost = None
         while frame is not None:
             if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
@@ -89,6 +93,7 @@ class RankSampler:
             exits.script_over()
 
     def _follow_compiler(self, compiling: bool) -> None:
+        """Count each new compiled graph, and each finished compilation, as progress."""
         counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
         graphs = counters.get("stats", {}).get("unique_graphs", 0)
         if graphs != self._graphs or (self._compiling and not compiling):
@@ -96,12 +101,15 @@ class RankSampler:
         self._graphs, self._compiling = graphs, compiling
 
     def _follow_bars(self) -> None:
-        """Sees bars that are moved by setting `n`, and how long the moving one has to go."""
+        """Count moving tqdm bars as progress, and note how long the latest one has left.
+
+        This also sees a bar that is moved by assigning to `n`, which no hook does.
+        """
         tqdm = getattr(sys.modules.get("tqdm.std"), "tqdm", None)
         try:
             bars = list(getattr(tqdm, "_instances", ()))
         except RuntimeError:
-            return  # A bar was opened just now.
+            return  # Another thread changed the set of bars meanwhile.
         positions = {id(bar): getattr(bar, "n", 0) for bar in bars}
         if positions.keys() != self._positions.keys():
             self._bar = None
@@ -112,24 +120,30 @@ class RankSampler:
         self._positions = positions
 
     def _allow_ptrace(self) -> None:
-        """Under Yama, let the relay's py-spy read this process. Elsewhere the call fails."""
-        # Only once the job has loaded ctypes itself, as torch does: a second thread must not
-        # import it, or a fork could inherit the import lock held.
+        """Let the relay's py-spy read this process under Yama. Without Yama the call just fails."""
+        # Wait until the job has imported ctypes, as torch does. If this thread imported it, a fork
+        # could inherit the import lock while it is held.
         ctypes = sys.modules.get("ctypes")
         if hasattr(ctypes, "pythonapi") and not self._ptracer_set:
             try:
                 owner = int(os.readlink(f"{self._rank.run_dir}/owner"))
             except (OSError, ValueError):
-                return  # The keeper is still starting.
+                return  # The node daemon is still starting.
             self._ptracer_set = True
             library: Any = ctypes
             library.CDLL(None).prctl(_PR_SET_PTRACER, library.c_ulong(owner), 0, 0, 0)
 
 
 def _has_ended(frame: FrameType) -> bool:
-    """A stack may break off short of it: at a generator that has just yielded, or a greenlet."""
+    """Return whether a module's frame has finished running.
+
+    Its absence from the stack is not proof: a stack can stop short at a greenlet, or at a generator
+    that has just yielded.
+    """
     try:
-        frame.clear()  # The only way to ask. A module's frame has no variables of its own to lose.
+        # Python has no other test: `clear` raises for a running frame. It is harmless here, since a
+        # module's frame has no local variables.
+        frame.clear()
     except RuntimeError:
         return False
     return True

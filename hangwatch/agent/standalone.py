@@ -1,4 +1,4 @@
-"""`hangwatch.start()`: sets up in a rank what the wrapper would have set up around it."""
+"""Implements `hangwatch.start()`: sets up from inside a rank what the wrapper normally does."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from .safety import warn
 
 
 def start() -> None:
+    """Start the node daemon if necessary, and then the agent. A failure only causes a warning."""
     try:
         _start()
     except Exception as error:
@@ -20,10 +21,12 @@ def start() -> None:
 
 def _start() -> None:
     agent = sys.modules[__name__.rpartition(".")[0]]
-    described = layout.JOB_VARIABLE in os.environ  # a wrapper's PYTHONPATH did not get here
+    # If this is set there is a wrapper, but its PYTHONPATH did not reach this process.
+    described = layout.JOB_VARIABLE in os.environ
     if not described:
         run_dir = _shared_run_dir()
-        # The keeper detaches itself once it has checked the settings. All but the first then leave.
+        # The daemon checks the settings and then detaches. Every rank starts one, and all but the
+        # first on the node exit.
         daemon = subprocess.run(
             discovery.helper_command("hangwatch.launch.node_daemon", run_dir, str(os.getpid())),
             stdin=subprocess.DEVNULL,
@@ -43,7 +46,7 @@ def _start() -> None:
 
 
 def _shared_run_dir() -> str:
-    """The same folder in every rank of this job on this node."""
+    """Return a run folder whose path is the same for all of this job's ranks on this node."""
     launched = identity.rank_from_environment()
     if launched is not None:
         job = f"{launched.key} {os.environ.get('TORCHELASTIC_RUN_ID')}"

@@ -1,6 +1,7 @@
-"""Finds the system call that a thread sleeps in, and the files that it names.
+"""Finds the system call in which a thread is blocked, and the files that the call refers to.
 
-A process may always read this of itself. Of another it takes the right to ptrace.
+A process can always read this about its own threads. Reading another process needs permission to
+ptrace.
 """
 
 from __future__ import annotations
@@ -8,7 +9,7 @@ from __future__ import annotations
 import os
 import sys
 
-_SYSCALLS = {
+_SYSCALLS = {  # The system call numbers for each kind of wait, by CPU architecture.
     "x86_64": {
         "read": (0, 17, 19, 45, 47),
         "write": (1, 18, 20, 44, 46),
@@ -37,7 +38,7 @@ _POLLOUT = 4
 
 
 def describe(pid: int | str, thread_id: int) -> dict[str, object] | None:
-    """The kind of call, and each of its files as a descriptor and a path. None if unknown."""
+    """Return the kind of call and its files, as (descriptor, path) pairs, or None if unknown."""
     try:
         with open(f"/proc/{pid}/task/{thread_id}/syscall") as file:
             words = file.read().split()
@@ -51,6 +52,7 @@ def describe(pid: int | str, thread_id: int) -> dict[str, object] | None:
 
 
 def _with_files(pid: int | str, kind: str, args: list[int]) -> dict[str, object]:
+    """Decode a call's arguments into files. A poll or select is reported as a read or write."""
     if kind == "child":
         return {"kind": kind, "files": []}
     if kind == "open":

@@ -55,6 +55,8 @@ def _lazy(module: str, function: str) -> Hook:
 
 
 class _HookingLoader:
+    """Wraps a module's loader to run a hook after it, and leaves the real loader on the module."""
+
     def __init__(self, loader: Any, hook: Hook) -> None:
         self._loader, self._hook = loader, hook
 
@@ -72,6 +74,8 @@ class _HookingLoader:
 
 
 class _HookingFinder:
+    """An entry of `sys.meta_path` that gives each hooked module a `_HookingLoader`."""
+
     def __init__(self, hooks: dict[str, Hook]) -> None:
         self._hooks = hooks
 

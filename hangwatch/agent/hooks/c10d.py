@@ -1,4 +1,4 @@
-"""What torch knows of a process group and of the GPU that it runs on."""
+"""Reads from torch the members, backend and timeout of a process group, and the rank's GPU."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 
 def describe(rank: RankAgent, c10d: Any, handle: Any, device: Any) -> GroupChannels:
+    """Define the channels of torch's process group `handle`, for tensors on `device`."""
     name = str(handle.group_name)
     places = c10d._world.pg_group_ranks.get(handle, {})
     label = str(getattr(handle, "group_desc", "undefined"))
@@ -25,7 +26,7 @@ def describe(rank: RankAgent, c10d: Any, handle: Any, device: Any) -> GroupChann
         worker = handle._get_backend(device)
     except (AttributeError, RuntimeError):
         worker = None
-    # With TORCH_DISTRIBUTED_DEBUG=DETAIL it is wrapped.
+    # TORCH_DISTRIBUTED_DEBUG=DETAIL puts a wrapper around the real backend.
     worker = getattr(worker, "wrapped_pg", worker)
     if hasattr(getattr(worker, "options", None), "_timeout"):
         timeout_s = worker.options._timeout.total_seconds()
@@ -37,17 +38,21 @@ def describe(rank: RankAgent, c10d: Any, handle: Any, device: Any) -> GroupChann
 
 
 def backends_of(c10d: Any, handle: Any) -> dict[str, str]:
-    """By the kind of device."""
+    """Return the names of a group's backends, by device type."""
     try:
         config = str(c10d.get_backend_config(handle))
     except (RuntimeError, ValueError):
-        return {}  # made without torch.distributed's help
+        return {}  # The group was not created through torch.distributed.
     found = dict(pair.rpartition(":")[::2] for pair in config.split(","))
     return dict.fromkeys(("cpu", "cuda"), found[""]) if "" in found else found
 
 
 def note_gpu(rank: RankAgent, device: Any = None) -> None:
-    """On the job's own thread, whose current device it is, and never before CUDA has started."""
+    """Record the UUID of the rank's GPU, once CUDA has been initialised.
+
+    Call it from the job's own thread, since each thread has its own current device. It never
+    initialises CUDA itself.
+    """
     cuda = sys.modules["torch"].cuda
     if rank.gpu is None and cuda.is_initialized():
         rank.gpu = str(getattr(cuda.get_device_properties(device), "uuid", ""))

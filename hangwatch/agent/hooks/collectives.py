@@ -1,7 +1,7 @@
-"""Records every collective from a kernel in torch's dispatcher.
+"""Records each of torch's collectives, through a kernel registered in its dispatcher.
 
-Patching `torch.distributed` would miss the calls that C++ makes, DDP's among them. They all pass
-through the `c10d` operators, so a kernel on the BackendSelect key sees each, and passes it on.
+Patching `torch.distributed` would miss the calls made from C++, including DDP's. All calls pass
+through the `c10d` operators, so a kernel on the BackendSelect key can record each and pass it on.
 """
 
 from __future__ import annotations
@@ -22,10 +22,12 @@ if TYPE_CHECKING:
     from ..journal import CallKind
     from ..rank import GroupChannels, RankAgent
 
-    # What like calls share: their channel, whether their elements count, and the rest.
+    # What similar calls share: their channel, whether their size is compared, and their kind. The
+    # kind is None for calls that are not recorded; the flag then says whether to count them.
     _CallTemplate = tuple[int, bool, CallKind | None]
 
-# An operator's name for users, and the argument whose size all members must agree on.
+# For each operator: its name in reports, and the index of the argument whose size must be the same
+# on all members.
 _OPS = {
     "allreduce_": ("all_reduce", 0),
     "allreduce_coalesced_": ("all_reduce", 0),
@@ -54,6 +56,8 @@ _MAX_TEMPLATES = 4096
 
 
 class CollectiveRecorder:
+    """Registers the kernels, and caches what they have learned about groups and calls."""
+
     def __init__(self, c10d: Any) -> None:
         self._c10d = c10d
         self._library: Any = None
@@ -61,10 +65,12 @@ class CollectiveRecorder:
         self._templates: dict[tuple[object, ...], _CallTemplate] = {}
 
     def forget_groups(self) -> None:
+        """Clear the caches, after a change that may have given a group's name a new meaning."""
         self._groups.clear()
         self._templates.clear()
 
     def install(self) -> None:
+        """Register a kernel for every operator, or for none if that fails. Repeats do nothing."""
         if self._library is not None:
             return
         torch = sys.modules["torch"]
@@ -75,13 +81,15 @@ class CollectiveRecorder:
                 if hasattr(torch.ops.c10d, name):
                     self._register(torch, name, getattr(torch.ops.c10d, name).default)
         except Exception:
-            self._library._destroy()  # Half of the calls would be worse than none.
+            self._library._destroy()  # Recording only some calls would show false mismatches.
             raise
 
     def _register(self, torch: Any, name: str, operator: Any) -> None:
+        """Register the kernel that records one operator's calls and passes them on."""
         record = self._recording(torch, name, [arg.name for arg in operator._schema.arguments])
         later = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-        # It blocks inside the dispatcher, so an error there is its outcome, not a rejection.
+        # An error normally means that torch rejected the call. But monitored_barrier blocks inside
+        # the dispatcher, so its error is the outcome of a call that did happen.
         retractable = name != "monitored_barrier_"
         modern = (
             hasattr(operator._handle, "redispatch_boxed") if hasattr(operator, "_handle") else False
@@ -101,7 +109,7 @@ class CollectiveRecorder:
                     try:
                         caller = sys._getframe(1)
                     except ValueError:
-                        caller = None  # a thread of C++
+                        caller = None  # A C++ thread has no Python caller.
                     channel = record(rank, bits, args, caller)
                 except Exception as error:
                     rank.journal.counters[layout.BROKEN] = 1
@@ -123,11 +131,14 @@ class CollectiveRecorder:
 
         if modern:
             self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
-        else:  # torch 2.3
+        else:  # torch 2.3 does not pass the dispatch keys to a kernel.
             self._library.impl(name, kernel_without_keys, "BackendSelect")
 
     def _recording(self, torch: Any, name: str, args: list[str]) -> Callable[..., int]:
-        """A function that journals one operator's calls, and returns each one's channel."""
+        """Return a function that records one call of an operator and returns its channel.
+
+        That function runs in every collective, so all that can be is computed here or cached.
+        """
         op, tensors_at = _OPS[name]
         group_at = args.index("process_group")
         reduce_at = (
@@ -143,7 +154,7 @@ class CollectiveRecorder:
             rank: RankAgent, handle: Any, first: Any, root: int, how: int
         ) -> _CallTemplate:
             if first.is_meta or type(first).__name__ == "FakeTensor":
-                return 0, False, None  # only traced
+                return 0, False, None  # The call is being traced, and communicates nothing.
             key = (handle.group_name, first.is_cpu)
             group = self._groups.get(key)
             if group is None:
@@ -153,7 +164,7 @@ class CollectiveRecorder:
                 if first.is_cuda:
                     c10d_info.note_gpu(rank, first.device)
             if not group.channel or root >= len(group.members):
-                return 0, True, None  # a sign of life, and no more
+                return 0, True, None  # Count it as activity, but do not record it.
             root = group.members[root] if root >= 0 else -1
             if paired and group.channel in flight.nccl_groups:
                 flight.nccl_groups[group.channel].messages = True
@@ -171,7 +182,7 @@ class CollectiveRecorder:
             first = values[tensors_at]
             if type(first) is list:
                 if not first:
-                    return 0  # torch will reject it
+                    return 0  # torch will reject this call.
                 elements = first[0].numel() if len(first) == 1 else sum(t.numel() for t in first)
                 first = first[0]
             else:
@@ -192,7 +203,7 @@ class CollectiveRecorder:
                 journal.counters[layout.CALLS] += counted
                 return 0
             if graphs.capturing:
-                journal.distrust(channel)  # How often it will be replayed is not known.
+                journal.distrust(channel)  # A captured call may be replayed any number of times.
             if not counted or (listed and _uneven(values[1 - tensors_at])):
                 elements = -1
             journal.issue_kind(channel, rank.site(caller), elements, kind)
@@ -202,11 +213,15 @@ class CollectiveRecorder:
 
 
 def _exposes_reduce_op(torch: Any) -> bool:
-    """Older releases keep a call's reduce op from Python."""
+    """Return whether Python can read a call's reduce op, which older releases do not allow."""
     schemas = torch._C._jit_get_custom_class_schemas()
     return any(schema.name == "op" and "c10d.ReduceOp" in str(schema) for schema in schemas)
 
 
 def _uneven(lists: Any) -> bool:
-    """NCCL gathers and scatters lists of tensors that differ in size, and so do the ranks' own."""
+    """Return whether a list of tensors to gather or scatter has different sizes.
+
+    NCCL allows that. Each rank's own tensor then has a different size too, so sizes must not be
+    compared.
+    """
     return bool(lists) and len({tensor.numel() for tensor in lists[0]}) > 1

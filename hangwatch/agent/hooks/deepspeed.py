@@ -1,4 +1,7 @@
-"""DeepSpeed's own step count: under ZeRO the optimizer steps once for each parameter group."""
+"""Takes the step count from DeepSpeed's engine.
+
+Counting optimizer steps would be wrong under ZeRO, which steps once for each parameter group.
+"""
 
 from __future__ import annotations
 
@@ -16,5 +19,6 @@ def _count(engine: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def watch_engine(module: Any) -> None:
+    """Read `global_steps` before and after each of the engine's steps."""
     observe(module.DeepSpeedEngine, "_take_model_step", _count, _count)
     dynamo.skip_agent()

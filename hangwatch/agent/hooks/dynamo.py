@@ -21,6 +21,7 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def _agent_code() -> Iterator[CodeType]:
+    """Yield the code of every function and method in the agent's loaded modules."""
     for name, module in list(sys.modules.items()):
         if name.startswith(_PACKAGE):
             for value in list(vars(module).values()):
@@ -32,7 +33,7 @@ def _agent_code() -> Iterator[CodeType]:
 
 
 def skip_agent() -> None:
-    """Mark each function of the agent. What a wrapper calls is still compiled as before."""
+    """Tell Dynamo to skip the agent's loaded functions. The functions they wrap still compile."""
     frames: Any = sys.modules["torch"]._C._dynamo.eval_frame
     for code in _agent_code():
         if hasattr(frames, "set_code_exec_strategy"):  # torch 2.7 and later

@@ -1,8 +1,8 @@
-"""Lets a backward pass get the GIL soon, since the kernel needs it twice for each of DDP's buckets.
+"""Shortens Python's switch interval during backward passes, so that hooking does not slow DDP.
 
-Beside a busy thread each taking waits for the interpreter's switch interval, 5 ms by default. So
-that interval is shortened, but only during a backward pass, in a job whose backward passes have
-made collectives and which has another thread.
+The kernel in `collectives` takes the GIL twice for each of DDP's buckets. If another thread is
+busy, it waits a whole switch interval each time, 5 ms by default. The interval is shortened only if
+the job has another thread and its backward passes have made collectives.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import sys
 
 from .. import layout, process
 
-_SHORT_US = 47  # no round number, so that it is told from one that the job has set
+_SHORT_US = 47  # An unusual value, so that it can be told from one that the job has set.
 
 
 def _interval_us() -> int:
@@ -20,20 +20,23 @@ def _interval_us() -> int:
 
 
 def _set_interval(microseconds: int) -> None:
-    sys.setswitchinterval((microseconds + 0.5) / 1e6)  # It rounds down.
+    sys.setswitchinterval((microseconds + 0.5) / 1e6)  # Python rounds the value down.
 
 
 class SwitchIntervalTuner:
-    """Passes may nest or overlap. The first to end restores the interval, so none can leave it."""
+    """Shortens the switch interval when a backward pass begins, and restores it at the end.
+
+    Passes may nest or overlap. The first to end restores the interval, so it is never left short.
+    """
 
     def __init__(self) -> None:
-        self._wanted = False
+        self._wanted = False  # Whether a backward pass has made a collective.
         self._calls = 0
-        self._usual_us = 0  # the job's own interval
+        self._usual_us = 0  # The job's own interval.
 
     def backward_begins(self) -> None:
         self._calls = process.tracker.counters[layout.CALLS]
-        # The count has the agent's thread, and not the main one.
+        # The count includes the agent's thread, but not the main thread.
         if self._wanted and _thread._count() > 1 and (usual_us := _interval_us()) > _SHORT_US:
             self._usual_us = usual_us
             _set_interval(_SHORT_US)
@@ -45,5 +48,6 @@ class SwitchIntervalTuner:
             self._wanted |= rank.tracker.counters[layout.CALLS] != self._calls
 
     def restore(self) -> None:
+        """Restore the job's interval, unless the job has set a new one meanwhile."""
         if self._usual_us and _interval_us() == _SHORT_US:
             _set_interval(self._usual_us)

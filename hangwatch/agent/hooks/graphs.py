@@ -1,4 +1,7 @@
-"""CUDA graphs. A captured call does not run, and a replay passes through no other hook."""
+"""Follows the capture and replay of CUDA graphs.
+
+A collective does not run when it is captured, and no other hook sees it when it is replayed.
+"""
 
 from __future__ import annotations
 
@@ -27,6 +30,7 @@ def _replayed(*args: Any, **kwargs: Any) -> None:
 
 
 def watch_graphs(torch: Any) -> None:
+    """Keep `capturing` up to date, and count each replay as progress."""
     neutral = getattr(getattr(torch, "accelerator", None), "Graph", None)
     for graph in (getattr(torch.cuda, "CUDAGraph", None), neutral):
         observe(graph, "capture_begin", _begin, failed=_end)

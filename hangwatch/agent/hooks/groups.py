@@ -1,4 +1,7 @@
-"""The making and ending of process groups. Each rendezvous is recorded as a call that can hang."""
+"""Follows the creation and destruction of torch's process groups.
+
+A rendezvous can hang like a collective, so each is recorded as a call.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ if TYPE_CHECKING:
 
     from ..rank import RankAgent
 
-OLDEST, NEWEST = (2, 3), (2, 16)  # the releases of torch that the kernel has run on
+OLDEST, NEWEST = (2, 3), (2, 16)  # The releases of torch on which the kernel has been tested.
 
 
 def _seconds(timeout: Any) -> float | None:
@@ -25,7 +28,7 @@ def _seconds(timeout: Any) -> float | None:
 
 
 def _url_parameter(url: str, name: str) -> int | None:
-    """A number from an init_method such as tcp://host:1234?rank=0&world_size=2."""
+    """Return a number from an init_method such as tcp://host:1234?rank=0&world_size=2."""
     for pair in url.partition("?")[2].split("&"):
         key, _, value = pair.partition("=")
         if key == name and value.isdecimal():
@@ -34,11 +37,13 @@ def _url_parameter(url: str, name: str) -> int | None:
 
 
 class _GroupHooks:
+    """The observers of torch's functions for groups. Their arguments mirror torch's."""
+
     def __init__(self, c10d: Any) -> None:
         self._c10d = c10d
         self._recorder = CollectiveRecorder(c10d)
-        self._initialising = 0  # the channel of the rendezvous under way
-        self._creating = 0
+        self._initialising = 0  # The channel of the rendezvous in progress, or 0.
+        self._creating = 0  # The channel of the `new_group` call in progress, or 0.
         self._fake_backend = False
 
     def _enter(self, key: str, number: int, size: int, timeout_s: float | None) -> None:
@@ -52,6 +57,7 @@ class _GroupHooks:
             process.rank.poller.forget_groups()
 
     def _record_collectives(self, rank: RankAgent) -> None:
+        """Start recording collectives with the kernel, or by polling if it cannot be used."""
         if rank.poller is not None:
             return
         torch = sys.modules["torch"]
@@ -80,7 +86,8 @@ class _GroupHooks:
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        self._fake_backend = backend == "fake"  # one process plays a whole world
+        """Record the start of `init_process_group`, finding the rank and size as torch does."""
+        self._fake_backend = backend == "fake"  # One process simulates a whole world.
         if self._fake_backend or self._c10d.is_initialized():
             return
         url = str(init_method or "env://")
@@ -101,7 +108,10 @@ class _GroupHooks:
         self._initialising = 0
 
     def default_changed(self, group: Any) -> None:
-        """Torch calls this after a rendezvous, however it was reached, and at destruction."""
+        """Record a completed rendezvous, or the default group's destruction if `group` is None.
+
+        torch sets the default group even when `init_process_group` was reached without its hook.
+        """
         self._forget_groups()
         flight.nccl_groups.clear()
         if group is None or self._fake_backend:
@@ -115,7 +125,7 @@ class _GroupHooks:
         self._initialising = 0
 
     def adopt(self, group: Any) -> None:
-        """The agent arrived after the rendezvous, through `hangwatch.start()`."""
+        """Take over a default group that was created before `hangwatch.start()` was called."""
         self.default_changed(group)
         used = [g for g in self._c10d._world.pg_map if g._get_sequence_number_for_group()]
         if used and process.rank is not None and process.rank.poller is None:
@@ -123,12 +133,14 @@ class _GroupHooks:
             warn("collectives cannot be matched: call hangwatch.start() before the first one")
 
     def group_begins(self, size: Any, number: Any, members: Any, *args: Any, **kwargs: Any) -> None:
+        """Record the start of a group's creation, if this rank is a member."""
         rank = process.rank
         if rank is not None and rank.identity is not None and rank.identity.rank in members:
             channel = rank.channel(
                 "setup", "", list(members), label="new", timeout_s=_seconds(kwargs.get("timeout"))
             )
-            # Torch numbers groups by the calls so far, and members find each other by that number.
+            # torch names a group after the number of groups created so far, and members find each
+            # other by that name. Recording it as the call's size reveals ranks that disagree.
             name = str(args[2] if len(args) > 2 else kwargs.get("group_name"))
             ordinal = int(name) if name.isdecimal() and len(name) < 9 else -1
             op = rank.journal.name("new_group")
@@ -136,12 +148,14 @@ class _GroupHooks:
             self._creating = channel
 
     def group_made(self, *args: Any, **kwargs: Any) -> None:
-        self._forget_groups()  # A name may now stand for other members.
+        """Record the end of a group's creation, whether or not it succeeded."""
+        self._forget_groups()  # The new group may reuse an old group's name.
         if self._creating and process.rank is not None:
             process.rank.journal.settle(self._creating)
         self._creating = 0
 
     def destroying(self, group: Any = None) -> None:
+        """Record that a group is being destroyed or aborted. None means the default group."""
         rank = process.rank
         if rank is not None and (group is None or group is self._c10d.GroupMember.WORLD):
             rank.exits.group_closed(sys._getframe())
@@ -152,6 +166,7 @@ class _GroupHooks:
 
 
 def watch_groups(c10d: Any) -> None:
+    """Hook the functions of `torch.distributed.distributed_c10d` that create and end groups."""
     groups = _GroupHooks(c10d)
     observe(c10d, "init_process_group", groups.init_begins, failed=groups.init_failed)
     observe(c10d, "_update_default_pg", after=groups.default_changed)
@@ -160,11 +175,13 @@ def watch_groups(c10d: Any) -> None:
     )
     observe(c10d, "destroy_process_group", groups.destroying)
     observe(c10d, "_abort_process_group", groups.destroying)
-    if flight.release(sys.modules["torch"]) >= (2, 16):  # Before, it retired a call once issued.
+    # Before torch 2.16 this hook marked a call complete as soon as it was issued.
+    if flight.release(sys.modules["torch"]) >= (2, 16):
         observe(getattr(c10d, "FlightRecorderHook", None), "attach", after=flight.hook_attached)
     package = sys.modules["torch.distributed"]
     for name in ("init_process_group", "destroy_process_group"):
-        if hasattr(package, name):  # torch was imported before the agent
+        # If torch was imported before the agent, the package still has the unhooked function.
+        if hasattr(package, name):
             setattr(package, name, getattr(c10d, name))
     if c10d.is_initialized():
         groups.adopt(c10d.GroupMember.WORLD)

@@ -1,7 +1,7 @@
-"""Learns from a launcher where its nodes meet, and carries the agent to them.
+"""Learns from a launcher where its nodes meet, and makes it carry the agent to them.
 
-A launcher knows best what its flags, variables and files add up to, and this also finds one that
-a script starts out of sight.
+These hooks run inside the launcher, which has already combined its flags, variables and files. They
+also find a launcher that a shell script starts, which the wrapper cannot see.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 
 def _announce(kind: str, **fields: object) -> None:
+    """Describe a launch to the relay, in the run folder's `PID.launch`."""
     path = f"{process.run_dir}/{os.getpid()}.launch"
     if os.path.isdir(process.run_dir):
         with open(path + ".new", "w") as file:
@@ -42,17 +43,21 @@ def _rendezvous(parameters: Any) -> None:
 
 
 def watch_torchrun(registry: Any) -> None:
+    """Announce torchrun's rendezvous settings when it creates its rendezvous handler."""
     observe(registry, "get_rendezvous_handler", _rendezvous)
 
 
 def _hosts(world_info: str) -> list[tuple[str, int]]:
-    """DeepSpeed's hosts in the order of their ranks, each with its number of slots."""
+    """Decode DeepSpeed's world info into (host, number of slots) pairs, in rank order."""
     hosts = json.loads(binascii.a2b_base64(world_info.replace("-", "+").replace("_", "/")))
     return [(host, len(slots)) for host, slots in hosts.items()]
 
 
 def announce_deepspeed_node() -> None:
-    """In `deepspeed.launcher.launch`, whose options the runner always writes as --name=value."""
+    """Announce the launch from the command line of `deepspeed.launcher.launch`.
+
+    DeepSpeed's runner writes that command line, always in the form `--name=value`.
+    """
     options = dict(word.partition("=")[::2] for word in reversed(sys.argv))
     if "--world_info" in options and "--master_addr" in options:
         hosts = _hosts(options["--world_info"])
@@ -69,7 +74,10 @@ def announce_deepspeed_node() -> None:
 
 
 def _export(runner: Any, environment: Any, *args: Any, **kwargs: Any) -> None:
-    """By now the runner has read the user's .deepspeed_env, which may have set PYTHONPATH."""
+    """Add the agent's variables to those that a DeepSpeed runner exports to its nodes.
+
+    This runs after the runner has read the user's `.deepspeed_env`, which may set PYTHONPATH.
+    """
     if layout.JOB_VARIABLE not in os.environ:
         return
     exported = runner.exports.get("PYTHONPATH", "")
@@ -85,5 +93,6 @@ def _export(runner: Any, environment: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def watch_deepspeed_runners(module: Any) -> None:
+    """Hook each of DeepSpeed's multi-node runners, just before it builds its command."""
     for runner in module.MultiNodeRunner.__subclasses__():
         observe(runner, "get_cmd", _export)

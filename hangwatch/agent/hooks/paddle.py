@@ -1,4 +1,4 @@
-"""PaddlePaddle in its dynamic mode: groups, collectives, steps and evaluation."""
+"""Records the groups, collectives, steps and evaluation of PaddlePaddle in dynamic mode."""
 
 from __future__ import annotations
 
@@ -14,14 +14,16 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-# A method of ProcessGroup: its name for users, and the places of the tensor that all members must
-# agree on, of the root or peer, and of the reduce op. Most have a twin that ends _on_calc_stream.
+# For each method of ProcessGroup: its name in reports, and the argument positions of the tensor
+# whose size must match on all members, of the root or peer, and of the reduce op. Most methods also
+# have a variant whose name ends in `_on_calc_stream`.
 _OPS: dict[str, tuple[str, int | None, int | None, int | None]] = {
     "all_reduce": ("all_reduce", 0, None, 1),
     "allreduce": ("all_reduce", 0, None, 1),
     "broadcast": ("broadcast", 0, 1, None),
     "reduce": ("reduce", 0, 1, 2),
-    "all_gather": ("all_gather", None, None, None),  # Its overloads differ in their order.
+    # Its overloads order their arguments differently.
+    "all_gather": ("all_gather", None, None, None),
     "all_gather_into_tensor": ("all_gather", None, None, None),
     "all_gather_partial": ("all_gather", None, None, None),
     "reduce_scatter": ("reduce_scatter", 0, None, 2),
@@ -43,19 +45,23 @@ _OPS: dict[str, tuple[str, int | None, int | None, int | None]] = {
 
 
 class _PaddleHooks:
+    """The observers of Paddle's process groups."""
+
     def __init__(self) -> None:
         self._groups: dict[
             int, tuple[GroupChannels, Any]
-        ] = {}  # by id, which the handle keeps its own
-        self._joining = 0
+        ] = {}  # Keyed by the handle's id. The handle is stored too, so that its id is not reused.
+        self._joining = 0  # The channel of the rendezvous in progress, or 0.
 
     def init_begins(self, *args: Any, **kwargs: Any) -> None:
+        """Record the start of the first `init_parallel_env` as a rendezvous."""
         launched = identity.rank_from_environment()
         rank = process.become_rank() if launched and launched.size > 1 else None
         if rank is not None and launched is not None and rank.asked is None:
             self._joining = rank.begin_rendezvous(launched.key, launched.rank, launched.size, None)
 
     def made(self, group: Any, *args: Any, **kwargs: Any) -> None:
+        """Define a new group's channels. The first group also ends the rendezvous."""
         rank, handle = process.rank, group.process_group
         if rank is None or handle is None:
             return
@@ -69,6 +75,7 @@ class _PaddleHooks:
         self._groups[id(handle)] = (made, handle)
 
     def watch(self, owner: Any, method: str, op: str, *positions: int | None) -> None:
+        """Record the calls of one method of ProcessGroup, given its entry in `_OPS`."""
         last = [0]
 
         def record(handle: Any, *args: Any, **kwargs: Any) -> None:
@@ -105,6 +112,7 @@ _groups = _PaddleHooks()
 
 
 def watch_init(parallel: Any) -> None:
+    """Hook `init_parallel_env`, before Paddle's packages import it by name."""
     observe(parallel, "init_parallel_env", _groups.init_begins)
 
 
@@ -114,6 +122,7 @@ def _evaluated(model: Any) -> None:
 
 
 def watch_paddle(paddle: Any) -> None:
+    """Hook Paddle's groups, collectives, backward passes, eval mode and optimizers."""
     core = paddle.base.core
     observe(
         sys.modules["paddle.distributed.communication.group"].Group, "__init__", after=_groups.made

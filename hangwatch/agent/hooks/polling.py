@@ -1,6 +1,7 @@
-"""Stands in for the dispatcher's kernel: counts come from torch, and calls from Flight Recorder.
+"""Follows torch's collectives by polling, where the kernel in `collectives` is not used.
 
-Nothing of the agent's then runs in a collective. The calls are only read once the job has stalled.
+The counts come from torch's own sequence numbers, so no code of the agent runs in a collective. The
+calls themselves are read from Flight Recorder, and only once the job has stalled.
 """
 
 from __future__ import annotations
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 
 class TorchPoller:
+    """The `CallPoller` for torch."""
+
     def __init__(self, c10d: Any) -> None:
         self._c10d = c10d
         self._groups: dict[str, GroupChannels] = {}
@@ -27,7 +30,7 @@ class TorchPoller:
             observe(c10d.ProcessGroup, name, self._message)
 
     def _message(self, handle: Any, *args: Any, **kwargs: Any) -> None:
-        """Messages may move the group's number, so that healthy ranks differ in it."""
+        """Note a send or receive, after which a group's count can differ between healthy ranks."""
         self._with_messages.add(handle.group_name)
         process.tracker.progress()
 
@@ -35,6 +38,7 @@ class TorchPoller:
         self._groups = {}
 
     def poll(self, rank: RankAgent) -> None:
+        """Copy each group's count of collectives into the journal."""
         groups = self._groups
         for handle in list(self._c10d._world.pg_map):
             try:
@@ -54,6 +58,7 @@ class TorchPoller:
                 rank.journal.set_count(group.channel, issued)
 
     def dumps(self) -> list[bytes]:
+        """Return a full dump from each Flight Recorder that the rank's groups use."""
         recorders = {group.backend for group in self._groups.values() if group.backend != "nccl"}
         found = []
         for recorder in recorders | {group.recorder for group in flight.nccl_groups.values()}:

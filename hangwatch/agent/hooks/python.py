@@ -1,4 +1,4 @@
-"""The ways in which a script or one of its threads ends."""
+"""Hooks the ways in which a Python script or one of its threads can end."""
 
 from __future__ import annotations
 
@@ -15,7 +15,11 @@ if TYPE_CHECKING:
 
 
 class _ExitFunction:
-    """Stands in for a built-in function. Unlike a Python function, it never binds as a method."""
+    """Replaces `sys.exit` or `os._exit`, and records each call before passing it on.
+
+    It is an object because, like the built-in and unlike a Python function, it must not become a
+    method when a class stores it. It is pickled by name, so it can be loaded without the agent.
+    """
 
     def __init__(self, how: str, original: Any) -> None:
         copy_metadata(self, original)
@@ -40,6 +44,7 @@ def _exit_called(how: str, code: object) -> None:
 
 
 def watch_exits() -> None:
+    """Hook `sys.exit`, `os._exit`, and the built-in `exit` and `quit`."""
     sys.exit = _ExitFunction("sys.exit", sys.exit)  # type: ignore[assignment]
     os._exit = _ExitFunction("os._exit", os._exit)  # type: ignore[assignment]
     observe(_sitebuiltins.Quitter, "__call__", lambda _, code=None: _exit_called("exit", code))
@@ -56,6 +61,7 @@ def _thread_died(args: Any) -> None:
 
 
 def watch_threads(threading: Any) -> None:
+    """Hook the end of the script, and the uncaught exceptions of threads."""
     # The interpreter calls this as soon as the script is over, before it joins any thread.
     observe(threading, "_shutdown", _script_over)
     observe(threading, "excepthook", _thread_died)

@@ -1,4 +1,8 @@
-"""`torch.multiprocessing.spawn` gives its ranks no variables, so they are claimed as they begin."""
+"""Makes ranks of the processes that `torch.multiprocessing.spawn` starts.
+
+They get no rank variables, so the parent passes on their number, and each takes its index as its
+rank.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ _SIZE_VARIABLE = "_HANGWATCH_SPAWNED"
 
 
 def _spawning(fn: Any, args: Any = (), nprocs: int = 1, *rest: Any, **options: Any) -> None:
-    # Where a rank spawns helpers, they are its children.
+    # Processes that a real rank spawns are its helpers, not ranks.
     rank = process.rank
     os.environ[_SIZE_VARIABLE] = "" if rank and (rank.asked or rank.launched) else str(nprocs)
 
@@ -27,5 +31,6 @@ def _spawned(fn: Any, index: int, *rest: Any) -> None:
 
 
 def watch_spawn(module: Any) -> None:
+    """Hook both sides of a spawn: `start_processes` in the parent and `_wrap` in each child."""
     observe(module, "start_processes", _spawning)
     observe(module, "_wrap", _spawned)

@@ -1,6 +1,6 @@
-"""A progress bar that moves is progress, also where it is disabled and draws nothing.
+"""Counts the moves of tqdm's bars as progress, even if a bar is disabled and draws nothing.
 
-In a framework that has no hooks, its moves are also the steps.
+In a framework without hooks of its own, a bar's moves also serve as the training steps.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _HOOKED = [row.name for row in FRAMEWORKS if row.steps == "hooks"]
 _COUNTED_BY_BARS = [row.name for row in FRAMEWORKS if row.steps == "bars"]
+# A bar with one of these in its label or unit does not count training steps.
 _OTHER_WORK_WORDS = (
     "conver",
     "token",
@@ -33,12 +34,16 @@ _OTHER_WORK_WORDS = (
     "valid",
 )
 _NAME = "_hangwatch_bar"
-# A bar this fast counts items and not steps, and timing each would slow its loop.
+# A bar that moves this often in this time counts items, not steps. Timing each move would slow its
+# loop.
 _QUICK_MOVES, _QUICK_S = 200, 0.1
 
 
 def _series(bar: Any) -> int:
-    """By the line that makes it, so that the bars of all epochs are one series."""
+    """Return the id of the line that made a bar, or 0 if the bar does not count steps.
+
+    Using the line puts the bars of all epochs into one series.
+    """
     hooked = any(name in sys.modules for name in _HOOKED)
     if process.rank is None or (
         hooked and not any(name in sys.modules for name in _COUNTED_BY_BARS)
@@ -56,10 +61,12 @@ def _series(bar: Any) -> int:
 
 
 class _TrackedBar(BarCounts):
+    """The counts that the agent stores on each tqdm object."""
+
     began_at = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return int, ()  # A bar may be pickled, and read where there is no agent.
+        return int, ()  # Pickle as 0, since the bar may be loaded where there is no agent.
 
 
 def _opened(bar: Any, *args: Any, **kwargs: Any) -> None:
@@ -87,7 +94,7 @@ def _moved(tracked: _TrackedBar, n: float) -> None:
 def _updated(bar: Any, n: Any = 1, *args: Any, **kwargs: Any) -> None:
     tracked = vars(bar).get(_NAME)
     if not isinstance(n, (int, float)):
-        process.tracker.progress()  # A tensor is not read: that could block.
+        process.tracker.progress()  # `n` may be a tensor, and reading it could block.
     elif n > 0 and isinstance(tracked, _TrackedBar) and not tracked.iterated:
         tracked.read(bar)
         _moved(tracked, n)
@@ -103,7 +110,10 @@ def _closed(bar: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _counted(items: Iterator[Any], tracked: _TrackedBar) -> Iterator[Any]:
-    """tqdm's own loop only calls update now and then, and never where it is disabled."""
+    """Yield a bar's items, and count each as a move.
+
+    tqdm's own loop calls `update` only occasionally, and never if the bar is disabled.
+    """
     tracked.iterated = True
     for item in items:
         yield item
@@ -117,6 +127,7 @@ def _counted(items: Iterator[Any], tracked: _TrackedBar) -> Iterator[Any]:
 
 
 def watch_bars(module: Any) -> None:
+    """Hook the creation, update, iteration and closing of tqdm's bars."""
     iterate = module.tqdm.__iter__
 
     def counting(bar: Any) -> Any:

@@ -1,4 +1,7 @@
-"""Whether transformers' Trainer and Lightning's have reached their `max_steps`, and if not, why."""
+"""Records whether the trainers of transformers and Lightning reached their `max_steps`.
+
+A trainer that stopped on purpose is told apart from one that ran out of data.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +15,13 @@ if TYPE_CHECKING:
 
 def _trained(trainer: Any, *args: Any, **kwargs: Any) -> None:
     plans, state = process.tracker.plans, trainer.state
-    # It also tells itself to stop when an epoch brings no sample.
+    # The trainer also sets its stop flag when an epoch has no samples, which is not on purpose.
     ran_out = plans.epoch_was_empty or not trainer.control.should_training_stop
     plans.declare(int(state.global_step), int(trainer.args.max_steps), ran_out)
 
 
 def watch_transformers(module: Any) -> None:
+    """Record the result of `Trainer.train` when it returns."""
     observe(module.Trainer, "train", after=_trained)
 
 
@@ -27,4 +31,5 @@ def _fitted(trainer: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def watch_lightning(module: Any) -> None:
+    """Record the result of `Trainer.fit` when it returns."""
     observe(module.Trainer, "fit", after=_fitted)

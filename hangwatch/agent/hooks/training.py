@@ -1,4 +1,4 @@
-"""Steps, batches, backward passes and evaluation in plain torch."""
+"""Follows optimizer steps, batches, backward passes and evaluation in torch."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ def _on_main_thread() -> bool:
 
 
 def watch_torch(torch: Any) -> None:
+    """Install all the hooks that need only `import torch`."""
     # Dynamo may trace into a hook from compiled code. There the hook must do nothing.
     tracing = torch.compiler.is_dynamo_compiling
 
@@ -44,7 +45,7 @@ def watch_torch(torch: Any) -> None:
         if not tracing():
             tuner.backward_ends()
 
-    wanted = [0, 0]  # the iterator that was last asked, and the batches that it had given
+    wanted = [0, 0]  # The id of the last iterator asked for a batch, and its batches until then.
 
     def batch_requested(iterator: Any) -> None:
         if _on_main_thread():
@@ -65,7 +66,8 @@ def watch_torch(torch: Any) -> None:
     def evaluated(model: Any) -> None:
         if tracing() or not _on_main_thread():
             return
-        # A frozen model is put into eval mode at any time, and a framework's stack speaks itself.
+        # Ignore a frozen model, which can enter eval mode at any time, and a call whose stack
+        # already shows a phase.
         trainable = any(parameter.requires_grad for parameter in model.parameters())
         if trainable and phases.read(places.rows(sys._getframe()))[0] is None:
             process.tracker.model_evaluated(weakref.ref(model))

@@ -1,6 +1,7 @@
-"""Loads the agent into each Python process of a job, then runs the sitecustomize that it hides.
+"""Loads the agent into each Python process of a job, then runs any other `sitecustomize`.
 
-Any Python may read this file, so it keeps to syntax that all of them accept.
+The wrapper puts this folder on PYTHONPATH, which hides the environment's own `sitecustomize`. Any
+version of Python may import this file, so it uses only syntax that all of them accept.
 """
 
 import os
@@ -38,8 +39,9 @@ def _run_hidden():
 
 
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
-# A script's `PYTHONPATH=$PYTHONPATH:DIR` would have left an empty entry where ours stands, which
-# means the working directory. It comes last, since the script may also have avoided that.
+# An entry that ends in "/." means that PYTHONPATH was empty without hangwatch. A script's
+# `PYTHONPATH=$PYTHONPATH:DIR` would then have left an empty entry, which means the working
+# directory, so add that. It goes last, because the script may have taken care to avoid it.
 _entries = os.environ.get("PYTHONPATH", "").split(":")
 if _HERE + "/." in _entries and len(_entries) > 1 and not sys.flags.ignore_environment:
     sys.path.append("")
