@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from hangwatch import __version__, diagnosis
 from hangwatch.coordinator.core.incidents import Case
-from hangwatch.model import Kind, Snapshot
+from hangwatch.model import Kind, saved
 from hangwatch.model.record import Record
 from hangwatch.model.status import Dump
 from hangwatch.report import files, offline, page, pages, standing, text
@@ -30,7 +30,7 @@ REPORT_PATH = "hangwatch-logs/48211/incident-0001.txt"
 
 
 def read_snapshot(path):
-    snapshot = files.load_beside(path, Snapshot)
+    snapshot = files.load_snapshot(path)
     assert snapshot is not None, f"{path} cannot be read"
     return snapshot
 
@@ -62,16 +62,18 @@ def _live(find_verdicts):
 
 def _command(run):
     """Return what `run(out)` prints, and the incident that it saves in the folder `out`."""
-    saved = {".json": "incident.json", ".txt": "full.txt", ".html": "page.html"}
+    names = {".json": "incident.json", ".txt": "full.txt", ".html": "page.html"}
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(io.StringIO()):
         found = {"short.txt": run(out), "incident.json": "null\n"}
         for path in Path(out).glob("incident-0001.*"):
-            found[saved[path.suffix]] = path.read_bytes().decode()
+            found[names[path.suffix]] = path.read_bytes().decode()
     return found
 
 
 def _attach(folder):
-    seen = msgspec.json.decode((folder / "seen.json").read_bytes(), type=Seen)
+    data = (folder / "seen.json").read_bytes()
+    snapshot = saved.read_snapshot(msgspec.json.encode(msgspec.json.decode(data)["snapshot"]))
+    seen = replace(msgspec.json.decode(data, type=Seen), snapshot=snapshot)
     with mock.patch.object(attach_command, "_observe", return_value=seen):
         return _command(lambda out: attach_command.attach(1, seen.duration_s, out, False))
 
