@@ -7,6 +7,7 @@ from pathlib import Path
 import golden_cases
 
 ROOT = Path(__file__).with_name("golden")
+RELEASED = ROOT.with_name("released")
 STYLE_SHEET = ROOT / "page.css"
 CASES = sorted(folder.parent for folder in ROOT.glob("*/*/input"))
 
