@@ -13,8 +13,8 @@ import pytest
 from msgspec import msgpack
 
 from hangwatch.agent import layout
-from hangwatch.agent.encode import encode, runs
 from hangwatch.agent.journal import Journal
+from hangwatch.agent.layout import encode, runs
 from hangwatch.model import MAX_RANKS, RankHeartbeat, RankState, Step
 from hangwatch.node import states
 from hangwatch.node.journal import JournalReader

@@ -17,7 +17,7 @@ import os
 import time
 
 from . import layout
-from .encode import encode
+from .layout import encode
 from .safety import StandardStreamsReserved, attempt
 
 TYPE_CHECKING = False

@@ -14,8 +14,16 @@ from time import monotonic
 from zlib import crc32
 
 from . import layout
-from .encode import encode
-from .layout import CALLS, CHANNEL_NUMBERS, MARKS, RECORD_SIZE, RING_RECORDS, RING_START, STEP
+from .layout import (
+    CALLS,
+    CHANNEL_NUMBERS,
+    MARKS,
+    RECORD_SIZE,
+    RING_RECORDS,
+    RING_START,
+    STEP,
+    encode,
+)
 from .safety import StandardStreamsReserved
 
 # The precomputed part of a call: its term in the digest, the digest's weight for each element, and

@@ -80,3 +80,45 @@ STEP_SIZE = 36 + 20 * STEP_CALLS  # This includes the CRC-32.
 
 HEAP_START = STEPS_START + STEP_RECORDS * STEP_SIZE
 SIZE = HEAP_START + 1024 * 1024
+
+
+def _json(value: object) -> str:
+    if isinstance(value, str):
+        if not value.isprintable() or '"' in value or "\\" in value:
+            # File names may hold lone surrogates, which a strict reader refuses.
+            value = value.encode("utf-8", "backslashreplace").decode()
+            value = "".join(f"\\u{ord(c):04x}" if c < " " or c in '"\\' else c for c in value)
+        return '"' + value + '"'
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, int):
+        # Clamp to 64 bits for the reader, since a progress bar can have any total.
+        return str(max(min(int(value), 2**63 - 1), -(2**63)))
+    if isinstance(value, float):
+        return repr(float(value)) if value - value == 0 else "null"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{_json(k)}:{_json(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, (list, tuple)):
+        return "[" + ",".join(map(_json, value)) + "]"
+    return "null"
+
+
+def encode(value: object) -> bytes:
+    """Return plain values as JSON. NaN, infinity and unsupported types become null.
+
+    This stands in for `json`, whose import would cost every process several milliseconds.
+    """
+    return _json(value).encode()
+
+
+def runs(ranks: list[int]) -> list[tuple[int, int, int]]:
+    """Compress ranks into (start, stop, step) ranges. Most groups need one, however large."""
+    found: list[tuple[int, int, int]] = []
+    for rank in sorted(set(ranks)):
+        if found:
+            start, stop, stride = found[-1]
+            if stop - start == 1 or rank - (stop - 1) == stride:
+                found[-1] = (start, rank + 1, rank - (stop - 1))
+                continue
+        found.append((rank, rank + 1, 1))
+    return found

@@ -13,10 +13,10 @@ import time
 from zlib import crc32
 
 from . import exits, identity, layout, places
-from .encode import encode, runs
 from .frameworks import FRAMEWORKS
 from .identity import RankIdentity
 from .journal import Journal
+from .layout import encode, runs
 from .safety import attempt
 
 TYPE_CHECKING = False

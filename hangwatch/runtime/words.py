@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 
-from hangwatch.agent.encode import runs
+from hangwatch.agent.layout import runs
 
 _MAX_RANGES = 8
 _MAX_STRIDED = 2

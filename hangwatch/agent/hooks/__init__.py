@@ -1,5 +1,8 @@
 """Installs the hooks through which the agent observes Python and the job's frameworks.
 
+This module has the hooks that every process gets: on imports, and on the ways in which a script or
+a thread can end. They share one module because each import adds to every process's start-up time.
+
 A framework's hooks are named in its row of `frameworks.FRAMEWORKS`. Each is loaded and run just
 after the job imports the module that it patches. So the agent never imports a framework itself,
 and a process pays only for the frameworks that it uses.
@@ -7,12 +10,13 @@ and a process pays only for the frameworks that it uses.
 
 from __future__ import annotations
 
+import _sitebuiltins
+import os
 import sys
 
 from .. import identity, process
 from ..frameworks import FRAMEWORKS
-from ..safety import attempt, hide_frame
-from . import python
+from ..safety import attempt, copy_metadata, hide_frame, observe
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,9 +28,9 @@ if TYPE_CHECKING:
 
 def install() -> None:
     """Hook the interpreter, and arrange for each framework to be hooked when it is imported."""
-    python.watch_exits()
+    _watch_exits()
     program = identity.program()
-    hooks: dict[str, Hook] = {"threading": python.watch_threads}
+    hooks: dict[str, Hook] = {"threading": _watch_threads}
     for row in FRAMEWORKS:
         if program in row.program_hooks:
             attempt(_load(*row.program_hooks[program]))
@@ -91,3 +95,56 @@ class _HookingFinder:
                     spec.loader = _HookingLoader(spec.loader, self._hooks[name])
                 return spec
         return None
+
+
+class _ExitFunction:
+    """Replaces `sys.exit` or `os._exit`, and records each call before passing it on.
+
+    It is an object because, like the built-in and unlike a Python function, it must not become a
+    method when a class stores it. It is pickled by name, so it can be loaded without the agent.
+    """
+
+    def __init__(self, how: str, original: Any) -> None:
+        copy_metadata(self, original)
+        self._how, self._original = how, original
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        attempt(_exit_called, self._how, args[0] if args else kwargs.get("status"))
+        try:
+            self._original(*args, **kwargs)
+        except BaseException as error:
+            hide_frame(error)
+            raise
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        module, _, name = self._how.partition(".")
+        return __import__("pkgutil").resolve_name, (f"{module}:{name}",)
+
+
+def _exit_called(how: str, code: object) -> None:
+    if process.rank is not None:
+        process.rank.exits.exit_called(how, code, sys._getframe())
+
+
+def _watch_exits() -> None:
+    """Hook `sys.exit`, `os._exit`, and the built-in `exit` and `quit`."""
+    sys.exit = _ExitFunction("sys.exit", sys.exit)  # type: ignore[assignment]
+    os._exit = _ExitFunction("os._exit", os._exit)  # type: ignore[assignment]
+    observe(_sitebuiltins.Quitter, "__call__", lambda _, code=None: _exit_called("exit", code))
+
+
+def _script_over() -> None:
+    if process.rank is not None:
+        process.rank.exits.script_over()
+
+
+def _thread_died(args: Any) -> None:
+    if process.rank is not None and isinstance(args.exc_value, Exception):
+        process.rank.exits.thread_died(str(getattr(args.thread, "name", "?")), args.exc_value)
+
+
+def _watch_threads(threading: Any) -> None:
+    """Hook the end of the script, and the uncaught exceptions of threads."""
+    # The interpreter calls this as soon as the script is over, before it joins any thread.
+    observe(threading, "_shutdown", _script_over)
+    observe(threading, "excepthook", _thread_died)

@@ -6,7 +6,7 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from hangwatch.agent.encode import runs
+from hangwatch.agent.layout import runs
 from hangwatch.coordinator.core.audit import Audit
 from hangwatch.coordinator.core.pace import Pace
 from hangwatch.coordinator.core.trends import Trends

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from hangwatch.agent.encode import runs
+from hangwatch.agent.layout import runs
 from hangwatch.model import (
     DUMP_COVERAGE,
     Call,
