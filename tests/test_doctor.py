@@ -105,7 +105,7 @@ def test_ptrace_is_really_tried(job):
 def test_an_nvml_that_blocks_does_not_hold_up_the_answer(job, driver):
     (job.folder / "trouble").write_text("blocks")
     job.env |= {"LD_LIBRARY_PATH": str(driver), "FAKE_NVML": str(job.folder / "trouble")}
-    code = "from hangwatch.doctor import machine as m; m._NVML_PATIENCE_S = 1; print(*m.nvml())"
+    code = "from hangwatch.doctor import machine as m; m._NVML_TIMEOUT_S = 1; print(*m.nvml())"
     said = subprocess.check_output(
         [sys.executable, "-c", code], env=job.env, text=True, timeout=PATIENCE_S
     )

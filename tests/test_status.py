@@ -276,8 +276,8 @@ def test_dumps_in_a_row_hide_no_checkpoints_bytes(job):
         """
     ).start(options=["--timeout=checkpoint=6s", "--on-hang=kill"]).printed("saving")
     [watched] = job.until(lambda: [j for j in local.jobs() if j.plan.owner == job.process.pid])
-    began = watched.look(wire.Query("status")).status.running_s
-    while watched.look(wire.Query("status")).status.running_s < began + 9:
-        watched.look(wire.Query("stacks"))
+    began = watched.ask(wire.Query("status")).status.running_s
+    while watched.ask(wire.Query("status")).status.running_s < began + 9:
+        watched.ask(wire.Query("stacks"))
     (job.folder / "end").touch()
     job.assert_healthy()

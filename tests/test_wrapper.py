@@ -118,6 +118,6 @@ def test_only_folders_that_nobody_claims_are_swept(tmp_path):
     for folder in folders[:2]:
         os.utime(folder.path / "plan.json", (0, 0))
     [claim] = folders[0].claim()
-    folders[2].sweep_neighbours()
+    folders[2].remove_abandoned_siblings()
     os.close(claim)
     assert [folder.path.exists() for folder in folders] == [True, False, True]

@@ -1,4 +1,7 @@
-"""The `hangwatch` command."""
+"""The `hangwatch` command, and the subcommands that start a job.
+
+Each subcommand imports its implementation only when it runs, so that a job starts quickly.
+"""
 
 import sys
 from pathlib import Path
@@ -8,7 +11,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from hangwatch import __version__
-from hangwatch.cli import attach, doctor, live, reports
+from hangwatch.cli import attach, live, reports, trial
 from hangwatch.cli.options import a_path, chosen_settings, settings_options
 from hangwatch.model.settings import Settings
 from hangwatch.runtime import logs, words
@@ -23,7 +26,7 @@ LAUNCHERS = {
 
 
 class _Prefix(click.Command):
-    """Whatever follows a launcher's name is the launcher's, --help and -- included."""
+    """A launcher used as a subcommand. It gets every later argument, even --help and --."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.args = args
@@ -34,6 +37,8 @@ class _Prefix(click.Command):
 
 
 class _Commands(click.Group):
+    """The group of subcommands. It accepts a launcher's full path, and explains unknown names."""
+
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
@@ -109,43 +114,17 @@ def run(context: click.Context, /, command: tuple[str, ...], **flags: Any) -> in
     return _watch(list(command), chosen_settings(context, flags))
 
 
-def _complete_demo(context: click.Context, _: click.Parameter, begun: str) -> list[str]:
-    from hangwatch.launch.demo import KINDS
-
-    return [kind for kind in KINDS if kind.startswith(begun)]
-
-
-@cli.command()
-@click.argument("kind", default="mismatch", shell_complete=_complete_demo)
-@click.option("--list", "list_kinds", is_flag=True, help="List the kinds of hang.")
-@click.pass_context
-def demo(context: click.Context, kind: str, list_kinds: bool) -> None:
-    """Run a small job that hangs, and show the verdict.
-
-    It needs torch, but no GPU and no download.
-
-    \b
-    Example:
-      hangwatch demo loader
-    """
-    from hangwatch.launch import demo as demos
-
-    if list_kinds:
-        for name, description in demos.KINDS.items():
-            click.echo(f"{name:10}{description}")
-    else:
-        demos.run(kind, chosen_settings(context, {}))
-
-
+cli.add_command(trial.demo)
 cli.add_command(live.status)
 cli.add_command(live.dump)
 cli.add_command(reports.report)
 cli.add_command(reports.analyze)
 cli.add_command(attach.attach)
-cli.add_command(doctor.doctor)
+cli.add_command(trial.doctor)
 
 
 def main() -> None:
+    """Run the command line. An error becomes one line on stderr and an exit status."""
     try:
         status = cli.main(prog_name="hangwatch", standalone_mode=False)
     except HangwatchError as error:

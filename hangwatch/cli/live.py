@@ -1,4 +1,4 @@
-"""The commands that look into a job while it runs."""
+"""The commands that query a running job: `status` and `dump`."""
 
 import click
 from click.shell_completion import CompletionItem

@@ -1,4 +1,4 @@
-"""The flags that stand for settings."""
+"""The flags that set settings, shared by `hangwatch` itself and `hangwatch run`."""
 
 import os
 from collections.abc import Callable
@@ -15,11 +15,15 @@ _Completer = Callable[[click.Context, click.Parameter, str], list[CompletionItem
 
 
 def a_path(kind: str) -> _Completer:
+    """Return a completer that lets the shell offer paths. `kind` is "file" or "dir"."""
     return lambda context, parameter, begun: [CompletionItem(begun, type=kind)]
 
 
 def _one_of(choices: tuple[str, ...]) -> _Completer:
-    """Not click's own Choice, since a wrong value gets the same error wherever it is set."""
+    """Return a completer that offers the choices.
+
+    click's own Choice would also check the value, but with another error than a bad variable gets.
+    """
     return lambda context, parameter, begun: [
         CompletionItem(choice) for choice in choices if choice.startswith(begun)
     ]
@@ -91,13 +95,14 @@ _OPTIONS = (
 
 
 def settings_options(function: _Function) -> _Function:
+    """Add the flag of every setting to a command."""
     for option in reversed(_OPTIONS):
         function = option(function)
     return function
 
 
 def chosen_settings(context: click.Context, flags: dict[str, Any]) -> Settings:
-    """Options may stand before the command's name, and after `run`."""
+    """Load the settings, merging a subcommand's `flags` with those given before its name."""
     merged = dict(context.find_root().params)
     for key, value in flags.items():
         if value is not None:

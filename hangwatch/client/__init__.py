@@ -1,1 +1,1 @@
-"""Finds a running job, and asks its coordinator."""
+"""Finds a running job and queries its coordinator, for `hangwatch status` and `hangwatch dump`."""

@@ -1,4 +1,4 @@
-"""From what the user calls a job to the job: a pid, Slurm's id, an `--out` folder, or nothing."""
+"""Finds the running job that the user means by a pid, a job id, an `--out` folder, or nothing."""
 
 import os
 import re
@@ -11,13 +11,13 @@ from hangwatch.probes import procfs
 from hangwatch.report import files
 from hangwatch.runtime.errors import HangwatchError
 
-Job = local.LocalJob | remote.RemoteJob
+RunningJob = local.LocalJob | remote.RemoteJob
 
 _ID = re.compile(r"[0-9]{1,10}([_+][0-9]{1,10})?")
 
 
-def find(given: str | None) -> list[Job]:
-    """At least one."""
+def find(given: str | None) -> list[RunningJob]:
+    """Return the matching jobs, or raise HangwatchError if there is none."""
     here = local.jobs()
     if given is None:
         return [*here] or _only_running_job()
@@ -26,8 +26,8 @@ def find(given: str | None) -> list[Job]:
     if os.path.isdir(given) or not _ID.fullmatch(given):
         return _by_folder(Path(os.path.expanduser(given)), here)
     owners = _lineage(int(given)) if given.isdecimal() else []
-    if around := [job for job in here if job.holds(owners)]:
-        # Slurm's ids are numbers too, and its answer is the one that was meant.
+    if around := [job for job in here if job.contains(owners)]:
+        # A number may be both a pid and a job's id. The job's id wins.
         return _in_queue(given, here, hurried=True) or [*around]
     if found := _in_queue(given, here):
         return found
@@ -38,18 +38,22 @@ def find(given: str | None) -> list[Job]:
 
 
 def _lineage(pid: int) -> list[int]:
+    """Return the pid and those of its ancestors, or nothing if there is no such process."""
     found = procfs.stat(pid)
     return [pid, *_lineage(found.parent)] if found else []
 
 
-def _only_running_job() -> list[Job]:
-    """Each look costs a step, so of several jobs none is chosen."""
+def _only_running_job() -> list[RunningJob]:
+    """Return the user's one running job in the scheduler's queue.
+
+    Querying a remote job starts a task inside it, so with several jobs the user has to choose.
+    """
     scheduler = schedulers.installed()
     running = [job for job in scheduler.queued(hurried=True) if job.state == "RUNNING"]
     if len(running) == 1:
         return [remote.RemoteJob(scheduler, running[0])]
     if running:
-        ids = listed([job.shown_id for job in running])
+        ids = short_list([job.shown_id for job in running])
         raise HangwatchError(f"you have several {scheduler.title} jobs; give one's id: {ids}")
     raise HangwatchError(
         "no job of yours runs under hangwatch on this node; for one that runs without it, "
@@ -57,17 +61,18 @@ def _only_running_job() -> list[Job]:
     )
 
 
-def listed(names: list[str]) -> str:
+def short_list(names: list[str]) -> str:
+    """Join the first twelve names, and count the rest."""
     return ", ".join(names[:12]) + (f" and {len(names) - 12} more" if names[12:] else "")
 
 
-def _in_queue(name: str, here: list[local.LocalJob], hurried: bool = False) -> list[Job]:
+def _in_queue(name: str, here: list[local.LocalJob], hurried: bool = False) -> list[RunningJob]:
     scheduler = schedulers.installed()
     jobs = scheduler.queued(name, hurried)
-    # An array's id is also that of its last task, and then stands for all of them.
+    # The id of a job array matches all of its tasks.
     if len(jobs) > 1:
         raise HangwatchError(
-            f"job {name} has several parts; give one: {listed([j.shown_id for j in jobs])}"
+            f"job {name} has several parts; give one: {short_list([j.shown_id for j in jobs])}"
         )
     for job in jobs:
         if job.state != "RUNNING":
@@ -76,8 +81,8 @@ def _in_queue(name: str, here: list[local.LocalJob], hurried: bool = False) -> l
     return []
 
 
-def _by_folder(folder: Path, here: list[local.LocalJob]) -> list[Job]:
-    """A job's own folder, or a folder of such."""
+def _by_folder(folder: Path, here: list[local.LocalJob]) -> list[RunningJob]:
+    """Find jobs by their `--out` folder, or by the folder that contains it."""
     whole = Path(os.path.realpath(folder))
     outs = {job: Path(os.path.realpath(job.plan.out)) for job in here}
     if found := [job for job, out in outs.items() if whole in (out, out.parent)]:
@@ -92,9 +97,8 @@ def _by_folder(folder: Path, here: list[local.LocalJob]) -> list[Job]:
             f"that job ended at {record.ended}, after {record.steps} steps; {remedy}"
         )
     if record.slurm and _ID.fullmatch(record.name):
-        if jobs := [
-            job for job in schedulers.installed().queued(record.name) if job.id == record.name
-        ]:
+        queued = schedulers.installed().queued(record.name)
+        if jobs := [job for job in queued if job.id == record.name]:
             return _in_queue(jobs[0].shown_id, here)
         raise HangwatchError(f"Slurm's job {record.name} does not run any more; {remedy}")
     raise HangwatchError(

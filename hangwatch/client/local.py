@@ -1,4 +1,4 @@
-"""The jobs that run on this node, wholly or in part."""
+"""Lists and queries the watched jobs that have ranks on this node."""
 
 import os
 import time
@@ -16,31 +16,36 @@ from hangwatch.runtime.rundir import RunDir, claimed, journal_owners
 from hangwatch.transport import link, wire
 
 # A coordinator answers a status at once, unless it is diagnosing a very large job.
-PATIENCE_S = {"status": 10.0, "record": 10.0, "stacks": 30.0, "native stacks": 45.0}
+TIMEOUTS_S = {"status": 10.0, "record": 10.0, "stacks": 30.0, "native stacks": 45.0}
 _RESTART_S = 60.0
 
 
 class LocalJob:
+    """A job that has a run folder on this node."""
+
     def __init__(self, run_dir: RunDir, plan: JobPlan) -> None:
         self._run_dir = run_dir
         self.plan = plan
         self.name = plan.name
 
-    def look(self, at: wire.Query, patience_s: float | None = None) -> wire.Reply | None:
-        """None once the job has ended."""
-        patience_s = patience_s or PATIENCE_S[at.topic]
-        sight = link.query(self._run_dir, at, patience_s)
-        if sight is None and self._run_dir.is_claimed():
+    def ask(self, query: wire.Query, timeout_s: float | None = None) -> wire.Reply | None:
+        """Return the coordinator's reply, or None if the job has ended.
+
+        If another node is the job's head, the query is sent on to that one.
+        """
+        timeout_s = timeout_s or TIMEOUTS_S[query.topic]
+        reply = link.query(self._run_dir, query, timeout_s)
+        if reply is None and self._run_dir.is_claimed():
             raise HangwatchError(
                 f"the coordinator of job {self.name} does not answer; if it is stopped, resume it. "
                 "`hangwatch attach PID` needs none"
             )
-        if sight is None and self._follow_restart():
-            return self.look(at, patience_s)
-        return _ask_the_head(sight.head, at, patience_s) if sight and sight.head else sight
+        if reply is None and self._follow_restart():
+            return self.ask(query, timeout_s)
+        return _ask_the_head(reply.head, query, timeout_s) if reply and reply.head else reply
 
     def _follow_restart(self) -> bool:
-        """Each run has a folder of its own."""
+        """Wait for the job's next run, and switch to its run folder. Return whether one came."""
         owner, limit = self.plan.owner, time.monotonic() + _RESTART_S
         while self.plan.settings.on_hang == "restart" and procfs.alive(owner):
             if time.monotonic() > limit:
@@ -52,25 +57,28 @@ class LocalJob:
             time.sleep(0.2)
         return False
 
-    def holds(self, lineage: list[int]) -> bool:
-        """Whether the first of these processes, whose ancestors follow, is one of the job's."""
+    def contains(self, lineage: list[int]) -> bool:
+        """Return whether a process belongs to the job, given its pid and its ancestors' pids."""
         if self.plan.wrapped:
             return self.plan.owner in lineage
         return not journal_owners(self._run_dir.path).isdisjoint(lineage)
 
     def close(self) -> None:
-        pass
+        """Do nothing: unlike a remote job, a local one holds no connection between queries."""
 
 
 def jobs() -> list[LocalJob]:
-    """The oldest first. Of a job that has several folders here, the one that leads it."""
-    found = sorted(_all(), key=lambda job: (job.plan.wrapped, _leads(job.plan), -job.plan.owner))
+    """Return this user's jobs, ordered by their owner's pid.
+
+    A job may have several run folders here, such as one for each task. Its head's is chosen.
+    """
+    found = sorted(_all(), key=lambda job: (job.plan.wrapped, _is_head(job.plan), -job.plan.owner))
     return sorted(
         {(job.name, job.plan.out): job for job in found}.values(), key=lambda job: job.plan.owner
     )
 
 
-def _leads(plan: JobPlan) -> bool:
+def _is_head(plan: JobPlan) -> bool:
     return plan.meeting is None or bool(plan.meeting.hosting)
 
 
@@ -80,12 +88,13 @@ def _all() -> Iterator[LocalJob]:
             yield LocalJob(run_dir, plan)
 
 
-def _ask_the_head(meeting: Meeting, at: wire.Query, patience_s: float) -> wire.Reply:
-    name = f"visitor {os.urandom(8).hex()}"
+def _ask_the_head(meeting: Meeting, query: wire.Query, timeout_s: float) -> wire.Reply:
+    """Connect to the head node's coordinator as a relay would, and send it the query."""
+    name = f"client {os.urandom(8).hex()}"
     connection = head_connection.HeadConnection(replace(meeting, hosting=False), name)
     began, asked = time.monotonic(), False
     try:
-        while (now := time.monotonic() - began) < patience_s and connection.problem is None:
+        while (now := time.monotonic() - began) < timeout_s and connection.problem is None:
             if not asked:
                 connection.tick(now)
             zmq.select(connection.sockets, [], [], 0.01)
@@ -93,9 +102,9 @@ def _ask_the_head(meeting: Meeting, at: wire.Query, patience_s: float) -> wire.R
                 if isinstance(message, wire.Reply):
                     return message
             if connection.socket is not None and not asked:
-                asked = link.send(connection.socket, wire.Goodbye(name)) and link.send(
-                    connection.socket, at
-                )
+                # The goodbye keeps the coordinator from counting this client as a node.
+                socket = connection.socket
+                asked = link.send(socket, wire.Goodbye(name)) and link.send(socket, query)
     finally:
         connection.close()
     head = meeting.hosts[0]

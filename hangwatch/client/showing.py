@@ -1,4 +1,4 @@
-"""What `hangwatch status` and `hangwatch dump` do."""
+"""Prints the answers for `hangwatch status` and `hangwatch dump`."""
 
 import contextlib
 import os
@@ -21,12 +21,12 @@ from hangwatch.runtime.errors import HangwatchError
 from hangwatch.transport import wire
 
 _REFRESH_S = 1.0
-_SHARED_PATIENCE_S, _AT_ONCE = 2.0, 32
+_SHARED_TIMEOUT_S, _AT_ONCE = 2.0, 32
 _ENDED = "the job has ended; `hangwatch report` shows what it left"
 
 
 @contextlib.contextmanager
-def _jobs(given: str | None) -> Iterator[list[finding.Job]]:
+def _jobs(given: str | None) -> Iterator[list[finding.RunningJob]]:
     jobs = finding.find(given)
     try:
         yield jobs
@@ -35,18 +35,18 @@ def _jobs(given: str | None) -> Iterator[list[finding.Job]]:
             job.close()
 
 
-def _statuses(jobs: list[finding.Job]) -> list[Status]:
-    """Of several jobs, one that does not answer must not hide the others."""
-    at = wire.Query("status")
+def _statuses(jobs: list[finding.RunningJob]) -> list[Status]:
+    """Ask all jobs at once, so that one that does not answer cannot hide the others."""
+    query = wire.Query("status")
 
-    def try_one(job: finding.Job) -> Status | None:
+    def try_one(job: finding.RunningJob) -> Status | None:
         try:
-            sight = job.look(at) if len(jobs) == 1 else job.look(at, _SHARED_PATIENCE_S)
+            reply = job.ask(query) if len(jobs) == 1 else job.ask(query, _SHARED_TIMEOUT_S)
         except HangwatchError as error:
             if len(jobs) == 1:
                 raise
             return Status(job=job.name, host=node_name(), state="unknown", notes=[str(error)])
-        return sight.status if sight else None
+        return reply.status if reply else None
 
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         found = pool.map(try_one, jobs) if len(jobs) > 1 else map(try_one, jobs)
@@ -54,7 +54,7 @@ def _statuses(jobs: list[finding.Job]) -> list[Status]:
 
 
 def _console() -> Console:
-    # Without this, bold would stay.
+    # Under NO_COLOR, rich by itself drops colours but keeps bold text.
     return Console(color_system=None if os.environ.get("NO_COLOR") else "auto", highlight=False)
 
 
@@ -66,6 +66,7 @@ def _print(statuses: list[Status], as_json: bool) -> None:
 
 
 def status(given: str | None, as_json: bool) -> None:
+    """Print the status of the given job, or of all that are found."""
     with _jobs(given) as jobs:
         if not (statuses := _statuses(jobs)):
             raise HangwatchError(_ENDED)
@@ -73,7 +74,10 @@ def status(given: str | None, as_json: bool) -> None:
 
 
 def watch(given: str | None, as_json: bool) -> None:
-    """Until the jobs end, or Ctrl-C. Where no terminal can be redrawn, each status is added."""
+    """Show the status every second, until the jobs end or the user presses Ctrl-C.
+
+    A terminal is redrawn in place. Other output gets one status after another.
+    """
     with _jobs(given) as jobs, contextlib.suppress(KeyboardInterrupt):
         if as_json or not _console().is_interactive:
             for statuses in _each_second(jobs):
@@ -84,7 +88,7 @@ def watch(given: str | None, as_json: bool) -> None:
         print(f"hangwatch: {_ENDED}", file=sys.stderr)
 
 
-def _each_second(jobs: list[finding.Job]) -> Iterator[list[Status]]:
+def _each_second(jobs: list[finding.RunningJob]) -> Iterator[list[Status]]:
     while statuses := _statuses(jobs):
         yield statuses
         time.sleep(_REFRESH_S)
@@ -100,30 +104,31 @@ def _redraw(stream: Iterator[list[Status]]) -> None:
                 page = Text("\n", no_wrap=True, overflow="ellipsis").join([*lines, Text(), footer])
                 live.update(page, refresh=True)
     finally:
-        if last is not None:  # It stays in the terminal.
+        if last is not None:  # Leave the last status on the screen.
             _print(last, as_json=False)
 
 
-def _look_once(given: str | None, at: wire.Query) -> tuple[str, wire.Reply]:
+def _ask_once(given: str | None, query: wire.Query) -> tuple[str, wire.Reply]:
     with _jobs(given) as jobs:
         if len(jobs) > 1:
-            names = finding.listed([job.name for job in jobs])
+            names = finding.short_list([job.name for job in jobs])
             raise HangwatchError(f"several jobs run here; give one: {names}")
-        if (sight := jobs[0].look(at)) is None:
+        if (reply := jobs[0].ask(query)) is None:
             raise HangwatchError(_ENDED)
-        return jobs[0].name, sight
+        return jobs[0].name, reply
 
 
 def dump(given: str | None, native: bool) -> str:
-    name, sight = _look_once(given, wire.Query("native stacks" if native else "stacks"))
-    if not sight.dumps:
+    """Return the merged stacks of the job's ranks as text."""
+    name, reply = _ask_once(given, wire.Query("native stacks" if native else "stacks"))
+    if not reply.dumps:
         raise HangwatchError(f"no rank of job {name} runs just now; ask again")
-    return "\n".join(text.render_dump(name, one) for one in sight.dumps)
+    return "\n".join(text.render_dump(name, one) for one in reply.dumps)
 
 
 def record(folder: str) -> Record | None:
-    """The latest of a job that runs."""
+    """Return the current record of the job that writes to `folder`, or None if none answers."""
     try:
-        return _look_once(folder, wire.Query("record"))[1].record
+        return _ask_once(folder, wire.Query("record"))[1].record
     except HangwatchError:
         return None

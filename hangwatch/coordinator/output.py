@@ -160,4 +160,4 @@ def _show(incident: Incident, filing: Filing) -> None:
 
 def _write(lines: str) -> None:
     # Not for ever: the files of an incident wait in line behind it.
-    stderr.write(lines.encode(errors="backslashreplace"), patience_s=3.0)
+    stderr.write(lines.encode(errors="backslashreplace"), timeout_s=3.0)

@@ -1,6 +1,7 @@
-"""Clears up after a wrapper or a keeper that was killed outright, once the job has ended.
+"""Removes what a wrapper or a node daemon leaves behind if it is killed with SIGKILL.
 
-Until then it is a shell that sleeps on a pipe, whose end tells it of the owner's death.
+The cleanup process begins as a shell that sleeps on a pipe, which costs almost nothing. The pipe
+closes when the owner dies. Only then does the shell start Python, to run `main`.
 """
 
 import contextlib
@@ -13,36 +14,47 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from hangwatch.agent.discovery import helper_command
-from hangwatch.launch.spawning import Bystander
+from hangwatch.launch.spawning import IdleProcess
 from hangwatch.probes import procfs
 from hangwatch.runtime.rundir import journal_owners
 
-_AWAIT = 'while read -r line; do pids=$line; done; exec "$@" "$pids"'
+_WAIT_FOR_OWNER = 'while read -r line; do pids=$line; done; exec "$@" "$pids"'
 _POLL_S = 0.25
-_FAREWELL_S = 30.0  # for helpers that still have a report to write, or other nodes to see off
-_LONE_FAREWELL_S = 1.0
+_EXIT_TIMEOUT_S = 30.0  # Helpers may have a report to write, or other nodes to notify.
+_LONE_EXIT_TIMEOUT_S = 1.0
 
 
-class Cleanup(Bystander):
+class CleanupProcess(IdleProcess):
+    """The owner's handle on its cleanup process. An owner that ends normally stops it."""
+
     def __init__(self, leftovers: Iterable[Path]) -> None:
-        """The job has not ended while the owner of a journal in the first leftover lives."""
+        """Start the process. `leftovers` are the files and folders that it will remove.
+
+        If the first is a run folder, the job counts as running while any rank with a journal there
+        is alive.
+        """
         command = helper_command(__name__, *(str(path.absolute()) for path in leftovers))
-        super().__init__(["/bin/sh", "-c", _AWAIT, "sh", *command], own_session=True)
+        super().__init__(["/bin/sh", "-c", _WAIT_FOR_OWNER, "sh", *command], own_session=True)
 
-    def tell(self, command: int, helpers: Iterable[int] = ()) -> None:
-        """The last word counts. `command` is 0 where there is none."""
-        self.write(" ".join(f"{pid}:{_birth(pid)}" for pid in (command, *helpers)))
+    def wait_for(self, command: int, helpers: Iterable[int] = ()) -> None:
+        """Name the pids to wait for, replacing any named before. `command` is 0 for none."""
+        self.write(" ".join(f"{pid}:{_start_time(pid)}" for pid in (command, *helpers)))
 
 
-def _birth(pid: int) -> int | None:
-    """With it, a pid that has been reused is not taken for the process that had it."""
+def _start_time(pid: int) -> int | None:
+    """Return when a live process started, which tells it from a later one with the same pid."""
     found = procfs.stat(pid)
     return None if found is None or found.dead else found.started
 
 
-def _living(names: list[str]) -> list[int]:
+def _still_running(names: list[str]) -> list[int]:
+    """Return the pids of those processes, each written as `PID:START_TIME`, that still run."""
     pairs = (name.partition(":") for name in names)
-    return [int(pid) for pid, _, born in pairs if born != "None" and born == str(_birth(int(pid)))]
+    return [
+        int(pid)
+        for pid, _, started in pairs
+        if started != "None" and started == str(_start_time(int(pid)))
+    ]
 
 
 def _send(pids: list[int], number: int) -> None:
@@ -52,16 +64,17 @@ def _send(pids: list[int], number: int) -> None:
 
 
 def main() -> None:
+    """Wait for the job to end, give the helpers time to finish, then remove the leftovers."""
     leftovers, names = [Path(word) for word in sys.argv[1:-1]], sys.argv[-1].split()
     command, helpers = names[:1], names[1:]
-    while _living(command) or any(map(procfs.alive, journal_owners(leftovers[0]))):
+    while _still_running(command) or any(map(procfs.alive, journal_owners(leftovers[0]))):
         time.sleep(_POLL_S)
-    _send(_living(helpers), signal.SIGCONT)
-    # Neither helper can say anything without the other.
-    give_up_at = time.monotonic() + _FAREWELL_S
-    while (left := _living(helpers)) and time.monotonic() < give_up_at:
+    _send(_still_running(helpers), signal.SIGCONT)
+    # A report needs both helpers, so the last one left is not waited for long.
+    give_up_at = time.monotonic() + _EXIT_TIMEOUT_S
+    while (left := _still_running(helpers)) and time.monotonic() < give_up_at:
         if len(left) == 1:
-            give_up_at = min(give_up_at, time.monotonic() + _LONE_FAREWELL_S)
+            give_up_at = min(give_up_at, time.monotonic() + _LONE_EXIT_TIMEOUT_S)
         time.sleep(_POLL_S)
     _send(left, signal.SIGKILL)
     for path in leftovers:

@@ -1,4 +1,4 @@
-"""Keeps a node's relay and the coordinator running, for the wrapper or for a keeper."""
+"""Keeps a node's relay and coordinator running, on behalf of the wrapper or a node daemon."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from hangwatch.agent.discovery import helper_command, helper_environment, private_folder
-from hangwatch.launch.cleanup import Cleanup
+from hangwatch.launch.cleanup import CleanupProcess
 from hangwatch.model.plan import JobPlan
 from hangwatch.runtime import logs
 from hangwatch.runtime.rundir import RunDir, mark
@@ -21,26 +21,30 @@ from hangwatch.runtime.stderr import say
 from hangwatch.transport.wire import KillOrder
 
 _COORDINATOR, _RELAY = "hangwatch.coordinator.server", "hangwatch.node.relay"
-_FAREWELL_S = 15.0
-_LONG_FAREWELL_S = 30.0  # for a kill, or for other nodes
+_EXIT_TIMEOUT_S = 15.0
+_LONG_EXIT_TIMEOUT_S = 30.0  # if the job is being killed, or has other nodes
 _PROMPT_RESTARTS = 3
-_SETTLED_S = 600.0  # After a life this long, a helper's earlier failures are forgotten.
+_STABLE_S = 600.0  # Once a helper has run this long, its earlier failures are forgotten.
 _LONGEST_PAUSE_S = 600.0
-_PAUSE_AFTER_KILL_S = 1.0  # That was no fault of its own, and it has put no line in the log.
+# A helper that was killed is not at fault and printed no error, so it can be retried often.
+_PAUSE_AFTER_KILL_S = 1.0
 
 _log = logs.LazyLogger(__name__)
 
 
 @dataclass
-class _Helper:
+class _HelperState:
+    """One helper: its process while it runs, and otherwise when to start it again."""
+
     module: str
     process: "subprocess.Popen[bytes] | None" = None
     due_at: float | None = 0.0  # when it was started, or is to be; None for never again
     failures: int = 0
 
-    def put_off(self, killed: bool = False) -> None:
+    def schedule_restart(self, killed: bool = False) -> None:
+        """Count a failure. The first few restarts are immediate, and later ones back off."""
         now = time.monotonic()
-        self.failures = 1 if now - (self.due_at or 0.0) > _SETTLED_S else self.failures + 1
+        self.failures = 1 if now - (self.due_at or 0.0) > _STABLE_S else self.failures + 1
         beyond = self.failures - _PROMPT_RESTARTS
         longest_s = _PAUSE_AFTER_KILL_S if killed else _LONGEST_PAUSE_S
         self.process = None
@@ -51,7 +55,9 @@ class _Helper:
         )
 
 
-class Helpers:
+class HelperProcesses:
+    """The relay, the coordinator and the cleanup process of one run of a job on this node."""
+
     def __init__(
         self,
         run_dir: RunDir,
@@ -60,21 +66,28 @@ class Helpers:
         command: int = 0,
         leftovers: Sequence[Path] = (),
     ) -> None:
-        """`leftovers` are removed with the folder, should the owner be killed."""
+        """Start the helpers.
+
+        `command` is the pid of the job's command, or 0. `spreads` says that it starts ranks on
+        other nodes. `leftovers` are removed along with the run folder if the owner is killed.
+        """
         self._run_dir = run_dir
         self._plan = plan
         self._spreads = spreads
         self._command = command
         self._leftovers = (run_dir.path, *leftovers)
         self._claim = run_dir.claim()
-        # The relay reads orders from this pipe, and learns from its end that the owner has died.
+        # The relay reads orders from this pipe, and knows the owner is dead when it closes.
         self._orders, self._to_relay = os.pipe()
         os.set_blocking(self._to_relay, False)
-        self._coordinator, self._relay = self._both = (_Helper(_COORDINATOR), _Helper(_RELAY))
-        self._heir: Cleanup | None = None
+        self._coordinator, self._relay = self._both = (
+            _HelperState(_COORDINATOR),
+            _HelperState(_RELAY),
+        )
+        self._cleanup: CleanupProcess | None = None
         self._said: set[str] = set()
-        self.revive()
-        run_dir.sweep_neighbours()
+        self.keep_running()
+        run_dir.remove_abandoned_siblings()
 
     @property
     def _running(self) -> "list[subprocess.Popen[bytes]]":
@@ -82,16 +95,17 @@ class Helpers:
 
     @property
     def pids(self) -> set[int]:
-        heirs = [self._heir.process] if self._heir else []
-        return {process.pid for process in (*self._running, *heirs)}
+        cleanup = [self._cleanup.process] if self._cleanup else []
+        return {process.pid for process in (*self._running, *cleanup)}
 
     @property
-    def pause_s(self) -> float | None:
-        """The time until `revive` has a helper to start, if one is waiting for that."""
+    def next_start_in_s(self) -> float | None:
+        """The time until `keep_running` has a helper to start, or None if none is waiting."""
         due = [h.due_at for h in self._both if h.process is None and h.due_at is not None]
         return max(0.0, min(due) - time.monotonic()) if due else None
 
-    def tell(self, order: str) -> None:
+    def send_to_relay(self, order: str) -> None:
+        """Write one line to the relay's stdin. This never blocks: a full pipe drops the line."""
         _log.info("to the relay: %s", order)
         with contextlib.suppress(OSError):
             os.write(self._to_relay, f"{order}\n".encode())
@@ -102,18 +116,21 @@ class Helpers:
             self._said.add(line)
             say(line)
 
-    def revive(self) -> None:
-        """A helper is never given up, but one that keeps failing is tried ever more rarely."""
+    def keep_running(self) -> None:
+        """Notice helpers that have died, and start those that are due.
+
+        A helper is restarted for as long as the job runs, but ever more rarely if it keeps failing.
+        """
         before = self.pids
-        if self._heir is None or self._heir.process.poll() is not None:
-            self._appoint_heir()
-        homeless = self._run_dir.is_gone() and not self._rebuild()
+        if self._cleanup is None or self._cleanup.process.poll() is not None:
+            self._start_cleanup()
+        has_no_folder = self._run_dir.is_gone() and not self._rebuild()
         for helper in self._both:
             if helper.process is not None and (status := helper.process.poll()) is not None:
                 _log.info(
                     "%s (pid %d) ended with status %d", helper.module, helper.process.pid, status
                 )
-                helper.put_off(killed=status in (-signal.SIGKILL, -signal.SIGTERM))
+                helper.schedule_restart(killed=status in (-signal.SIGKILL, -signal.SIGTERM))
             if helper.process is not None or helper.due_at is None:
                 continue
             if self._run_dir.killed.exists():
@@ -121,26 +138,26 @@ class Helpers:
                 helper.due_at = None
             elif helper.due_at <= time.monotonic():
                 helper.due_at = time.monotonic()
-                if homeless or not self._start(helper):
-                    helper.put_off()
-        if self._heir is not None and self.pids != before:
-            self._heir.tell(self._command, (process.pid for process in self._running))
+                if has_no_folder or not self._start(helper):
+                    helper.schedule_restart()
+        if self._cleanup is not None and self.pids != before:
+            self._cleanup.wait_for(self._command, (process.pid for process in self._running))
 
-    def _appoint_heir(self) -> None:
-        if self._heir is not None:
-            self._heir.dismiss()
-        self._heir = None
+    def _start_cleanup(self) -> None:
+        if self._cleanup is not None:
+            self._cleanup.stop()
+        self._cleanup = None
         with contextlib.suppress(OSError):
-            self._heir = Cleanup(self._leftovers)
+            self._cleanup = CleanupProcess(self._leftovers)
 
-    def _start(self, helper: _Helper) -> bool:
+    def _start(self, helper: _HelperState) -> bool:
         try:
-            # In a session of their own, out of reach of Ctrl-C and of signals to the job's group.
+            # A session of its own protects it from Ctrl-C and from signals to the job's group.
             helper.process = subprocess.Popen(
                 helper_command(helper.module, str(self._run_dir.path)),
                 stdin=self._orders,
                 stdout=subprocess.DEVNULL,
-                stderr=2,  # also where it only holds the place of a closed one
+                stderr=2,  # passed on even if it is the placeholder for a closed stderr
                 env=helper_environment(),
                 start_new_session=True,
                 pass_fds=self._claim,
@@ -150,11 +167,14 @@ class Helpers:
             return False
         _log.info("started %s as pid %d", helper.module, helper.process.pid)
         if helper is self._relay and self._command:
-            self.tell(f"command {self._command}")
+            self.send_to_relay(f"command {self._command}")
         return True
 
     def _rebuild(self) -> bool:
-        """Job scripts clear /dev/shm, and so does a logout. Later ranks can still be watched."""
+        """Create the run folder again, so that ranks which start later can be watched.
+
+        Some job scripts clear /dev/shm, and so does a logout. Returns whether it worked.
+        """
         path = self._run_dir.path
         self._say_once(f"{path} was removed, so ranks that already run are no longer watched")
         for process in self._running:
@@ -164,7 +184,7 @@ class Helpers:
             private_folder(str(path))
             self._run_dir.write_plan(self._plan)
         except OSError:
-            shutil.rmtree(path, ignore_errors=True)  # Half a plan would pass for a whole one.
+            shutil.rmtree(path, ignore_errors=True)  # A partial plan would look valid.
             return False
         for descriptor in self._claim:
             os.close(descriptor)
@@ -174,18 +194,22 @@ class Helpers:
         return True
 
     def finish(self, status: int) -> KillOrder | None:
-        """Let them report how the job ended, or finish ending it, then remove every trace."""
-        self.tell(f"ended {status}")
+        """Wait for the helpers to report how the job ended, then remove the run folder.
+
+        `status` is the command's exit status. Returns the order to kill the job, if hangwatch ended
+        it.
+        """
+        self.send_to_relay(f"ended {status}")
         for process in self._running:
             process.send_signal(signal.SIGCONT)  # A stopped helper would only hold up the end.
         began = time.monotonic()
         relay, coordinator = self._relay.process, self._coordinator.process
-        # The relay leaves last: the coordinator dismisses it when all is written.
-        while relay and relay.poll() is None and time.monotonic() - began < self._patience_s():
+        # The coordinator tells the relay to exit only when every report has been written.
+        while relay and relay.poll() is None and time.monotonic() - began < self._exit_timeout_s():
             time.sleep(0.005)
         if self._run_dir.linked.exists() and coordinator is not None:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                coordinator.wait(0.5)  # Its last words may still be on their way.
+                coordinator.wait(0.5)  # It may still be sending to other nodes.
         _log.info("waited %.2f s for the helpers to finish", time.monotonic() - began)
         for process in self._running:
             process.kill()
@@ -195,8 +219,8 @@ class Helpers:
             os.close(descriptor)
         kill = self._read_kill()
         shutil.rmtree(self._run_dir.path, ignore_errors=True)
-        if self._heir is not None:
-            self._heir.dismiss()
+        if self._cleanup is not None:
+            self._cleanup.stop()
         return kill
 
     def _read_kill(self) -> KillOrder | None:
@@ -208,7 +232,7 @@ class Helpers:
         except msgspec.DecodeError:
             return KillOrder("the disk was too full to hold the reason")
 
-    def _patience_s(self) -> float:
+    def _exit_timeout_s(self) -> float:
         if self._run_dir.killed.exists() or self._run_dir.linked.exists():
-            return _LONG_FAREWELL_S
-        return _FAREWELL_S if self._coordinator.process else 0.0
+            return _LONG_EXIT_TIMEOUT_S
+        return _EXIT_TIMEOUT_S if self._coordinator.process else 0.0

@@ -1,4 +1,4 @@
-"""The command and the environment that bring the agent to every rank, on every node."""
+"""Builds the command line and the environment that load the agent into every rank of a job."""
 
 import contextlib
 import os
@@ -26,6 +26,10 @@ _MPI_LIST = "OMPI_MCA_mca_base_env_list"
 def prepare(
     command: Sequence[str], run_dir: RunDir, plan: JobPlan
 ) -> tuple[list[str], dict[str, str]]:
+    """Return the command and the environment to run it with.
+
+    srun and Open MPI get extra arguments, because they may not pass variables on to other nodes.
+    """
     environment = _environment(run_dir, plan)
     _add_shell_hooks(command, environment, plan.settings.shell_hooks)
     program, *args = command
@@ -34,7 +38,7 @@ def prepare(
         environment |= changes
     elif _is_open_mpi(program):  # Other MPIs forward every variable by themselves.
         names = (*layout.EXPORTED, "PYTHONPATH")
-        if _MPI_LIST in environment:  # It refuses -x beside this list.
+        if _MPI_LIST in environment:  # Open MPI refuses -x when this list is set.
             environment[_MPI_LIST] = ";".join((environment[_MPI_LIST], *names))
         elif not any("mca_base_env_list" in word for word in args):
             args = [*(word for name in names for word in ("-x", name)), *args]
@@ -42,6 +46,7 @@ def prepare(
 
 
 def given_environment() -> dict[str, str]:
+    """Return the environment as the user gave it, without what Python has added."""
     environment = dict(os.environ)
     # Python sets this one for itself where the locale is C.
     if (initial := procfs.environment(os.getpid())).get("PATH") and "LC_CTYPE" not in initial:
@@ -51,9 +56,9 @@ def given_environment() -> dict[str, str]:
 
 def _environment(run_dir: RunDir, plan: JobPlan) -> dict[str, str]:
     environment = given_environment()
-    for name in (layout.PARENT_VARIABLE, keys.KEY_VARIABLE):  # of a job around this one
+    for name in (layout.PARENT_VARIABLE, keys.KEY_VARIABLE):  # set by an enclosing job
         environment.pop(name, None)
-    # Other nodes notify nobody, and a webhook's URL is a secret.
+    # Only the head node sends notifications, and a webhook's URL is a secret.
     public = replace(plan.settings, notify_command=None, notify_url=None)
     described = msgspec.json.encode(replace(plan, settings=public, meeting=None)).decode()
     return environment | {
@@ -65,20 +70,21 @@ def _environment(run_dir: RunDir, plan: JobPlan) -> dict[str, str]:
 
 
 def _add_shell_hooks(command: Sequence[str], environment: dict[str, str], choice: str) -> None:
+    """Keep the agent on PYTHONPATH when a script changes the variable or calls srun."""
     if choice == "off":
         return
     if shutil.which("srun") and all(os.access(p, os.X_OK) for p in (_SHELL / "srun", "/bin/bash")):
         environment["PATH"] = f"{_SHELL}:{environment.get('PATH', os.defpath)}"
         environment["_HANGWATCH_PYTHON"] = sys.executable
-    keeper = str(_SHELL / "keep-pythonpath.bash")
+    hook = str(_SHELL / "keep-pythonpath.bash")
     wanted = choice == "on" or any(map(_mentions_pythonpath, command))
-    if wanted and environment.get("BASH_ENV") != keeper:
+    if wanted and environment.get("BASH_ENV") != hook:
         environment["_HANGWATCH_BASH_ENV"] = environment.get("BASH_ENV", "")
-        environment["BASH_ENV"] = keeper
+        environment["BASH_ENV"] = hook
 
 
 def _mentions_pythonpath(word: str) -> bool:
-    """A word of the command: shell code, or the name of a script."""
+    """Return whether a word of the command, or the script that it names, uses PYTHONPATH."""
     text = os.fsencode(word)
     with contextlib.suppress(OSError):
         if os.path.isfile(word) and os.path.getsize(word) <= _MAX_SCRIPT_BYTES:

@@ -1,7 +1,7 @@
-"""Owns a node's helpers where no wrapper runs.
+"""The node daemon, which runs the helpers on a node that has no wrapper.
 
-That is on the nodes to which srun, pdsh or mpirun spread a job, and where ranks call
-`hangwatch.start()`.
+The first agent on the node starts it. That happens where srun, pdsh or mpirun has spread a wrapped
+job to other nodes, and where ranks call `hangwatch.start()`.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from msgspec.structs import replace
 from hangwatch import schedulers
 from hangwatch.agent import discovery, layout
 from hangwatch.launch import signals
-from hangwatch.launch.helpers import Helpers
+from hangwatch.launch.helpers import HelperProcesses
 from hangwatch.launch.plan import make_plan
 from hangwatch.model.plan import JobPlan, Meeting
 from hangwatch.node import killing
@@ -33,32 +33,35 @@ from hangwatch.runtime.stderr import hold_closed_streams, say
 
 _POLL_S = 0.1
 _LINGER_S = 0.5
-_RESTART_LINGER_S = 3.0  # an elastic launcher may start the ranks again
+_RESTART_LINGER_S = 3.0  # An elastic launcher may start the ranks again.
 
 _log = logs.LazyLogger(__name__)
 
 
 def main() -> None:
+    """Serve the node. The arguments are the run folder and the pid of the calling rank."""
     run_dir, starter = RunDir(sys.argv[1]), int(sys.argv[2])
     hold_closed_streams()
-    # Slurm signals every process of a step, and there is still something to say then.
+    # Slurm signals every process of a step, and the daemon must live on to report.
     signal.pthread_sigmask(signal.SIG_BLOCK, signals.FORWARDED)
     if description := os.environ.get(layout.DAEMON_VARIABLE):
         with contextlib.suppress(OSError):
             os.setsid()
-        plan = _followers_plan(discovery.JobDescription(description))
-        _keep(run_dir, plan, set(killing.lineage(starter, description)), _Voice(plan))
-    elif (plan_of_rank := _detach(run_dir)) is not None:
-        _keep(run_dir, plan_of_rank, {starter}, None)
+        plan = _plan_from_wrapper(discovery.JobDescription(description))
+        _serve(run_dir, plan, set(killing.lineage(starter, description)), _StderrForwarder(plan))
+    elif (own_plan := _detach(run_dir)) is not None:
+        _serve(run_dir, own_plan, {starter}, None)
 
 
-def _followers_plan(job: discovery.JobDescription) -> JobPlan:
+def _plan_from_wrapper(job: discovery.JobDescription) -> JobPlan:
+    """Adapt the plan that the wrapper on the head node has put in the environment to this node."""
     scheduler = schedulers.current()
-    # The head's name may not resolve here, but srun and ssh tell where they came from.
+    # The head's name may not resolve here, so add the address that srun or ssh came from.
     origins = (scheduler.launcher_address(), os.environ.get("SSH_CONNECTION", ""))
     hosts = (job.host, *(origin.split()[0] for origin in origins if origin.strip()))
     name = discovery.node_name()
-    if name == job.node and discovery.host_name() != job.host:  # a variable that was copied
+    if name == job.node and discovery.host_name() != job.host:
+        # The launcher has copied the variable with the head's node name to this node.
         name = discovery.host_name().partition(".")[0]
     return replace(
         msgspec.json.decode(job.plan, type=JobPlan),
@@ -72,7 +75,11 @@ def _followers_plan(job: discovery.JobDescription) -> JobPlan:
 
 
 def _detach(run_dir: RunDir) -> JobPlan | None:
-    """For `hangwatch.start()`, which waits until the settings have been checked."""
+    """Make a plan for `hangwatch.start()`, then fork into the background.
+
+    The rank waits for the parent process, so it learns of a bad setting before it goes on. Returns
+    None if another rank has already started a daemon.
+    """
     try:
         chosen = settings.load({}, os.environ)
         plan = make_plan(replace(chosen, on_hang="report"))
@@ -81,7 +88,7 @@ def _detach(run_dir: RunDir) -> JobPlan | None:
         with contextlib.suppress(OSError):
             run_dir.path.rmdir()
         sys.exit(error.status)
-    os.write(1, chosen.collectives.encode())  # the one setting that is the agent's
+    os.write(1, chosen.collectives.encode())  # The agent needs this one setting.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     try:
         fcntl.flock(os.open(run_dir.path, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -96,8 +103,12 @@ def _detach(run_dir: RunDir) -> JobPlan | None:
     return replace(plan, settings=chosen, owner=os.getpid())
 
 
-class _Voice:
-    """A stderr for a keeper that holds none of the job's: a file, and a rank's own for a moment."""
+class _StderrForwarder:
+    """Collects the stderr of the daemon and its helpers, and copies it to where a user will see it.
+
+    The daemon must not keep the job's stderr open, because launchers wait for it to close. So each
+    message is appended to a log file, and to a rank's stderr, which is opened just for that.
+    """
 
     def __init__(self, plan: JobPlan) -> None:
         self._log = Path(plan.out, f"node-{plan.node.replace('/', '')}.log")
@@ -105,11 +116,12 @@ class _Voice:
         os.dup2(sink, 2)
         os.close(sink)
 
-    def pass_on(self, tenants: set[int]) -> None:
+    def forward(self, job_pids: set[int]) -> None:
+        """Copy whatever has been written since the last call."""
         while select.select([self._source], [], [], 0)[0]:
             data = os.read(self._source, 65536)
-            # Not a file: that would be written at another offset than the rank's.
-            streams = (f"/proc/{pid}/fd/2" for pid in sorted(tenants))
+            # Only to a pipe or a terminal. In a file, the rank would overwrite these lines.
+            streams = (f"/proc/{pid}/fd/2" for pid in sorted(job_pids))
             any(_append(path, data, os.O_NONBLOCK) for path in streams if _is_stream(path))
             with contextlib.suppress(OSError):
                 self._log.parent.mkdir(parents=True, exist_ok=True)
@@ -132,19 +144,21 @@ def _append(path: str, data: bytes, flags: int) -> bool:
         return False
 
 
-def _keep(run_dir: RunDir, plan: JobPlan, tenants: set[int], voice: _Voice | None) -> None:
-    """For as long as a rank runs here, or the shell or launcher that may start another."""
+def _serve(
+    run_dir: RunDir, plan: JobPlan, job_pids: set[int], stderr: _StderrForwarder | None
+) -> None:
+    """Keep the helpers running while a rank is alive, or a launcher that may start another."""
     logs.start("daemon", plan)
-    _log.info("serving pids %s, with the run folder %s", sorted(tenants), run_dir.path)
+    _log.info("serving pids %s, with the run folder %s", sorted(job_pids), run_dir.path)
     try:
         run_dir.write_plan(plan)
     except OSError as error:
         say(f"this node runs unwatched: cannot write to {run_dir.path}: {error.strerror}")
         shutil.rmtree(run_dir.path, ignore_errors=True)
-        if voice is not None:
-            voice.pass_on(tenants)
+        if stderr is not None:
+            stderr.forward(job_pids)
         return
-    helpers = Helpers(run_dir, plan)
+    helpers = HelperProcesses(run_dir, plan)
     elastic = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
     seen_at = time.monotonic()
     while time.monotonic() - seen_at < (_RESTART_LINGER_S if elastic else _LINGER_S):
@@ -152,14 +166,14 @@ def _keep(run_dir: RunDir, plan: JobPlan, tenants: set[int], voice: _Voice | Non
         if info is not None:
             _log.info("got %s", signals.describe(info))
             if info.si_signo in signals.ENDING:
-                helpers.tell("interrupted")
-        helpers.revive()
-        tenants = set(filter(procfs.alive, tenants | journal_owners(run_dir.path)))
-        seen_at = time.monotonic() if tenants else seen_at
-        if voice is not None:
-            voice.pass_on(tenants)
+                helpers.send_to_relay("interrupted")
+        helpers.keep_running()
+        job_pids = set(filter(procfs.alive, job_pids | journal_owners(run_dir.path)))
+        seen_at = time.monotonic() if job_pids else seen_at
+        if stderr is not None:
+            stderr.forward(job_pids)
     _log.info("no process of the job is left on this node")
     if kill := helpers.finish(0):
         _log.info("the job was ended: %r", kill)
-    if voice is not None:
-        voice.pass_on(set())
+    if stderr is not None:
+        stderr.forward(set())

@@ -1,4 +1,4 @@
-"""What must be settled, and may still be refused, before a job starts."""
+"""Makes a job's plan. Bad settings are refused here, before the job starts."""
 
 import errno
 import os
@@ -14,7 +14,7 @@ from hangwatch.model.settings import Settings
 from hangwatch.runtime.errors import HangwatchError
 from hangwatch.runtime.stderr import say
 
-# The disk's state, and no mistake in the name. It may have passed by the time of an incident.
+# These errors are the disk's fault and not the user's, and may be gone before any incident.
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.ESTALE)
 
 
@@ -44,7 +44,11 @@ def make_plan(settings: Settings, command: Sequence[str] | None = None) -> JobPl
 
 
 def out_folder(given: str | None, quiet: bool = False) -> Path:
-    """The default folder is only made for an incident, so that a healthy job leaves nothing."""
+    """Return the job's folder as an absolute path.
+
+    A folder that the user has named is created and tested at once. The default one is created only
+    when there is something to save.
+    """
     if given is None:
         # It is named by the job's id, so that a requeued job finds its earlier incidents.
         job_id = (schedulers.current().job_id() or "").strip()

@@ -1,8 +1,9 @@
-"""Passes a signal on to the command, unless the command has had it already.
+"""Forwards a signal from the wrapper to the command, unless the command has received it too.
 
-The command stays in the wrapper's process group, so Ctrl-C and `kill -- -PGID` reach it directly,
-and a second copy could cut short its own clean-up. A signal does not tell whether it was sent to
-a group. A witness does: an idle member of the group, on which a blocked signal stays pending.
+The command stays in the wrapper's process group, so Ctrl-C and `kill -- -PGID` reach it directly. A
+second copy could cut its clean-up short. The receiver of a signal cannot tell whether it was sent
+to a whole group, so the wrapper keeps a witness: an idle process in the group that blocks these
+signals. If the signal is pending there, it went to the group.
 """
 
 import contextlib
@@ -11,7 +12,7 @@ import signal
 import time
 from collections.abc import Collection
 
-from hangwatch.launch.spawning import Bystander
+from hangwatch.launch.spawning import IdleProcess
 from hangwatch.probes import procfs
 from hangwatch.runtime import logs, words
 
@@ -29,39 +30,43 @@ def describe(info: signal.struct_siginfo) -> str:
 
 
 def ending() -> set[int]:
-    """Less those that are ignored, as under nohup: a blocked signal arrives all the same."""
+    """Return the signals that tell the job to stop, except those that are ignored, as under nohup.
+
+    They must be left out here because the kernel queues a blocked signal even if it is ignored.
+    """
     return {number for number in ENDING if signal.getsignal(number) != signal.SIG_IGN}
 
 
-def take(numbers: Collection[int], limit_s: float | None) -> signal.struct_siginfo | None:
-    """The next of these blocked signals, or None if none comes in time."""
-    if limit_s is None:
+def take(numbers: Collection[int], timeout_s: float | None) -> signal.struct_siginfo | None:
+    """Wait for one of these signals, which must be blocked. Return None if the time runs out."""
+    if timeout_s is None:
         return signal.sigwaitinfo(numbers)
-    # Python's sigtimedwait makes a signal up if the process was suspended past the limit.
-    give_up_at = time.monotonic() + limit_s
+    # Python's sigtimedwait returns a bogus signal if the process is suspended past its timeout.
+    give_up_at = time.monotonic() + timeout_s
     while (info := signal.sigtimedwait(numbers, 0)) is None and time.monotonic() < give_up_at:
         time.sleep(_POLL_S)
     return info
 
 
-class Forwarder:
-    """The caller must have blocked the signals: the witness inherits that."""
+class SignalForwarder:
+    """Forwards signals. Block them before creating this, so that the witness inherits the mask."""
 
     def __init__(self) -> None:
-        self._witness: Bystander | None = None
-        self._summon()
+        self._witness: IdleProcess | None = None
+        self._replace_witness()
 
-    def _summon(self) -> None:
-        self.dismiss()
+    def _replace_witness(self) -> None:
+        self.stop()
         with contextlib.suppress(OSError):
-            self._witness = Bystander(["cat"], own_session=False)
+            self._witness = IdleProcess(["cat"], own_session=False)
 
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         if self._witness is not None:
-            self._witness.dismiss()
+            self._witness.stop()
             self._witness = None
 
     def forward(self, info: signal.struct_siginfo, command: int) -> None:
+        """Send the signal to the pid `command`, unless it has had its own copy."""
         with contextlib.suppress(OSError):
             shared = self._went_to_the_group(info)
             if not shared or os.getpgid(command) != os.getpgrp():
@@ -76,7 +81,7 @@ class Forwarder:
         time.sleep(_SPREAD_S)
         seen = procfs.has_signal(self._witness.process.pid, "ShdPnd", info.si_signo)
         if seen:
-            self._summon()
-            # A copy that came meanwhile, as `timeout` sends one, is the same request.
+            self._replace_witness()
+            # Discard a second copy: `timeout` signals both its child and the group.
             signal.sigtimedwait([info.si_signo], 0)
         return seen

@@ -1,4 +1,4 @@
-"""Starts the user's command as a shell would, and the idle processes that stand beside it."""
+"""Starts the user's command as a shell would, and the small idle processes that go with it."""
 
 import contextlib
 import errno
@@ -14,7 +14,11 @@ from hangwatch.runtime.errors import EXIT_CANNOT_RUN, EXIT_NOT_FOUND, HangwatchE
 
 
 def spawn(command: Sequence[str], environment: dict[str, str], mask: Iterable[int]) -> int:
-    """With every open descriptor, and none of Python's ignored signals."""
+    """Start the command with the given signal mask, and return its pid.
+
+    It inherits the descriptors that the wrapper was given, but not Python's habit of ignoring
+    SIGPIPE and SIGXFSZ.
+    """
     name = command[0]
     try:
         return os.posix_spawnp(
@@ -32,11 +36,11 @@ def spawn(command: Sequence[str], environment: dict[str, str], mask: Iterable[in
         raise failure(name, number) from None
 
 
-class Bystander:
-    """A process that reads a pipe, whose end tells it that this one has gone, however it went."""
+class IdleProcess:
+    """A child that waits on a pipe from this process, and so notices however this process dies."""
 
     def __init__(self, command: Sequence[str], own_session: bool) -> None:
-        """Raises OSError where it cannot be started."""
+        """Start the child, or raise OSError."""
         source, self._sink = os.pipe()
         try:
             self.process = subprocess.Popen(
@@ -48,7 +52,7 @@ class Bystander:
                 start_new_session=own_session,
             )
             os.set_blocking(self._sink, False)
-            # Should it be stopped by then, the kernel continues it.
+            # Have the kernel send SIGCONT when the pipe closes, in case the child is stopped.
             with contextlib.suppress(OSError):
                 fcntl.fcntl(source, fcntl.F_SETSIG, signal.SIGCONT)
                 fcntl.fcntl(source, fcntl.F_SETOWN, self.process.pid)
@@ -63,13 +67,14 @@ class Bystander:
         with contextlib.suppress(OSError):
             os.write(self._sink, f"{line}\n".encode())
 
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         self.process.kill()
         self.process.wait()
         os.close(self._sink)
 
 
 def failure(name: str, number: int | None) -> HangwatchError:
+    """Return the error, with a shell's exit status, for a program that failed with this errno."""
     if number in (None, errno.ENOENT) and shutil.which(name) is None:
         remedy = "check its spelling, and activate the environment that holds it"
         return HangwatchError(f"{name}: command not found; {remedy}", EXIT_NOT_FOUND)

@@ -1,4 +1,8 @@
-"""Runs a command as its parent, with the agent injected and the helpers beside it."""
+"""The wrapper: runs the user's command as its child, with the agent injected and helpers beside it.
+
+It forwards signals, returns the command's exit status, and restarts or requeues a job that was
+ended for a hang.
+"""
 
 import contextlib
 import os
@@ -15,7 +19,7 @@ from msgspec.structs import replace
 from hangwatch import schedulers
 from hangwatch.agent.discovery import scratch_root
 from hangwatch.launch import injection, signals, spawning
-from hangwatch.launch.helpers import Helpers
+from hangwatch.launch.helpers import HelperProcesses
 from hangwatch.launch.plan import make_plan
 from hangwatch.model.plan import JobPlan, Reruns
 from hangwatch.model.settings import Settings
@@ -30,15 +34,17 @@ from hangwatch.transport.wire import KillOrder
 _PR_SET_CHILD_SUBREAPER = 36
 _AWAITED = signals.FORWARDED | {signal.SIGCHLD}
 _REQUEUE_WAIT_S = 20.0
-_ROOM_BYTES = 32 * 2**20  # for the journals, and so as not to take the last of what loaders need
+_MIN_FREE_BYTES = 32 * 2**20  # for the journals, with some left over for data loaders
 
 _log = logs.LazyLogger(__name__)
 
 
-class _Outcome(NamedTuple):
+class _RunOutcome(NamedTuple):
+    """How one run of the command ended."""
+
     status: int
-    kill: KillOrder | None
-    interrupted: bool
+    kill: KillOrder | None  # set if hangwatch ended it
+    interrupted: bool  # a signal told the job to stop
     alone: bool  # the job had no other node
 
 
@@ -48,9 +54,10 @@ def run(
     spreads: bool = False,
     leftovers: Sequence[Path] = (),
 ) -> int:
-    """Returns the exit status. `spreads`: the command will start ranks on other nodes.
+    """Run the command under watch, and return the exit status.
 
-    `leftovers` are the caller's files, which go when the job ends even if this process is killed.
+    `spreads` says that the command will start ranks on other nodes. `leftovers` are the caller's
+    temporary files, to be removed when the job ends even if this process is killed.
     """
     hold_closed_streams()
     plan = make_plan(settings, command)
@@ -58,15 +65,15 @@ def run(
         plan = replace(plan, reruns=schedulers.current().earlier_runs(plan.out))
     _start_debug_log(plan)
     since = plan.reruns.since or int(time.time())
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Were it ignored, the status would be lost.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Ignoring it would lose the exit status.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
     while True:
-        outcome = _attempt(command, plan, mask, spreads, leftovers)
+        outcome = _run_once(command, plan, mask, spreads, leftovers)
         _log.info("the run is over: %r", outcome)
         if outcome.kill is None:
             return outcome.status
         plan = replace(plan, reruns=Reruns(plan.reruns.count + 1, since, outcome.kill.step))
-        if not _act(plan, outcome, outcome.kill):
+        if not _after_kill(plan, outcome, outcome.kill):
             return EXIT_HUNG
 
 
@@ -77,50 +84,54 @@ def _start_debug_log(plan: JobPlan) -> None:
         say(f"debug logs go to {words.near(plan.out)}/debug-*.log")
 
 
-def _act(plan: JobPlan, outcome: _Outcome, kill: KillOrder) -> bool:
-    """What follows a kill. Returns whether to run the command again."""
+def _after_kill(plan: JobPlan, outcome: _RunOutcome, kill: KillOrder) -> bool:
+    """Carry out `--on-hang` once the hung job has ended. Return whether to run it again."""
     action, count, limit = plan.settings.on_hang, plan.reruns.count, plan.settings.max_restarts
 
-    def tell(line: str) -> None:
+    def announce(line: str) -> None:
         _log.info("%s", line)
         if plan.own_log or kill.acts_for_job:
             say(line)
 
-    # Last, since the launcher's own complaints about the signal follow the verdict.
-    tell(f"ended the hung job: {kill.reason}")
+    # The reason is repeated here because the launcher's complaints have buried the verdict.
+    announce(f"ended the hung job: {kill.reason}")
     if action == "kill":
         return False
     if outcome.interrupted:
-        tell(f"no {action}, since the job was told to stop")
+        announce(f"no {action}, since the job was told to stop")
         return False
     if count > limit:
-        tell(f"no further {action}: the job has hung {count} times, and --max-restarts is {limit}")
+        announce(
+            f"no further {action}: the job has hung {count} times, and --max-restarts is {limit}"
+        )
         return False
-    tell(f"{action} {count} of {limit}")
+    announce(f"{action} {count} of {limit}")
     if action == "restart":
-        # No node may meet a launcher of the last run, which another is still ending.
+        # Wait until the other nodes have ended their launchers, or the new one would join those.
         return not _interrupted_within(0 if outcome.alone else GRACE_S + 1)
     if kill.acts_for_job:
         schedulers.current().requeue(plan.out, plan.reruns, kill.bad_nodes)
     else:
-        _interrupted_within(_REQUEUE_WAIT_S)  # A task that failed now could take the leader along.
+        # If this task exited now, Slurm might end the task that has yet to requeue the job.
+        _interrupted_within(_REQUEUE_WAIT_S)
     return False
 
 
 def _interrupted_within(seconds: float) -> bool:
+    """Wait up to `seconds` for a signal to stop, and return whether one came."""
     info = signals.take(signals.ending(), seconds)
     if info is not None:
         _log.info("told to stop by %s", signals.describe(info))
     return info is not None
 
 
-def _attempt(
+def _run_once(
     command: Sequence[str],
     plan: JobPlan,
     mask: Iterable[int],
     spreads: bool,
     leftovers: Sequence[Path],
-) -> _Outcome:
+) -> _RunOutcome:
     run_dir = _make_run_dir(plan)
     if run_dir is None:
         _log.info("no run folder could be made, so the job runs unwatched")
@@ -134,39 +145,40 @@ def _attempt(
         raise
     # The arguments are left out, since they may hold the user's tokens.
     _log.info("started %s as pid %d, with the run folder %s", command[0], pid, run_dir.path)
-    forwarder = signals.Forwarder()
-    helpers = Helpers(run_dir, plan, spreads, pid, leftovers)
+    forwarder = signals.SignalForwarder()
+    helpers = HelperProcesses(run_dir, plan, spreads, pid, leftovers)
     _adopt_orphans()
     status, interrupted = _wait(pid, helpers, forwarder)
     _log.info("the command ended with status %d", status)
-    forwarder.dismiss()
+    forwarder.stop()
     # Slurm signals the processes of a job one by one, and this one may come after the command.
     if plan.scheduler.stops_by_signal and not interrupted and status and _interrupted_within(0.1):
-        helpers.tell("interrupted")
+        helpers.send_to_relay("interrupted")
         interrupted = True
-    # Where this wrapper has spread the job, its coordinator waits for the others.
+    # A wrapper that spread the job counts as alone, since its coordinator waits for the others.
     alone = not run_dir.linked.exists() or run_dir.spread.exists()
-    return _Outcome(status, helpers.finish(status), interrupted, alone)
+    return _RunOutcome(status, helpers.finish(status), interrupted, alone)
 
 
-def _run_unwatched(command: Sequence[str], mask: Iterable[int]) -> _Outcome:
+def _run_unwatched(command: Sequence[str], mask: Iterable[int]) -> _RunOutcome:
     pid = spawning.spawn(command, injection.given_environment(), mask)
-    forwarder = signals.Forwarder()
+    forwarder = signals.SignalForwarder()
     status, interrupted = _wait(pid, None, forwarder)
-    forwarder.dismiss()
-    return _Outcome(status, None, interrupted, alone=True)
+    forwarder.stop()
+    return _RunOutcome(status, None, interrupted, alone=True)
 
 
-def _is_cramped(root: str) -> bool:
+def _is_nearly_full(root: str) -> bool:
     try:
-        return shutil.disk_usage(root).free < _ROOM_BYTES
+        return shutil.disk_usage(root).free < _MIN_FREE_BYTES
     except OSError:
         return True
 
 
 def _make_run_dir(plan: JobPlan) -> RunDir | None:
+    """Create the run folder in /dev/shm, or in /tmp if only that has room."""
     failure = None
-    for root in sorted((scratch_root(), "/tmp"), key=_is_cramped):
+    for root in sorted((scratch_root(), "/tmp"), key=_is_nearly_full):
         path = None
         try:
             path = tempfile.mkdtemp(prefix=f"hangwatch-{os.getuid()}-", dir=root)
@@ -180,30 +192,38 @@ def _make_run_dir(plan: JobPlan) -> RunDir | None:
 
 
 def _adopt_orphans() -> None:
-    """So that a kill finds a process whose parent is gone and whose environment was cleared."""
+    """Become the parent of the job's orphaned processes.
+
+    A kill can then find a process whose parent has died, even if it has cleared its environment.
+    """
     with contextlib.suppress(ImportError, OSError, AttributeError):
         import ctypes
 
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def _wait(command: int, helpers: Helpers | None, forwarder: signals.Forwarder) -> tuple[int, bool]:
-    """The command's status, and whether it was told to stop."""
+def _wait(
+    command: int, helpers: HelperProcesses | None, forwarder: signals.SignalForwarder
+) -> tuple[int, bool]:
+    """Forward signals and restart helpers until the command ends.
+
+    Returns its exit status, and whether it was told to stop shortly before.
+    """
     told_at = -INTERRUPT_LASTS_S  # A job may take the signal, and carry on.
     while True:
-        info = signals.take(_AWAITED, helpers.pause_s if helpers else None)
+        info = signals.take(_AWAITED, helpers.next_start_in_s if helpers else None)
         if helpers and info is None:
-            helpers.revive()
+            helpers.keep_running()
         if info is not None and info.si_signo != signal.SIGCHLD:
             if info.si_signo in signals.ending():
                 told_at = time.monotonic()
                 if helpers:
-                    helpers.tell("interrupted")
+                    helpers.send_to_relay("interrupted")
             forwarder.forward(info, command)
             continue
         while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             if helpers and ended.si_pid in helpers.pids:
-                helpers.revive()
+                helpers.keep_running()
                 continue
             status = os.waitstatus_to_exitcode(os.waitpid(ended.si_pid, 0)[1])
             if ended.si_pid == command:

@@ -1,1 +1,1 @@
-"""What every hangwatch process needs: settings, the run folder, a clock, errors and logging."""
+"""What all of hangwatch's own processes need: settings, the run folder, a clock and logging."""

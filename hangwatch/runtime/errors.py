@@ -7,7 +7,7 @@ EXIT_NOT_FOUND = 127
 
 
 class HangwatchError(Exception):
-    """Its message is one line that names the cause and the remedy."""
+    """An error to show to the user. Its message is one line with the cause and the remedy."""
 
     def __init__(self, message: str, status: int = EXIT_OWN_ERROR) -> None:
         super().__init__(message)

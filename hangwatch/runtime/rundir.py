@@ -1,4 +1,8 @@
-"""A job's private folder on one node: its plan, its journals and the coordinator's socket."""
+"""The run folder: a job's private folder on one node, usually in /dev/shm.
+
+It holds the plan, the ranks' journals, the coordinator's socket and a few marker files, and is
+removed when the job ends. Reports go elsewhere, to the job's `--out` folder.
+"""
 
 import contextlib
 import fcntl
@@ -15,10 +19,12 @@ from hangwatch.model.plan import JobPlan
 from hangwatch.runtime import logs
 from hangwatch.runtime.stderr import say
 
-_UNCLAIMED_S = 10.0  # A folder is claimed just after it is made.
+_UNCLAIMED_S = 10.0  # A younger folder may be about to be claimed.
 
 
 class RunDir:
+    """The paths in a run folder, and the lock that shows it to be in use."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.endpoint = f"ipc://{self.path}/coordinator"
@@ -28,7 +34,7 @@ class RunDir:
         self.spread = self.path / "spread"  # the wrapper's variables are going to other nodes
         self.linked = self.path / "linked"  # the job has other nodes, so its end takes longer
         self.nested = self.path / "nested"  # another wrapper runs inside this one
-        self.registered = self.path / "registered"  # a rank has been seen, or its lack explained
+        self.registered = self.path / "registered"  # a rank was seen, or a warning said why not
 
     def write_plan(self, plan: JobPlan) -> None:
         self._plan.write_bytes(msgspec.json.encode(plan))
@@ -40,10 +46,11 @@ class RunDir:
         return msgspec.json.decode(self._plan.read_bytes(), type=JobPlan)
 
     def is_gone(self) -> bool:
+        """Return whether the folder has been removed or emptied."""
         return not self._plan.exists()
 
     def claim(self) -> tuple[int, ...]:
-        """The descriptors to keep open for as long as the folder is in use."""
+        """Lock the folder as in use. Return the descriptors to keep open while it is."""
         try:
             descriptor = os.open(self._plan, os.O_RDONLY)
             fcntl.flock(descriptor, fcntl.LOCK_SH)
@@ -52,9 +59,9 @@ class RunDir:
         return (descriptor,)
 
     def is_claimed(self) -> bool:
-        """Whether it is this user's, and a process of hangwatch's still uses it."""
+        """Return whether the folder is this user's, and one of hangwatch's processes uses it."""
         try:
-            with open(self._plan, "rb", opener=_without_waiting) as file:
+            with open(self._plan, "rb", opener=_open_safely) as file:
                 if {os.fstat(file.fileno()).st_uid, self.path.lstat().st_uid} == {os.getuid()}:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -63,10 +70,13 @@ class RunDir:
             pass
         return False
 
-    def sweep_neighbours(self) -> None:
-        """Removes this user's folders that nobody claims: Slurm ends a keeper with SIGKILL."""
+    def remove_abandoned_siblings(self) -> None:
+        """Remove this user's other run folders that no process uses.
+
+        They are left behind when Slurm ends a node daemon with SIGKILL.
+        """
         for plan in self.path.parent.glob(f"hangwatch-{os.getuid()}-*/{self._plan.name}"):
-            with contextlib.suppress(OSError), open(plan, "rb", opener=_without_waiting) as file:
+            with contextlib.suppress(OSError), open(plan, "rb", opener=_open_safely) as file:
                 found = os.fstat(file.fileno())
                 if found.st_uid == os.getuid() and time.time() - found.st_mtime > _UNCLAIMED_S:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -74,7 +84,7 @@ class RunDir:
 
 
 def claimed(root: str) -> Iterator[tuple[RunDir, JobPlan]]:
-    """The folders of this user's running jobs."""
+    """Yield the run folder and the plan of each of this user's running jobs under `root`."""
     for path in Path(root).glob(f"hangwatch-{os.getuid()}-*"):
         with contextlib.suppress(OSError, msgspec.DecodeError):
             if (run_dir := RunDir(path)).is_claimed():
@@ -82,24 +92,26 @@ def claimed(root: str) -> Iterator[tuple[RunDir, JobPlan]]:
 
 
 def journal_owners(run_dir: Path) -> set[int]:
+    """Return the pids of the processes that have a journal in the folder, alive or not."""
     with contextlib.suppress(OSError):
         pids = (path.name.partition("-")[0] for path in run_dir.glob("*.journal"))
         return set(map(int, filter(str.isdecimal, pids)))
     return set()
 
 
-def _without_waiting(path: str, flags: int) -> int:
-    """Another user may have put a pipe or a link there."""
+def _open_safely(path: str, flags: int) -> int:
+    """Open a file without blocking on a pipe or following a link that another user put there."""
     return os.open(path, flags | os.O_NONBLOCK | os.O_NOFOLLOW)
 
 
 def mark(path: Path) -> None:
+    """Create an empty marker file, if the disk allows it."""
     with contextlib.suppress(OSError):
         path.touch(0o600)
 
 
 def discard(path: Path) -> None:
-    """The disk may have turned read-only."""
+    """Remove a file, ignoring errors such as a disk that has become read-only."""
     with contextlib.suppress(OSError):
         path.unlink()
 

@@ -1,4 +1,8 @@
-"""Settings, from flags, `HANGWATCH_*` variables and a TOML file, in that order of precedence."""
+"""Reads the settings from flags, `HANGWATCH_*` variables and a TOML file, in that precedence.
+
+To add a setting, give it a field in `Settings`, a parser in `_PARSERS`, and a flag in
+`cli/options.py`.
+"""
 
 import codecs
 import re
@@ -30,6 +34,7 @@ _SHORTEST_S, _LONGEST_S = 1, 365 * 86400
 
 
 def parse_duration(value: object) -> Timeout:
+    """Return the seconds in a text such as `90` or `1h30m`, or else "auto" or "off"."""
     text = "".join(str(value).lower().split())
     if text == "auto":
         return "auto"
@@ -46,7 +51,7 @@ def parse_duration(value: object) -> Timeout:
 
 
 def _timeouts(value: object) -> dict[str, Timeout]:
-    """From a table, a list of `[PHASE=]DURATION`, or such entries with commas between them."""
+    """Parse a TOML table, a list of `[PHASE=]DURATION`, or such entries joined by commas."""
     pairs: list[tuple[str, object]] = []
     if isinstance(value, dict):
         pairs += value.items()
@@ -98,7 +103,7 @@ def _restarts(value: object) -> int:
 
 
 def _url(value: object) -> str:
-    """A webhook's URL is a secret, so no error repeats it."""
+    """Check a webhook's URL. It is a secret, so the error does not repeat it."""
     url = str(value).strip()
     try:
         parts = urlsplit(url)
@@ -130,7 +135,7 @@ def _metrics(value: object) -> tuple[str, int]:
 
 
 def split_address(address: str) -> tuple[str, str]:
-    """The host and the port, which may be empty."""
+    """Split `HOST`, `HOST:PORT` or `[IPV6]:PORT`. A missing port is an empty string."""
     if bracketed := re.fullmatch(r"\[(.*)\](?::(.*))?", address):
         return bracketed[1], bracketed[2] or ""
     host, _, port = address.partition(":")
@@ -154,7 +159,11 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
 
 
 def load(flags: Mapping[str, object], environ: Mapping[str, str]) -> Settings:
-    """`flags` has a key for each setting, and `config`. None or () stands for a flag not given."""
+    """Return the checked settings, or raise an error that names the source of the bad value.
+
+    `flags` maps the names of settings, and `config`, to their values. None or () means that the
+    flag was not given.
+    """
     variables = _variables(environ)
     given = {key: value for key, value in flags.items() if value is not None and value != ()}
     path = given.pop("config", variables.pop("config", None))

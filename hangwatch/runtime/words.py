@@ -1,4 +1,4 @@
-"""Ranks, durations and the user's text, as people read them."""
+"""Formats ranks, nodes, durations and the user's own text for people to read."""
 
 import contextlib
 import difflib
@@ -15,7 +15,7 @@ _MAX_NODES = 4
 
 
 def ranges(numbers: Iterable[int]) -> str:
-    """`0-1,3`, or `5,13,...,4093`. A long list is cut short, with a count of the rest."""
+    """Format numbers as `0-1,3` or `5,13,...,4093`. A long list ends with a count of the rest."""
     spans: list[list[int]] = []
     ordered = sorted(set(numbers))
     for number in ordered:
@@ -37,14 +37,14 @@ def _strided(run: range) -> str:
 
 
 def ranks(numbers: Iterable[int], one: str = "", many: str = "") -> str:
-    """`rank 2 waits` or `ranks 0-1 wait`, given both forms of what follows."""
+    """Return `rank 2 waits` or `ranks 0-1 wait`, given the singular and the plural ending."""
     distinct = set(numbers)
     noun, rest = ("rank", one) if len(distinct) == 1 else ("ranks", many or one)
     return f"{noun} {ranges(distinct)} {rest}".rstrip()
 
 
 def nodes(names: Iterable[str], one: str = "", many: str = "") -> str:
-    """`node n2 is` or `nodes n2, n3 are`. A long list is cut short."""
+    """Return `node n2 is` or `nodes n2, n3 are`, like `ranks`. A long list is cut short."""
     distinct = list(dict.fromkeys(names))
     noun, rest = ("node", one) if len(distinct) == 1 else ("nodes", many or one)
     more = f" and {len(distinct) - _MAX_NODES} more" if len(distinct) > _MAX_NODES else ""
@@ -52,6 +52,7 @@ def nodes(names: Iterable[str], one: str = "", many: str = "") -> str:
 
 
 def sentence(text: str) -> str:
+    """Capitalise the text, and end it with a full stop unless it has its own punctuation."""
     return text[:1].upper() + text[1:] + ("" if text.endswith((".", "?", "!")) else ".")
 
 
@@ -66,7 +67,7 @@ def duration(seconds: float) -> str:
 
 
 def brief_duration(seconds: float) -> str:
-    """For the length of a step."""
+    """Format a duration that may be under a second, such as the length of a step."""
     if seconds >= 1:
         return duration(seconds)
     return (
@@ -82,7 +83,7 @@ def signal_name(number: int) -> str:
 
 
 def plain(text: str) -> str:
-    """One line of the user's text, with whatever could steer a terminal written as an escape."""
+    """Escape line breaks and control characters, which could fake a line or move the cursor."""
     if text.isprintable():
         return text
     return "".join(
@@ -92,14 +93,14 @@ def plain(text: str) -> str:
 
 
 def near(path: str) -> str:
-    """From the working directory, where it lies beneath that."""
+    """Return the path relative to the working directory if it is inside it, or else unchanged."""
     with contextlib.suppress(OSError, ValueError):
         return str(Path(path).relative_to(Path.cwd()))
     return path
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """The remedy for a word that is none of the choices."""
+    """Return a hint for a word that is not among the choices: the closest one, or all of them."""
     by_lower = {choice.lower(): choice for choice in choices}
     nearest = difflib.get_close_matches(word.lower(), by_lower, n=1)
     if nearest:

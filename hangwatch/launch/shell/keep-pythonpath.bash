@@ -1,5 +1,6 @@
-# Read by bash through BASH_ENV. Before each command it puts the agent back on PYTHONPATH, and it
-# takes the agent off for a command that reads the variable, which so gets the script's own value.
+# Keeps the agent on PYTHONPATH in a script that overwrites the variable. bash reads this file
+# through BASH_ENV. Before each command, a trap puts the agent's folder back. Before a command that
+# reads $PYTHONPATH it removes the folder instead, so that the script sees its own value.
 
 if [[ -n ${_HANGWATCH_BASH_ENV-} && -r $_HANGWATCH_BASH_ENV ]]; then
     . "$_HANGWATCH_BASH_ENV"
@@ -7,7 +8,7 @@ fi
 
 __hangwatch_keep() {
     local site=${_HANGWATCH_SITE-} own=${PYTHONPATH-} command=$BASH_COMMAND
-    # With -T a RETURN trap would also fire in the functions that its own function calls.
+    # Turn -T off if the script sets a RETURN trap, or nested functions would inherit that too.
     [[ $command != trap*RETURN* ]] || set +T
     [[ -n $site ]] || return 0
     case $own in
@@ -25,6 +26,7 @@ __hangwatch_keep() {
     fi
 }
 
-# -T reaches into functions. The argument restores $_, and the redirection keeps `set -x` quiet.
+# -T makes the trap fire inside functions too. Passing "$_" preserves that variable, and the
+# redirection keeps the trap out of the output of `set -x`.
 set -T
 trap '{ __hangwatch_keep "$_"; } 2>/dev/null' DEBUG

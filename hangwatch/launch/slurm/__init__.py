@@ -1,1 +1,1 @@
-"""Slurm: submitting a script, reaching the tasks of srun, and handing a job back."""
+"""The commands `hangwatch sbatch` and `hangwatch srun`. The rest of Slurm is in `schedulers/`."""

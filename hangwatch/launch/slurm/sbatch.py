@@ -13,7 +13,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from hangwatch.launch import spawning
-from hangwatch.launch.cleanup import Cleanup
+from hangwatch.launch.cleanup import CleanupProcess
 from hangwatch.launch.plan import out_folder
 from hangwatch.launch.slurm import options, script
 from hangwatch.model.settings import Settings
@@ -21,12 +21,16 @@ from hangwatch.runtime.errors import HangwatchError
 from hangwatch.runtime.stderr import say
 
 MAX_SCRIPT_BYTES = 16 * 2**20
-_NAME_FILES = ("-J", "--job-name", "--comment", "-i", "--input")  # perhaps even a script
+# The value of these options may be the name of a script, yet it is not the job's script.
+_NAME_FILES = ("-J", "--job-name", "--comment", "-i", "--input")
 _ONLY_PRINTS = ("--help", "--usage", "--version", "-h", "-u", "-V")
 
 
 def submit(command: list[str], settings: Settings) -> int:
-    """Returns sbatch's status. What sbatch would refuse is left to it, in its own words."""
+    """Submit the job, and return sbatch's exit status.
+
+    A command line that looks wrong is passed on unchanged, so that sbatch gives its own error.
+    """
     program, args = command[0], command[1:]
     if settings.out is not None:
         settings = replace(settings, out=str(out_folder(settings.out)))
@@ -39,7 +43,7 @@ def submit(command: list[str], settings: Settings) -> int:
         text = os.fsencode(f"#!/bin/sh\n{wraps[-1].value or ''}\n")
         return _run([program, *rest], script.wrap(text, "wrap", settings))
     found = _script_at(args[index]) if index < len(args) else None
-    # An option of a newer Slurm, or of a plug-in, may have been taken to need a value.
+    # The script may have been mistaken for the value of an unknown flag, such as a plug-in's.
     doubtful = (o.end - 1 for o in given if o.end - o.start == 2 and o.name not in _NAME_FILES)
     for place in () if found or wraps else doubtful:
         if os.path.isfile(args[place]) and (found := _script_at(args[place])):
@@ -54,7 +58,7 @@ def submit(command: list[str], settings: Settings) -> int:
             say(f"this job runs unwatched: {args[index]} was not found to be its script")
         return status
     path, text = found
-    with _beside(path, script.wrap(text, path.name, settings)) as copy:
+    with _temporary_copy(path, script.wrap(text, path.name, settings)) as copy:
         return _run([program, *args[:index], copy, *args[index + 1 :]], None, copy)
 
 
@@ -67,7 +71,7 @@ def _read(file: str | int) -> bytes:
 
 
 def _script_at(word: str) -> tuple[Path, bytes] | None:
-    """As sbatch looks for it: here, and then on PATH."""
+    """Find and read a script as sbatch does: in the working directory, then on PATH."""
     path = word if os.path.exists(word) else shutil.which(word, os.R_OK)
     with contextlib.suppress(OSError):
         if path is not None and (text := _read(path)).startswith(b"#!"):
@@ -76,8 +80,12 @@ def _script_at(word: str) -> tuple[Path, bytes] | None:
 
 
 @contextlib.contextmanager
-def _beside(original: Path, copy: bytes) -> Iterator[str]:
-    """Scripts find their folder from the path that `scontrol show job` gives, which is this one."""
+def _temporary_copy(original: Path, copy: bytes) -> Iterator[str]:
+    """Write the wrapped script to a temporary file, if possible next to the original.
+
+    Some scripts find their own folder from the path in `scontrol show job`, which will be this
+    file's.
+    """
     with contextlib.ExitStack() as stack:
         for folder in (original.parent, None):
             with contextlib.suppress(OSError):
@@ -92,6 +100,7 @@ def _beside(original: Path, copy: bytes) -> Iterator[str]:
 
 
 def _run(command: list[str], text: bytes | None, copy: str | None = None) -> int:
+    """Run sbatch with `text` on its stdin. The file `copy` is removed even if this is killed."""
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that the copy is removed
         signal.signal(number, lambda number, frame: sys.exit(128 + number))
     stdin = None if text is None else subprocess.PIPE
@@ -102,9 +111,9 @@ def _run(command: list[str], text: bytes | None, copy: str | None = None) -> int
     with sbatch, contextlib.ExitStack() as stack:
         stack.callback(sbatch.kill)
         with contextlib.suppress(OSError):
-            if copy is not None:  # Under --wait it lies there for as long as the job runs.
-                heir = Cleanup([Path(copy)])
-                stack.callback(heir.dismiss)
-                heir.tell(sbatch.pid)
+            if copy is not None:  # With --wait, the copy exists for as long as the job runs.
+                cleanup = CleanupProcess([Path(copy)])
+                stack.callback(cleanup.stop)
+                cleanup.wait_for(sbatch.pid)
         sbatch.communicate(text)
     return sbatch.returncode if sbatch.returncode >= 0 else 128 - sbatch.returncode

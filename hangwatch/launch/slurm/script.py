@@ -1,7 +1,8 @@
-"""The copy of a batch script that is submitted in its place.
+"""Builds and reads the copy of a batch script that is submitted in its place.
 
-It has the script's opening comments, where sbatch reads the directives; a few lines that start the
-supervisor; the settings; and then the script itself, byte for byte.
+The copy has four parts: the script's opening comments, where sbatch reads the directives; a few
+lines that start the supervisor; the settings; and the script itself, byte for byte. A copy may wait
+in the queue while hangwatch is upgraded, so `unwrap` must keep reading older ones.
 """
 
 import binascii
@@ -21,7 +22,7 @@ from hangwatch.report import files
 from hangwatch.runtime.secret import SECRET_FILE
 from hangwatch.runtime.stderr import say
 
-_SETTINGS = b"# hangwatch 1 "  # The number is that of this layout.
+_SETTINGS = b"# hangwatch 1 "  # 1 is the version of the copy's layout.
 _OPENING = re.compile(rb"(?:[ \t]*(?:#[^\n]*)?\n)*")
 _START = """\
 if {check} 2>/dev/null; then exec {supervisor} "$0" "$@"; fi
@@ -34,23 +35,26 @@ exit
 
 
 def interpreter(script: bytes) -> list[str]:
-    """As the kernel reads the #! line: a program, and at most one argument."""
+    """Return the #! line as the kernel reads it: a program, and at most one argument."""
     return os.fsdecode(script[2:].partition(b"\n")[0]).strip().split(None, 1) or ["/bin/sh"]
 
 
-def _stow(url: str) -> str:
-    """Slurm may keep and show a job's script, so a webhook's URL goes into a private file."""
+def _save_url(url: str) -> str:
+    """Save a webhook's URL in a private file, and return the file's path.
+
+    The URL is a secret, and Slurm may keep a job's script and show it to others.
+    """
     name = f"webhook-{hashlib.sha256(url.encode()).hexdigest()[:16]}"
     try:
         path = Path(SECRET_FILE).expanduser().with_name(name)
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         files.write(path, url.encode())
     except (OSError, RuntimeError):
-        return name  # The job's environment may still have it.
+        return name  # The job may still find the URL in its environment.
     return str(path)
 
 
-def _fetch(path: str) -> str | None:
+def _load_url(path: str) -> str | None:
     try:
         return Path(path).read_text()
     except OSError:
@@ -61,11 +65,12 @@ def _fetch(path: str) -> str | None:
 
 
 def wrap(script: bytes, name: str, settings: Settings) -> bytes:
+    """Return the copy to submit. `name` is the job's name, unless the script sets its own."""
     if settings.notify_url is not None:
-        settings = replace(settings, notify_url=_stow(settings.notify_url))
+        settings = replace(settings, notify_url=_save_url(settings.notify_url))
     module = "hangwatch.launch.slurm.supervisor"
     check = helper_command(module)
-    check[2] = check[2].rpartition(";")[0]  # all but the call of main
+    check[2] = check[2].rpartition(";")[0]  # This imports the module without calling main.
     start = _START.format(
         check=shlex.join(check),
         supervisor=shlex.join(helper_command(module)),
@@ -75,7 +80,7 @@ def wrap(script: bytes, name: str, settings: Settings) -> bytes:
     )
     opening = _OPENING.match(script.partition(b"\n")[2] + b"\n")
     quoted = re.sub(r'(["\\])', r"\\\1", name).replace("\n", " ")
-    # Not sh where there is bash: dash drops exported functions, such as `module`.
+    # Prefer bash, because dash drops exported functions, such as `module`.
     shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
     return b"".join(
         (
@@ -89,8 +94,9 @@ def wrap(script: bytes, name: str, settings: Settings) -> bytes:
 
 
 def unwrap(copy: bytes) -> tuple[bytes, Settings]:
+    """Return the original script and the settings that `wrap` put into a copy."""
     line = copy.partition(b"\nexit\n" + _SETTINGS)[2].partition(b"\n")[0]
     size, settings = msgspec.json.decode(binascii.a2b_base64(line), type=tuple[int, Settings])
     if settings.notify_url is not None:
-        settings = replace(settings, notify_url=_fetch(settings.notify_url))
+        settings = replace(settings, notify_url=_load_url(settings.notify_url))
     return copy[len(copy) - size :], settings

@@ -1,6 +1,6 @@
-"""Makes an srun command carry the agent and the job's key to its tasks.
+"""Changes an srun command so that its tasks get the agent and the job's key.
 
-`shell/srun` runs this without site-packages, so it needs the standard library alone.
+`shell/srun` runs this without site-packages, so it may import only the standard library.
 """
 
 import contextlib
@@ -16,10 +16,10 @@ from hangwatch.transport import keys
 
 
 def adapt(args: list[str], environ: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
-    """The arguments to run srun with, and the variables to set for it."""
+    """Return the arguments to run srun with, and the variables to set for it."""
     changes = {"PYTHONPATH": discovery.with_agent(environ.get("PYTHONPATH", ""))}
     run_dir = Path(discovery.JobDescription(environ[layout.JOB_VARIABLE]).run_dir)
-    with contextlib.suppress(OSError):  # There is no such folder on another node.
+    with contextlib.suppress(OSError):  # The run folder exists only on the wrapper's node.
         key = keys.of_wrapper(run_dir, run_dir.name)
         changes[keys.KEY_VARIABLE] = f"{run_dir.name}:{key.hex()}"
         (run_dir / "spread").touch()
@@ -34,6 +34,7 @@ def adapt(args: list[str], environ: Mapping[str, str]) -> tuple[list[str], dict[
 
 
 def _exports(listed: str, environ: Mapping[str, str]) -> str:
+    """Return the value of `--export` with hangwatch's variables added."""
     entries = [entry for entry in listed.split(",") if entry.upper() not in ("NONE", "NIL")]
     for index, entry in enumerate(entries):
         name, equals, value = entry.partition("=")
@@ -41,14 +42,14 @@ def _exports(listed: str, environ: Mapping[str, str]) -> str:
             entries[index] = f"{name}={discovery.with_agent(value)}"
     names = {entry.partition("=")[0] for entry in entries}
     if "ALL" not in {name.upper() for name in names}:
-        # By name alone, so that no value gets into the command line.
+        # Only names are listed, because other users can read a command line.
         entries += (n for n in (*layout.EXPORTED, keys.KEY_VARIABLE) if n in environ.keys() - names)
         entries += [] if "PYTHONPATH" in names else [f"PYTHONPATH={discovery.SITE_DIR}"]
     return ",".join(entries)
 
 
 def main() -> None:
-    """Prints shell commands that set the arguments and the variables."""
+    """Print the shell commands with which `shell/srun` sets the arguments and the variables."""
     if discovery.is_foreign(discovery.JobDescription(os.environ[layout.JOB_VARIABLE])):
         return
     args, changes = adapt(sys.argv[1:], os.environ)

@@ -1,4 +1,7 @@
-"""The first process of a job that `hangwatch sbatch` has submitted: the wrapper of its script."""
+"""The first process of a job submitted by `hangwatch sbatch`. It runs the script in the wrapper.
+
+Scripts that wait in a queue refer to this module by name, so it must not be moved or renamed.
+"""
 
 import contextlib
 import fcntl
@@ -20,19 +23,20 @@ from hangwatch.launch.slurm import script
 from hangwatch.runtime.errors import HangwatchError
 from hangwatch.runtime.stderr import say
 
-_UNLOCKED_S = 60.0  # A folder is locked just after it is made.
+_UNLOCKED_S = 60.0  # A younger folder may be about to be locked.
 
 
 def main() -> None:
+    """Run the job. The arguments are the submitted copy of the script, then the script's own."""
     copy, *args = sys.argv[1:]
     text, settings = script.unwrap(Path(copy).read_bytes())
     try:
         out_folder(settings.out, quiet=True)
-    except HangwatchError as error:  # The job has waited for its turn, and must not lose it.
+    except HangwatchError as error:  # Failing now would waste the job's wait in the queue.
         say(f"{error}. The default folder is used instead")
         settings = replace(settings, out=None)
     with _stored(text, os.path.basename(copy)) as (original, leftovers):
-        # By way of its interpreter, since the folder may be mounted noexec.
+        # The interpreter is named explicitly, since the folder may be mounted noexec.
         command = [*script.interpreter(text), original, *args]
         try:
             status = wrapper.run(
@@ -46,8 +50,11 @@ def main() -> None:
 
 @contextlib.contextmanager
 def _stored(text: bytes, name: str) -> Iterator[tuple[str, list[Path]]]:
-    """The script's path, and the folder that was made for it."""
-    # By host, since a lock on a shared disk may not be seen from another.
+    """Write the script to a temporary file, or to memory if no disk has room.
+
+    Yields its path, and a list with the folder that was created for it, if any.
+    """
+    # The name includes the host, since another host may not see a lock on a shared disk.
     prefix = f"hangwatch-job-{os.getuid()}-{host_name()}+"
     with contextlib.ExitStack() as stack:
         try:
@@ -66,7 +73,10 @@ def _stored(text: bytes, name: str) -> Iterator[tuple[str, list[Path]]]:
 
 
 def _lock_and_sweep(own: Path, prefix: str) -> None:
-    """Where Slurm has killed an earlier job's heir too, its folder is left, with no lock on it."""
+    """Lock this job's temporary folder, and remove those that are not locked.
+
+    They are left behind when Slurm kills a job's cleanup process along with the job.
+    """
     flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
     with contextlib.suppress(OSError):
         fcntl.flock(os.open(own, flags), fcntl.LOCK_SH)
