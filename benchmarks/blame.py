@@ -8,9 +8,9 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests/support"))
 
-from test_layouts import play_a_fault
+from simulation import play_a_fault
 
 
 def main() -> None:

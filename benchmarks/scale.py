@@ -1,7 +1,7 @@
 """What does the coordinator cost at thousands of nodes, and how soon is its verdict there?
 
 The coordinator, its sockets and CURVE are real, with one connection a node over loopback. The
-relays and their ranks are simulated; see tests/crowd.py.
+relays and their ranks are simulated; see tests/support/crowd.py.
 
 Usage: python benchmarks/scale.py [--mismatch] [RANKS...]
 """
@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests/support"))
 from crowd import LOADING, ODD, Crowd
 
 DEADLINE_S, WINDOW_S = 30.0, 64.0  # In the window, each node sends at least one heartbeat.

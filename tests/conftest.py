@@ -1,12 +1,21 @@
-import subprocess
-from pathlib import Path
+"""The fixtures that several tiers share, and the settings of the property tests."""
 
+import subprocess
+
+import hypothesis
 import pytest
 
-pytest.register_assert_rewrite("jobs", "clusters")
+pytest.register_assert_rewrite("clusters", "commands", "harm", "jobs")
 
 from clusters import Network, Slurm  # noqa: E402
-from jobs import Job, needs  # noqa: E402
+from jobs import ROOT, Job, needs  # noqa: E402
+
+# Every run tries the same examples, and a busy machine fails none of them. For a wider search,
+# pass --hypothesis-profile=thorough.
+_UNTIMED = {"deadline": None, "suppress_health_check": [hypothesis.HealthCheck.too_slow]}
+hypothesis.settings.register_profile("thorough", max_examples=5000, **_UNTIMED)
+hypothesis.settings.register_profile("quick", max_examples=60, derandomize=True, **_UNTIMED)
+hypothesis.settings.load_profile("quick")
 
 
 @pytest.fixture
@@ -42,7 +51,7 @@ def driver(tmp_path_factory):
     """The folder of a stand-in for the NVIDIA driver's library."""
     needs("cc")
     folder = tmp_path_factory.mktemp("driver")
-    source = Path(__file__).with_name("nvml.c")
+    source = ROOT / "tests/support/nvml.c"
     subprocess.run(
         ["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True
     )

@@ -1,0 +1,75 @@
+"""Runs hangwatch's short commands, such as `doctor` and `status`, and reads their output."""
+
+import json
+import re
+import subprocess
+
+from jobs import BIN, PATIENCE_S, until
+
+NAMES = ["settings", "injection", "torch", "ptrace", "NVML", "key", "Slurm", "room"]
+
+
+def doctor(job, *args, path=BIN, **options):
+    """Its status, and by name each check's level and text. No real Slurm is on its PATH."""
+    done = subprocess.run(
+        [BIN / "hangwatch", "doctor", *args],
+        cwd=job.folder,
+        env=job.env | {"PATH": str(path)},
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE_S,
+        **options,
+    )
+    rows = [line.split(maxsplit=2) for line in done.stdout.splitlines()]
+    assert ([row[1] for row in rows], done.stderr) == (NAMES, "")
+    return done.returncode, {name: (level, text) for level, name, text in rows}
+
+
+def hangwatch(job, *args):
+    return subprocess.run(
+        ["hangwatch", *args],
+        cwd=job.folder,
+        env=job.env,
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE_S,
+    )
+
+
+SOLO = """\
+import os, time, hangwatch
+print(os.getpid(), flush=True)
+while not os.path.exists("end"):
+    time.sleep(0.05)
+    hangwatch.step()
+"""
+
+
+def ask(job, *args, prefix=()):
+    return subprocess.run(
+        [*job.enter, *prefix, "hangwatch", *args],
+        cwd=job.folder,
+        env=job.env,
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE_S,
+    )
+
+
+def status_when(job, condition, name="out", prefix=()):
+    def met():
+        done = ask(job, "status", name, "--json", prefix=prefix)
+        print(done.stdout, done.stderr)  # pytest shows it if the test has failed
+        [status] = json.loads(done.stdout)["jobs"] if done.returncode == 0 else [None]
+        return status if status and status["worlds"] and condition(status) else None
+
+    return until(met, "a status")
+
+
+def dump_shows(job, pattern, name="out", prefix=()):
+    """On a busy machine a rank may not answer in time."""
+    until(lambda: re.search(pattern, ask(job, "dump", name, prefix=prefix).stdout), pattern)
+
+
+def rows(status):
+    return [(row["state"], row["ranks"]) for row in status["worlds"][0]["rows"]]

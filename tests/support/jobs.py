@@ -1,0 +1,237 @@
+"""Runs a real job under the real `hangwatch`, waits for what it should do, and always ends it."""
+
+import contextlib
+import ctypes
+import functools
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+BIN = Path(sys.executable).parent
+PATIENCE_S = int(os.environ.get("TEST_PATIENCE_S", "240"))
+_INHERITED = re.compile("HANGWATCH_|^SLURM|^S(BATCH|RUN)_|(?i:_proxy$)")
+# Start-up is slow on a busy machine, and no test is about that unless it says so.
+QUICK = ("--timeout", "3s", "--timeout", "startup=2m")
+KILL = (*QUICK, "--on-hang", "kill")
+
+# Put before a script: a world on gloo, and a step that needs no slow import.
+WORLD = """\
+import os, sys, threading, time
+import torch, torch.distributed as dist
+import hangwatch
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+def train(steps=3):
+    for _ in range(steps):
+        dist.all_reduce(torch.ones(4))
+        hangwatch.step()
+"""
+# The last rank, which is never on the head node, hangs if HANG is set or the file `hang` exists.
+TRAINING = (
+    WORLD
+    + """\
+train()
+if rank == dist.get_world_size() - 1 and ("HANG" in os.environ or os.path.exists("hang")):
+    time.sleep(999)  # here
+train()
+dist.destroy_process_group()
+"""
+)
+
+
+def needs(*programs, root=False):
+    """Skips a test that this machine cannot run. In CI nothing may be skipped."""
+    path = f"{os.environ['PATH']}:/usr/sbin:/sbin"
+    lacking = [program for program in programs if not shutil.which(program, path=path)]
+    lacking += ["root"] if root and os.geteuid() != 0 else []
+    if lacking:
+        lack(", ".join(lacking))
+
+
+def lack(what):
+    (pytest.fail if os.environ.get("TEST_EVERYTHING") else pytest.skip)(f"needs {what}")
+
+
+def until(condition, what="a condition", limit_s=PATIENCE_S):
+    deadline = time.monotonic() + limit_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)
+    return value
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def training_python():
+    return os.environ.get("TEST_TORCH_PYTHON", sys.executable)
+
+
+@functools.cache
+def torch_release():
+    code = "from importlib.metadata import version; print(version('torch'))"
+    version = subprocess.check_output([training_python(), "-c", code], text=True)
+    return tuple(map(int, version.split(".")[:2]))
+
+
+def torchrun(ranks, *options):
+    program = str(Path(training_python()).with_name("torchrun"))
+    return [program, "--standalone", f"--nproc-per-node={ranks}", *options, "train.py"]
+
+
+class Job:
+    def __init__(self, folder):
+        self.folder = folder
+        self.process = None
+        self.source = []
+        self.enter = []  # a command's prefix that puts it on another node
+        self.env = {
+            **{k: v for k, v in os.environ.items() if not _INHERITED.search(k)},
+            "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+            "OMP_NUM_THREADS": "1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "TEST_JOB": str(folder),
+            "HOME": str(folder / "home"),  # where the shared secret is made
+            "HANGWATCH_QUIET": "1",
+            "DS_ACCELERATOR": "cpu",
+        }
+
+    def write(self, *parts, name="train.py"):
+        source = "".join(textwrap.dedent(part) for part in parts)
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / name).write_text(source)
+        if name == "train.py":
+            self.source = source.splitlines()
+        return self
+
+    def launch(self, argv, **popen):
+        with open(self.folder / "stdout", "w") as out, open(self.folder / "stderr", "w") as err:
+            options = {"stdin": subprocess.PIPE, "stdout": out, "stderr": err, **popen}
+            self.process = subprocess.Popen(
+                [*self.enter, *argv],
+                cwd=self.folder,
+                env=self.env,
+                start_new_session=True,
+                **options,
+            )
+        return self
+
+    def start(self, command=("python", "train.py"), options=QUICK, **popen):
+        return self.launch(["hangwatch", "run", "--out", "out", *options, "--", *command], **popen)
+
+    def wait(self):
+        return self.process.wait(PATIENCE_S)
+
+    @property
+    def stdout(self):
+        return (self.folder / "stdout").read_text()
+
+    @property
+    def stderr(self):
+        return (self.folder / "stderr").read_text(errors="replace")
+
+    @property
+    def said(self):
+        """hangwatch's own lines on stderr."""
+        return [line for line in self.stderr.splitlines() if line.startswith("hangwatch:")]
+
+    def incidents(self):
+        return [json.loads(p.read_text()) for p in sorted(self.folder.glob("out/incident-*.json"))]
+
+    def until(self, condition, what="a condition"):
+        """Waits while the job runs, and fails at once with its log if it has ended."""
+
+        def met():
+            ended = self.process.poll() is not None
+            value = condition()
+            assert value or not ended, f"the job ended before {what}:\n{self.stderr}"
+            return value
+
+        return until(met, what)
+
+    def printed(self, text):
+        return self.until(lambda: text in self.stdout, repr(text))
+
+    def verdict(self):
+        self.until(lambda: self.incidents() and "Full report" in self.stderr, "a verdict")
+        [incident] = self.incidents()
+        return incident
+
+    def assert_healthy(self):
+        assert (self.wait(), self.incidents(), self.said) == (0, [], []), self.stderr
+
+    def line(self, mark="here"):
+        [number] = [n for n, text in enumerate(self.source, 1) if text.endswith(f"# {mark}")]
+        return number
+
+    def processes(self):
+        marker = f"TEST_JOB={self.folder}".encode()
+        found = []
+        for entry in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                if marker in (entry / "environ").read_bytes().split(b"\0"):
+                    found.append(int(entry.name))
+        return found
+
+    def find_helper(self, module):
+        for pid in self.processes():
+            with contextlib.suppress(OSError):
+                if f"import hangwatch.{module}" in Path(f"/proc/{pid}/cmdline").read_text():
+                    return pid
+        return None
+
+    def helper(self, module):
+        return self.until(lambda: self.find_helper(module), module)
+
+    def end(self):
+        """The job's own processes first, so that hangwatch tidies up as it always does."""
+        if self.process is None:
+            return
+        for patience_s in (10, 0):
+            for pid in self.processes():
+                with contextlib.suppress(OSError):
+                    own = b"_HANGWATCH_HELPER" in Path(f"/proc/{pid}/environ").read_bytes()
+                    if not (patience_s and (own or pid == self.process.pid)):
+                        os.kill(pid, signal.SIGKILL)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(patience_s)
+        self.process.wait()
+        if self.process.stdin is not None:
+            self.process.stdin.close()
+        print(self.stderr)  # pytest shows it if the test has failed
+
+
+def blamed(incident):
+    """Each suspect's rank and line."""
+    return [(suspect["rank"], suspect["line"]) for suspect in incident["suspects"]]
+
+
+def hosts(incident):
+    return [suspect["host"] for suspect in incident["suspects"]]
+
+
+def summary(incident):
+    return incident["kind"], incident["phase"], blamed(incident)
+
+
+def details(incident, index=0):
+    return "\n".join(incident["suspects"][index]["details"])
+
+
+def drop_ptrace_capability():
+    if os.geteuid() == 0:
+        assert ctypes.CDLL(None).prctl(24, 19, 0, 0, 0) == 0  # PR_CAPBSET_DROP, CAP_SYS_PTRACE

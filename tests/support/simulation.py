@@ -1,0 +1,293 @@
+"""Generates training programs for a parallel layout, and plays them out without any process.
+
+Under the blocking rules a call holds its rank until every member has made it, as on gloo. Under
+NCCL's, a call is only enqueued, each GPU runs its queue in order, and the CPU waits once a step.
+"""
+
+import random
+from collections import deque
+from dataclasses import dataclass, replace
+from itertools import product
+
+from states import C10D
+
+from hangwatch.diagnosis import diagnose, wrong_data
+from hangwatch.model import (
+    Call,
+    Channel,
+    Count,
+    Ending,
+    Frame,
+    Process,
+    RankHeartbeat,
+    RankState,
+    Snapshot,
+    Stall,
+    Thread,
+)
+
+FAULTS = ("stuck", "exit", "skip", "extra", "op", "size", "dtype", "root", "reduce op", "order")
+STEPS = 4
+
+
+@dataclass(frozen=True)
+class Op:
+    channel: Channel
+    op: str
+    line: int
+    elements: int | None = 64
+    dtype: str | None = "float32"
+    root: int | None = None
+    reduce_op: str | None = None
+
+
+def site(line):
+    return (Frame("/app/train.py", line, "main", user=True, code="pass"),)
+
+
+class Layout:
+    def __init__(self, dice, backend):
+        while True:
+            self.dp, self.tp, self.pp = (
+                dice.choice(c) for c in ((1, 2, 3, 4), (1, 2, 4), (1, 2, 4))
+            )
+            if 2 <= self.dp * self.tp * self.pp <= 32:
+                break
+        self.backend = backend
+        self.places = list(product(range(self.pp), range(self.dp), range(self.tp)))
+        self._micro = dice.randint(1, 3)
+        self._interleaved = dice.random() < 0.5
+        self._sharded = dice.random() < 0.5
+        self._buckets = dice.randint(1, 3)
+        self._varied = dice.random() < 0.3  # replicas whose sequences differ in length
+        self.programs = [self._program(rank) for rank in range(len(self.places))]
+
+    def _channel(self, kind, label, members):
+        runs = tuple((rank, rank + 1, 1) for rank in sorted(members))
+        return Channel(f"1/{kind}/{label}{members}", kind, label, self.backend, runs, 1, 600.0)
+
+    def _along(self, rank, axis, label):
+        own = self.places[rank]
+        fixed = [i for i in range(3) if i != axis]
+        members = [r for r, p in enumerate(self.places) if all(p[i] == own[i] for i in fixed)]
+        return self._channel("group", label, members)
+
+    def _program(self, rank):
+        """Batches of calls, and the words "sync" and "step"."""
+        stage, replica, _ = self.places[rank]
+        tp, dp = self._along(rank, 2, "mesh_tp"), self._along(rank, 1, "mesh_dp")
+        world = self._channel("group", "default", list(range(len(self.places))))
+        tokens, stride = 64 + 8 * replica * self._varied, self.dp * self.tp
+
+        def message(op, offset, line):
+            peer = rank + offset * stride
+            ends = [rank, peer] if op == "send" else [peer, rank]
+            pair = self._channel("pair", "mesh_pp", ends)
+            return [Op(pair, op, line, tokens, root=peer)] if 0 <= stage + offset < self.pp else []
+
+        def compute(line):
+            calls = [[Op(tp, "all_reduce", line + i, tokens, reduce_op="sum")] for i in (0, 1)]
+            return calls if self.tp > 1 else []
+
+        step = [[Op(tp, "broadcast", 10, tokens, "int64", tp.members[0])]] if self.tp > 1 else []
+        if self._sharded and self.dp > 1:
+            step.append([Op(dp, "all_gather", 11, 256)])
+        # One forward and one backward in turn after a warm-up; or all forwards first.
+        warm = min(self.pp - stage - 1, self._micro) if self._interleaved else self._micro
+        for _ in range(warm):
+            step += [message("recv", -1, 20), *compute(30), message("send", 1, 21)]
+        steady = self._micro - warm
+        step += [message("recv", -1, 22)] if steady else []
+        for index in range(steady):
+            step += [*compute(30), message("send", 1, 23) + message("recv", 1, 23), *compute(40)]
+            onward = message("recv", -1, 24) if index < steady - 1 else []
+            step.append(message("send", -1, 24) + onward)
+        for _ in range(warm):
+            step += [message("recv", 1, 25), *compute(40), message("send", -1, 26)]
+        for bucket in range(self._buckets if self.dp > 1 else 0):
+            op = "reduce_scatter" if self._sharded else "all_reduce"
+            step.append([Op(dp, op, 50, 256 * (bucket + 1), reduce_op="sum")])
+        step += [[Op(world, "all_reduce", 60, 1, reduce_op="max")], "sync", "step"]
+        ending = [[Op(world, "barrier", 70, None, None)], "sync"]
+        return [item for item in step * STEPS + ending if item]
+
+    def spoil(self, dice):
+        """Puts one fault into one rank's program, after its first step. Returns both."""
+        while True:
+            fault, rank = dice.choice(FAULTS), dice.randrange(len(self.programs))
+            program = self.programs[rank]
+            index = dice.randrange(program.index("step") + 1, len(program) - 2)
+            spoilt = _spoilt(fault, program[index], program[index + 1])
+            if spoilt is not None:
+                program[index : index + 2] = spoilt
+                return fault, rank
+
+
+def _spoilt(fault, batch, following):
+    if isinstance(batch, str):
+        return None
+    call, group = batch[0], batch[0].channel.kind == "group"
+    if fault in ("stuck", "exit"):
+        return [fault, batch, following]
+    if fault in ("skip", "extra"):
+        return [following] if fault == "skip" else [batch, batch, following]
+    if fault == "order":
+        other = not isinstance(following, str) and following[0].channel != call.channel
+        return [following, batch] if other else None
+    changes = {
+        "op": group and {"op": "gather", "root": call.channel.members[0], "line": 80},
+        "size": {"elements": call.elements + 1},
+        "dtype": {"dtype": "float16"},
+        "root": group and call.root is not None and {"root": call.channel.members[-1]},
+        "reduce op": call.reduce_op and {"reduce_op": "min"},
+    }[fault]
+    return [[replace(call, **changes), *batch[1:]], following] if changes else None
+
+
+class Rank:
+    def __init__(self, program):
+        self.todo = deque(program)
+        self.queue = deque()  # batches that are issued and not finished
+        self.calls = []
+        self.issued, self.finished = {}, {}
+        self.step = 0
+        self.ending = None
+
+
+class Play:
+    def __init__(self, layout, dice):
+        self._dice = dice
+        self._blocking = layout.backend == "gloo"
+        self._has_status = dice.random() < 0.75  # Before torch 2.5 NCCL has none.
+        self.ranks = [Rank(program) for program in layout.programs]
+        self._arrived = {}  # by channel and number: each member's call, once its GPU has come to it
+        self.crashed = False
+
+    def run(self):
+        """Yields at every moment, until nothing can move."""
+        moved = True
+        while moved and not self.crashed:
+            moved = False
+            for number in self._dice.sample(range(len(self.ranks)), len(self.ranks)):
+                for _ in range(self._dice.randint(1, 4)):
+                    if not self.crashed and self._issue(number) | self._execute(number):
+                        moved = True
+                        yield
+
+    def _waits(self, rank):
+        return bool(rank.queue) and (self._blocking or not rank.todo or rank.todo[0] == "sync")
+
+    def _issue(self, number):
+        rank = self.ranks[number]
+        if rank.ending or self._waits(rank) or (rank.todo and rank.todo[0] == "stuck"):
+            return False
+        if rank.todo and rank.todo[0] == "exit" and rank.queue:
+            return False
+        item = rank.todo.popleft() if rank.todo else "return"
+        if item in ("exit", "return"):
+            how = "sys.exit" if item == "exit" else "return"
+            rank.ending = Ending(how, 1.0, "train", 0, stack=site(90))
+        elif item == "step":
+            rank.step += 1
+        elif item != "sync":
+            batch = []
+            for op in item:
+                seq = rank.issued[op.channel] = rank.issued.get(op.channel, 0) + 1
+                shape = (op.elements, op.dtype, op.root, op.reduce_op)
+                rank.calls.append(
+                    Call(op.channel.key, seq, op.op, rank.step, site(op.line), *shape)
+                )
+                batch.append((op, seq))
+            rank.queue.append(batch)
+        return True
+
+    def _execute(self, number):
+        rank = self.ranks[number]
+        if not rank.queue:
+            return False
+        meetings = [
+            (op, self._arrived.setdefault((op.channel, seq), {})) for op, seq in rank.queue[0]
+        ]
+        news = any(number not in arrived for _, arrived in meetings)
+        for op, arrived in meetings:
+            arrived[number] = op
+        if not all(self._completes(op, arrived) for op, arrived in meetings):
+            return news
+        for op, seq in rank.queue.popleft():
+            rank.finished[op.channel] = seq
+        return True
+
+    def _completes(self, op, arrived):
+        if len(arrived) < len(op.channel.runs):
+            return False
+        routes = {(o.op, o.root) for o in arrived.values() if op.channel.kind == "group"}
+        if not self._blocking:  # NCCL's barrier is an all_reduce of one float32.
+            routes = {("all_reduce" if name == "barrier" else name, root) for name, root in routes}
+        sizes = {r: (o.elements or 1) * int((o.dtype or "32")[-2:]) for r, o in arrived.items()}
+        if len(routes) > 1:
+            return False
+        if len(set(sizes.values())) > 1 and self._blocking:
+            # Gloo aborts the rank that expects the least, whoever is at fault.
+            self.crashed = True
+            for number, rank in enumerate(self.ranks):
+                aborts = number == min(sizes, key=sizes.get)
+                signal, age_s = (6, 1.0) if aborts else (15, 0.5)
+                rank.ending = rank.ending or Ending("signal", age_s, "train", signal=signal)
+        return len(set(sizes.values())) == 1
+
+    @property
+    def hung(self):
+        return any(rank.ending is None for rank in self.ranks)
+
+    def snapshot(self, overdue=False):
+        states = {number: self._state(number, rank) for number, rank in enumerate(self.ranks)}
+        stall = Stall(tuple(states), 31.0, 30.0) if overdue else None
+        return Snapshot(0, len(states), states, stall)
+
+    def _state(self, number, rank):
+        dead = rank.ending is not None
+        beat = RankHeartbeat(
+            id=str(number),
+            host=f"n{number // 8}",
+            pid=100 + number,
+            key="a",
+            rank=number,
+            size=len(self.ranks),
+            asked=("a", number),
+            epoch=1,
+            step=rank.step,
+            phase="train",
+            counts=[Count(channel, issued) for channel, issued in rank.issued.items()],
+            dead=dead,
+            left=dead and rank.ending.how != "signal",
+            failed=dead and rank.ending.how == "signal",
+        )
+        stack = site(99)  # computing, or in .item()
+        if self._waits(rank) and (self._blocking or rank.calls[-1].op == "barrier"):
+            stack = (*rank.calls[-1].site, Frame(C10D, 1, rank.calls[-1].op))
+        threads = [] if dead else [Thread("MainThread", stack, main=True)]
+        process = Process(
+            beat.pid, state="dead" if dead else "sleeping", source="agent", threads=threads
+        )
+        state = RankState(beat, process, list(rank.calls), ending=rank.ending)
+        if self._has_status and not (self._blocking or dead):
+            for channel, issued in rank.issued.items():  # It tells nothing of messages.
+                left = issued - rank.finished.get(channel, 0)
+                state.outstanding[channel.key] = left if channel.kind == "group" else None
+        return state
+
+
+def play_a_fault(seed):
+    """The layout, the fault, its rank, and the suspects: None if the fault changed nothing."""
+    dice = random.Random(seed)
+    layout = Layout(dice, dice.choice(["gloo", "nccl"]))
+    fault, rank = layout.spoil(dice)
+    play = Play(layout, dice)
+    for _ in play.run():
+        pass
+    snapshot = play.snapshot(overdue=play.hung)
+    verdicts = [diagnose(snapshot)] if play.hung or play.crashed else wrong_data(snapshot)
+    if not verdicts and fault == "order":
+        return layout, fault, rank, None
+    suspects = (s for verdict in verdicts if verdict is not None for s in verdict.suspects)
+    return layout, fault, rank, {suspect.rank for suspect in suspects}

@@ -1,0 +1,58 @@
+"""Settings and the command line: what is accepted, and the one line for what is not."""
+
+import pytest
+from jobs import ROOT
+
+from hangwatch.model.settings import Settings
+from hangwatch.runtime import settings
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("90", 90),
+        ("90s", 90),
+        ("10m", 600),
+        ("1h30m", 5400),
+        (" 1.5 H ", 5400),
+        ("OFF", "off"),
+        (45, 45),
+    ],
+)
+def test_durations(text, expected):
+    assert settings.parse_duration(text) == expected
+
+
+@pytest.mark.parametrize(
+    "text", ["", "0", "-5", "10ms", "nan", "1e9", "30m1h", "s", True, "9" * 99]
+)
+def test_what_is_no_duration(text):
+    with pytest.raises(ValueError, match="off"):
+        settings.parse_duration(text)
+
+
+def test_flags_win_over_variables_which_win_over_the_file(tmp_path):
+    file = tmp_path / "a.toml"
+    file.write_text(
+        'out = "f"\non_hang = "kill"\n[timeout]\ndefault = 1\ndata = "2s"\neval = "3s"\n'
+    )
+    environ = {
+        "HANGWATCH_CONFIG": str(file),
+        "HANGWATCH_OUT": "v",
+        "HANGWATCH_TIMEOUT": "data=20,eval=30",
+    }
+    loaded = settings.load({"out": None, "timeout": ("eval=300", "7")}, environ)
+    assert (loaded.out, loaded.on_hang) == ("v", "kill")
+    assert [loaded.timeout_for(phase) for phase in ("train", "data", "eval")] == [7, 20, 300]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_as_windows_saves_it(tmp_path, encoding):
+    file = tmp_path / "a.toml"
+    file.write_bytes('\r\nOn-Hang = "Kill"\r\n\r\n[Timeout]\r\nData = "10M"\r\n'.encode(encoding))
+    assert settings.load({"config": file}, {}) == Settings(None, {"data": 600}, "kill")
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("configs/*.toml")), ids=lambda file: file.name)
+def test_the_shipped_settings_load(file):
+    assert settings.load({"config": file}, {}).timeout
