@@ -11,7 +11,8 @@ from typing import Literal, NamedTuple
 from hangwatch.agent import layout
 from hangwatch.agent.discovery import helper_environment, scratch_root
 from hangwatch.diagnosis.gpus import faults
-from hangwatch.probes import gpus, pyspy
+from hangwatch.probes import pyspy
+from hangwatch.probes.nvml import NO_DRIVER, GpuPoller
 from hangwatch.runtime.errors import HangwatchError
 from hangwatch.runtime.secret import HOW_TO_SHARE, SECRET_FILE, SECRET_VARIABLE
 from hangwatch.schedulers.base import Scheduler
@@ -100,9 +101,9 @@ def _try_pyspy(allowed: bool) -> str | None:
 
 def nvml() -> CheckResult:
     """Check that the NVIDIA driver answers, and that it reports no faulty GPU."""
-    reader = gpus.Gpus()
+    reader = GpuPoller()
     found, problem = reader.read(reader.refresh(), _NVML_TIMEOUT_S)
-    if problem == gpus.NO_DRIVER:
+    if problem == NO_DRIVER:
         remedy = "in a container with GPUs, add `utility` to NVIDIA_DRIVER_CAPABILITIES"
         return CheckResult("absent", f"{problem}, so verdicts say nothing of GPUs; {remedy}")
     if problem is not None:

@@ -1,4 +1,4 @@
-"""Merges the states of a node's ranks that stand alike, so that a large job's answers are short."""
+"""Shortens a large job's replies, by sending only once what the states of many ranks share."""
 
 from collections.abc import Collection, Iterable, Mapping
 
@@ -8,46 +8,50 @@ from msgspec.structs import replace
 from hangwatch.diagnosis import gpus
 from hangwatch.diagnosis.suspects import stuck_children
 from hangwatch.model import Evidence, GpuReading, RankHeartbeat, RankState
-from hangwatch.node.pacing import standing
+from hangwatch.node.pacing import stable_part
 from hangwatch.transport import wire
 
 
 def abridge(
     states: list[RankState],
-    whole: Collection[str],
-    told: Mapping[str, RankHeartbeat],
+    full_ids: Collection[str],
+    last_sent: Mapping[str, RankHeartbeat],
     evidence: Iterable[Evidence] = (),
 ) -> tuple[list[RankState], list[wire.SimilarRanks]]:
-    """The states that go as they are, and the rest. `told` is what the coordinator knows."""
+    """Split the states into those that are sent one by one, and groups of similar ranks.
+
+    A rank is sent on its own if it is in `full_ids`, or if something about it is unusual.
+    `last_sent` has the heartbeats that the coordinator knows already, which are not repeated.
+    """
     faulty = {e.rank for e in evidence if isinstance(e, GpuReading) and gpus.faults(e.gpu)}
     kept = []
-    alike: dict[bytes, list[wire.RankDelta]] = {}
+    similar: dict[bytes, list[wire.RankDelta]] = {}
     for state in states:
         beat = state.beat
-        if beat.id in whole:
+        if beat.id in full_ids:
             kept.append(state)
-        elif beat.rank in faulty or _stands_out(state):
+        elif beat.rank in faulty or _is_unusual(state):
             kept.append(replace(state, children=stuck_children(state), abridged=True))
         else:
             call = state.calls[-1] if state.calls else None
-            likeness = wire.SharedState(
+            shared = wire.SharedState(
                 replace(state.process, pid=0, parent=None, last_place=()),
                 call and replace(call, channel="", seq=0),
             )
-            news = None if told.get(beat.id) == standing(beat) else beat
-            glance = wire.RankDelta(
+            changed = None if last_sent.get(beat.id) == stable_part(beat) else beat
+            delta = wire.RankDelta(
                 beat.id,
-                news,
+                changed,
                 (call.channel, call.seq) if call else None,
                 state.outstanding,
             )
-            alike.setdefault(msgspec.msgpack.encode(likeness), []).append(glance)
+            similar.setdefault(msgspec.msgpack.encode(shared), []).append(delta)
     return kept, [
-        wire.SimilarRanks(msgspec.Raw(likeness), ranks) for likeness, ranks in alike.items()
+        wire.SimilarRanks(msgspec.Raw(shared), ranks) for shared, ranks in similar.items()
     ]
 
 
-def _stands_out(state: RankState) -> bool:
+def _is_unusual(state: RankState) -> bool:
     process = state.process
     return bool(
         process.main is None

@@ -1,11 +1,12 @@
-"""Measures the work of a rank and its children from outside."""
+"""Measures from /proc whether a rank or its children are working."""
 
 from pathlib import Path
 from typing import NamedTuple
 
 from hangwatch.probes import procfs, records
 
-# Above the level of polling: a hung `datasets.map` takes 1% of a core, a rendezvous 3 KB/s.
+# These thresholds lie above mere polling: a hung `datasets.map` takes 1% of a core, and a
+# rendezvous moves 3 KB/s.
 BUSY_CPU_SHARE = 0.1
 BUSY_BYTES_PER_S = 64 * 1024
 FLOWING_BYTES_PER_S = 8 * 1024
@@ -14,12 +15,16 @@ INTERVAL_S = 0.9
 
 
 class Activity(NamedTuple):
-    busy: bool = False
-    bytes_flow: bool = False
+    """What a rank and its children did between two readings."""
+
+    busy: bool = False  # One of them used the CPU, the disk or the network in earnest.
+    bytes_flow: bool = False  # Enough bytes moved for a checkpoint to be advancing.
     child_progressed: bool = False
 
 
 class ActivityMeter:
+    """Compares successive readings of the kernel's counters for one rank and its children."""
+
     def __init__(self, run_dir: Path, pid: int) -> None:
         self._run_dir = run_dir
         self._pid = pid
@@ -27,17 +32,21 @@ class ActivityMeter:
         self._totals: dict[int, tuple[float, int, int, float]] = {}
 
     def reset(self) -> None:
-        """Start afresh, as after a dump of stacks, whose own work must not count."""
+        """Discard the last reading, so that earlier work, such as a stack dump, is ignored."""
         self._read_at = None
 
     def read(self, now: float, other_ranks: frozenset[int]) -> Activity:
+        """Return the activity since the last reading, or none if that was under `INTERVAL_S` ago.
+
+        Descendants in `other_ranks` are left out, because they have meters of their own.
+        """
         if self._read_at is not None and now - self._read_at < INTERVAL_S:
             return Activity()
         totals = {}
         for pid in (self._pid, *procfs.descendants(self._pid, other_ranks)):
             if found := procfs.stat(pid):
-                card = records.read_endpoint(self._run_dir, pid)
-                progress = card.progress if card and pid != self._pid else 0
+                endpoint = records.read_endpoint(self._run_dir, pid)
+                progress = endpoint.progress if endpoint and pid != self._pid else 0
                 totals[pid] = (
                     found.cpu_s,
                     procfs.bytes_moved(pid),
@@ -52,9 +61,11 @@ class ActivityMeter:
             [new - old for new, old in zip(total, before.get(pid, (0, 0, 0, 0)), strict=True)]
             for pid, total in totals.items()
         ]
-        # The most of any one process: many idle workers that poll do not add up to work.
-        cpu_s, moved, advance, wanted_s = (max((g[i] for g in gains), default=0) for i in range(4))
+        # Take the maximum and not the sum, because many idle workers that poll are not working.
+        cpu_s, moved, advance, runnable_s = (
+            max((g[i] for g in gains), default=0) for i in range(4)
+        )
         share, rate = cpu_s / (now - then), moved / (now - then)
-        starved = wanted_s / (now - then) >= _RUNNABLE_SHARE
+        starved = runnable_s / (now - then) >= _RUNNABLE_SHARE
         busy = share >= BUSY_CPU_SHARE or rate >= BUSY_BYTES_PER_S or starved
         return Activity(busy, rate >= FLOWING_BYTES_PER_S, advance > 0)

@@ -1,7 +1,7 @@
-"""A relay's connection to the coordinator on the head node."""
+"""Finds the coordinator on the head node, and keeps a connection to it."""
 
-import contextlib
 import hmac
+import logging
 import socket
 import threading
 from dataclasses import dataclass
@@ -14,76 +14,87 @@ from hangwatch.model.plan import Meeting
 from hangwatch.runtime.errors import HangwatchError
 from hangwatch.transport import keys, link, wire
 
-# A fresh connection is made after this silence, since TCP itself retries ever more slowly.
-_REDIAL_S = 5.0
+log = logging.getLogger(__name__)
+
+# After this much silence the relay connects anew, because TCP retries ever more slowly.
+_RECONNECT_S = 5.0
 _MAX_ADDRESSES = 4
 
 
 @dataclass
-class _Directions:
+class _Destination:
     key: bytes
     addresses: list[str]
 
 
 class HeadConnection:
+    """A connection to the head node's coordinator, driven by calls to `tick` and `receive`.
+
+    The coordinator's address and port are not known for sure, so this connects to every candidate
+    and keeps the first that answers. It connects to nothing if this node turns out to be the head.
+    """
+
     def __init__(self, meeting: Meeting, node: str) -> None:
         self.meeting = meeting
-        self.hosting = meeting.hosting
-        self.problem: str | None = None  # why there is no key
-        self.refused = False
-        self.patience_s = 0.0  # A large job's coordinator answers less often.
+        self.hosting = meeting.hosting  # whether this node is the head; None until that is known
+        self.problem: str | None = None  # why the job's key could not be derived
+        self.refused = False  # A handshake has failed, probably because the keys differ.
+        self.extra_timeout_s = 0.0  # A large job's coordinator answers less often.
         self.heard_at: float | None = None
-        self.socket: zmq.Socket[bytes] | None = None
+        self.socket: zmq.Socket[bytes] | None = None  # the candidate that has answered
         self._node = node
-        self._directions: _Directions | None = None
-        self._finder: threading.Thread | None = None
+        self._destination: _Destination | None = None
+        self._lookup: threading.Thread | None = None
         self._candidates: dict[zmq.Socket[bytes], link.Refusals] = {}
         self._greeted: set[zmq.Socket[bytes]] = set()
-        self._dialled_at = -_REDIAL_S
-        self._chair: socket.socket | None = None
+        self._connected_at = -_RECONNECT_S
+        self._head_lock: socket.socket | None = None
 
     @property
     def sockets(self) -> list["zmq.Socket[bytes]"]:
         return list(self._candidates)
 
     def close(self) -> None:
-        self.hang_up()
-        if self._chair is not None:
-            self._chair.close()
+        self.disconnect()
+        if self._head_lock is not None:
+            self._head_lock.close()
 
-    def hang_up(self, but: "zmq.Socket[bytes] | None" = None, linger_ms: int = 0) -> None:
-        for candidate in self._candidates.keys() - {but}:
+    def disconnect(self, keep: "zmq.Socket[bytes] | None" = None, linger_ms: int = 0) -> None:
+        """Close every candidate socket except `keep`, which becomes the chosen one."""
+        for candidate in self._candidates.keys() - {keep}:
             self._candidates.pop(candidate).close()
             candidate.close(linger=linger_ms)
         self._greeted.clear()
-        self.socket = but
+        self.socket = keep
 
-    def pause(self, now: float) -> None:
-        self._dialled_at = now
+    def delay_reconnect(self, now: float) -> None:
+        """Wait a whole interval before connecting again."""
+        self._connected_at = now
 
     def tick(self, now: float) -> None:
+        """Connect anew if the coordinator is silent, and greet each candidate that is connected."""
         silent_s = now - (self.heard_at or 0.0)
-        if self.hosting or (self.socket and silent_s < _REDIAL_S + self.patience_s):
+        if self.hosting or (self.socket and silent_s < _RECONNECT_S + self.extra_timeout_s):
             return
-        if self.socket is not None or now - self._dialled_at >= _REDIAL_S:
-            self._dial(now)
+        if self.socket is not None or now - self._connected_at >= _RECONNECT_S:
+            self._reconnect(now)
         for candidate, refusals in self._candidates.items():
             self.refused |= refusals.any_new()
             if candidate not in self._greeted and link.send(candidate, wire.Hello(self._node)):
                 self._greeted.add(candidate)
 
-    def _dial(self, now: float) -> None:
-        self.hang_up()
-        directions = self._directions
-        if self._finder is None or (directions and not self._finder.is_alive()):
-            # In a thread: a name server or a home folder may not answer.
-            self._finder = threading.Thread(target=self._find, daemon=True)
-            self._finder.start()
-        if directions is not None:
-            self._dialled_at = now
-            for address in directions.addresses:
+    def _reconnect(self, now: float) -> None:
+        self.disconnect()
+        destination = self._destination
+        if self._lookup is None or (destination and not self._lookup.is_alive()):
+            # The lookup needs a thread, because a name server or a home folder may hang.
+            self._lookup = threading.Thread(target=self._look_up_head, daemon=True)
+            self._lookup.start()
+        if destination is not None:
+            self._connected_at = now
+            for address in destination.addresses:
                 for port in link.ports(self.meeting.id, self.meeting.port):
-                    self._connect(directions.key, address, port)
+                    self._connect(destination.key, address, port)
 
     def _connect(self, key: bytes, address: str, port: int) -> None:
         candidate = link.dealer()
@@ -91,39 +102,48 @@ class HeadConnection:
         candidate.curve_publickey, candidate.curve_secretkey = link.key_pair(key, "relay")
         candidate.curve_serverkey = link.key_pair(key, "coordinator")[0]
         self._candidates[candidate] = link.Refusals(candidate)
-        with contextlib.suppress(zmq.ZMQError):
+        try:
             candidate.connect(link.endpoint(address, port))
+        except zmq.ZMQError:
+            log.debug("cannot connect to %s, port %d", address, port, exc_info=True)
 
     def receive(self, now: float) -> list[wire.Message | None]:
+        """Return the coordinator's new messages. The first candidate to send any is kept."""
         for candidate in self.sockets:
             if messages := link.receive(candidate):
-                self.hang_up(but=candidate)
+                self.disconnect(keep=candidate)
                 self.heard_at, self.refused = now, False
                 for ack in (message for message in messages if isinstance(message, wire.Ack)):
-                    self.patience_s = ack.policy.extra_timeout_s
+                    self.extra_timeout_s = ack.policy.extra_timeout_s
                 return messages
         return []
 
-    def _find(self) -> None:
+    def _look_up_head(self) -> None:
+        """Derive the key, resolve the head's addresses, and decide if this node is the head."""
         meeting = self.meeting
         try:
-            derive = keys.of_keeper if meeting.exported else keys.derive
-            key = self._directions.key if self._directions else derive(meeting.id)
+            derive = keys.inherit_or_derive if meeting.exported else keys.derive
+            key = self._destination.key if self._destination else derive(meeting.id)
         except HangwatchError as error:
             self.problem = str(error)
+            log.info("cannot derive the job's key: %s", error)
             return
         found = dict.fromkeys(address for host in meeting.hosts for address in _resolve(host))
         if self.hosting is None:
             named = meeting.hosts[0] in (host_name(), node_name())
-            self.hosting = (named or any(map(_is_local, found))) and self._take_chair(key)
+            self.hosting = (named or any(map(_is_local, found))) and self._claim_head_role(key)
+        log.debug("%s resolves to %s; hosting: %s", meeting.hosts, list(found), self.hosting)
         if not self.hosting:
-            self._directions = _Directions(key, list(found)[:_MAX_ADDRESSES])
+            self._destination = _Destination(key, list(found)[:_MAX_ADDRESSES])
 
-    def _take_chair(self, key: bytes) -> bool:
-        """Of several wrappers on the head node, the first. The kernel frees the name at its end."""
-        self._chair = socket.socket(socket.AF_UNIX)
+    def _claim_head_role(self, key: bytes) -> bool:
+        """Return whether this is the first of the job's wrappers on the head node.
+
+        The lock is an abstract socket name, which the kernel frees when the process ends.
+        """
+        self._head_lock = socket.socket(socket.AF_UNIX)
         try:
-            self._chair.bind("\0hangwatch-" + hmac.digest(key, b"chair", "sha256").hex())
+            self._head_lock.bind("\0hangwatch-" + hmac.digest(key, b"chair", "sha256").hex())
         except OSError:
             return False
         return True
@@ -136,16 +156,18 @@ def _resolve(host: str) -> list[str]:
 def _look_up(host: str) -> list[str]:
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM) if host else []
-    except (OSError, UnicodeError):
+    except (OSError, UnicodeError) as error:
+        log.debug("cannot resolve %s: %s", host, error)
         return []
-    # One of each family, so that a host with many addresses leaves room for the next.
+    # Keep one address of each family, so that a host with many leaves room for the next host.
     return list({family: str(address[0]) for family, *_, address in reversed(found)}.values())
 
 
 def _is_local(address: str) -> bool:
+    """Return whether the address belongs to this node, which is so if a socket can bind to it."""
     try:
-        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
-            probe.bind((address, 0))
+        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as trial:
+            trial.bind((address, 0))
     except OSError:
         return False
     return True

@@ -1,4 +1,4 @@
-"""Reads a rank's journal while the rank writes it."""
+"""Reads a rank's journal while the rank is writing it. `agent/layout.py` describes the format."""
 
 import os
 import re
@@ -21,10 +21,12 @@ _RECORD = struct.Struct(layout.RECORD)
 _STEP = struct.Struct(layout.STEP_RECORD)
 _CHANNEL = struct.Struct(f"={layout.CHANNEL_NUMBERS}Q")
 _ORDER = struct.Struct(f"<Q{layout.RECORD_SIZE - 8}x")
-_PAIR = re.compile(r":([0-9]{1,9})>([0-9]{1,9})/")  # in a channel's key
+_PAIR = re.compile(r":([0-9]{1,9})>([0-9]{1,9})/")  # the source and target in a pair's channel key
 
 
 class JournalCounters(NamedTuple):
+    """The counters at the start of a journal, in the order of `layout.STEP` to `layout.TIMED`."""
+
     step: int
     progress: int
     calls: int
@@ -36,6 +38,8 @@ class JournalCounters(NamedTuple):
 
 
 class CallRecord(NamedTuple):
+    """One call from the journal's ring. `site` is a key of `JournalReader.sites`."""
+
     order: int
     channel: str
     seq: int
@@ -49,10 +53,13 @@ class CallRecord(NamedTuple):
 
 
 class JournalReader:
-    """It reads with pread, not from a mapping: a truncated file must not crash the relay."""
+    """Decodes one journal, and skips whatever fails its checksum.
+
+    It uses pread and not a mapping, so that a truncated file cannot crash the relay.
+    """
 
     def __init__(self, path: Path) -> None:
-        self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # It may be a pipe.
+        self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # Opening a pipe would block.
         if not stat.S_ISREG(os.fstat(self._descriptor).st_mode):
             self.close()
             raise ValueError(f"{path} is no journal")
@@ -60,14 +67,14 @@ class JournalReader:
         self._heap_at = layout.HEAP_START
         self._channels: dict[int, records.ChannelRecord] = {}
         self._names: dict[int, str] = {}
-        self._pairs: set[tuple[int, int]] = set()  # sources and targets
+        self._pairs: set[tuple[int, int]] = set()  # the source and target of each pair channel
         self.sites: dict[int, list[records.FrameRow]] = {}
 
     def close(self) -> None:
         os.close(self._descriptor)
 
     def copy_to(self, path: Path) -> None:
-        """If the file has lost its name."""
+        """Copy the journal to `path` if it was unlinked, so that it outlives the rank."""
         if not os.fstat(self._descriptor).st_nlink:
             self._read_heap()
             replace_file(str(path), self._read(0, self._heap_at))
@@ -76,14 +83,14 @@ class JournalReader:
         return os.pread(self._descriptor, size, start).ljust(size, b"\0")
 
     def counters(self) -> JournalCounters | None:
-        """None where the file is no journal, or is one no longer."""
+        """Return the counters, or None if the file is not a journal or has been damaged."""
         data = self._read(0, layout.COUNTERS_END)
         if not data.startswith(layout.MAGIC):
             return None
         counters = JournalCounters(*struct.unpack_from("=8Q", data, len(layout.MAGIC)))
         return counters if counters.phase < len(layout.PHASES) else None
 
-    def _framed(self, start: int, limit: int) -> bytes | None:
+    def _read_frame(self, start: int, limit: int) -> bytes | None:
         size, checksum = _FRAME.unpack(self._read(start, _FRAME.size))
         if not 0 < size <= limit - _FRAME.size:
             return None
@@ -91,18 +98,19 @@ class JournalReader:
         return data if crc32(data) == checksum else None
 
     def slot(self, slot: tuple[int, int], kind: type[T]) -> T | None:
-        """The slot's value, or the last good one where it is being written just now."""
+        """Return the slot's value, or its last good value if the rank is writing it just now."""
         frame = self._read(slot[0], _FRAME.size)
         known_frame, value = self._slots.get(slot[0], (b"", None))
         if frame != known_frame and any(frame):
-            fresh = records.decode(self._framed(*slot), kind)
+            fresh = records.decode(self._read_frame(*slot), kind)
             if fresh is not None:
                 value = fresh
                 self._slots[slot[0]] = (frame, fresh)
         return cast("T | None", value)
 
     def _read_heap(self) -> None:
-        while data := self._framed(self._heap_at, layout.SIZE - self._heap_at):
+        """Read the new definitions of channels, call sites and names."""
+        while data := self._read_frame(self._heap_at, layout.SIZE - self._heap_at):
             self._heap_at += _FRAME.size + len(data)
             entry = records.decode(data, records.DefinitionRecord)
             if entry is None:
@@ -117,7 +125,8 @@ class JournalReader:
             elif entry.name is not None:
                 self._names[entry.number] = entry.name
 
-    def _issued(self) -> Iterator[tuple[int, str, Count]]:
+    def _channel_counts(self) -> Iterator[tuple[int, str, Count]]:
+        """Yield the number, the world and the count of each channel."""
         self._read_heap()
         size = _CHANNEL.size * (max(self._channels, default=0) + 1)
         table = self._read(layout.CHANNELS_START, size)
@@ -132,22 +141,27 @@ class JournalReader:
             yield number, entry.world, count
 
     def channel_keys(self) -> dict[int, str]:
+        """Return each channel's key by its number in this journal."""
         return {number: entry.channel.key for number, entry in self._channels.items()}
 
     def counts(self, world: str | None, epoch: int) -> list[Count]:
-        """The channels of the present default group, and of the one before it."""
+        """Return the counts of the channels used in this epoch of the world and the last one."""
         return [
             count
-            for _, of_world, count in self._issued()
+            for _, of_world, count in self._channel_counts()
             if count.issued and of_world == world and count.channel.epoch >= epoch - 1
         ]
 
     def steps(self, after: int, up_to: int, rank: int) -> list[Step]:
-        """The records in that range of orders, less the steps that are not to be compared."""
+        """Return the step records numbered from `after` + 1 to `up_to`.
+
+        Steps that the agent marked as not comparable are left out.
+        """
         if up_to <= after:
             return []
         self._read_heap()
-        # Stages of a pipeline are alike if they exchange messages in the same directions.
+        # Arrival times are compared only between ranks with the same role. Two stages of a pipeline
+        # have the same role if they exchange messages in the same directions.
         role = "".join(
             sorted({f"{source - rank} {target - rank}" for source, target in self._pairs})
         )
@@ -156,7 +170,7 @@ class JournalReader:
         for order in range(max(after, up_to - layout.STEP_RECORDS + 1) + 1, up_to + 1):
             start = layout.STEPS_START + order % layout.STEP_RECORDS * layout.STEP_SIZE
             data = self._read(start, layout.STEP_SIZE)
-            if not _is_whole(data):
+            if not _is_intact(data):
                 continue
             written, step, series, workers, length_s, data_s, *calls = _STEP.unpack_from(data)
             if written != order or not (1e-9 <= length_s < 1e12 and 0 <= data_s < 1e12):
@@ -172,20 +186,26 @@ class JournalReader:
         return found
 
     def last_call(self, order: int) -> tuple[str, str, int] | None:
-        """The key of its channel, its op and its number. `order` counts the rank's calls."""
+        """Return the channel key, op and sequence number of the rank's `order`-th call."""
         start = layout.RING_START + order % layout.RING_RECORDS * layout.RECORD_SIZE
         data = self._read(start, layout.RECORD_SIZE)
         written, seq, _, _, channel, _, _, op, *_ = _RECORD.unpack_from(data)
-        if _is_whole(data) and written == order and channel in self._channels and op in self._names:
+        if (
+            _is_intact(data)
+            and written == order
+            and channel in self._channels
+            and op in self._names
+        ):
             return self._channels[channel].channel.key, self._names[op], seq
         return None
 
     def recent_calls(self, limit: int) -> list[CallRecord]:
-        issued = {number: count.issued for number, _, count in self._issued()}
+        """Return at most `limit` of the rank's latest calls, oldest first."""
+        issued = {number: count.issued for number, _, count in self._channel_counts()}
         ring = self._read(layout.RING_START, layout.RING_RECORDS * layout.RECORD_SIZE)
         found = {}
         for order, seq, size, step, channel, site, root, op, dtype, how in _latest(ring, limit):
-            # A call that torch rejected has a number past the count, or one that was used again.
+            # If torch rejected a call, its number is past the count, or a later call reused it.
             if 0 < seq <= issued.get(channel, 0) and op in self._names:
                 found[channel, seq] = CallRecord(
                     order,
@@ -202,18 +222,18 @@ class JournalReader:
         return sorted(found.values())
 
 
-def _is_whole(record: bytes) -> bool:
+def _is_intact(record: bytes) -> bool:
     return crc32(record[:-4]).to_bytes(4, "little") == record[-4:]
 
 
 def _latest(ring: bytes, limit: int) -> list[tuple[int, ...]]:
-    """The last whole records, oldest first."""
+    """Return the last `limit` intact records of the ring, oldest first."""
     orders = [order for (order,) in _ORDER.iter_unpack(ring)]
     found: list[tuple[int, ...]] = []
     for index in sorted(range(len(orders)), key=orders.__getitem__, reverse=True):
         if len(found) >= limit or not orders[index]:
             break
         record = ring[index * layout.RECORD_SIZE : (index + 1) * layout.RECORD_SIZE]
-        if _is_whole(record):
+        if _is_intact(record):
             found.append(_RECORD.unpack_from(record))
     return found[::-1]

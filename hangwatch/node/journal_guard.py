@@ -1,7 +1,8 @@
-"""Takes a live rank's journal out of reach: were the file truncated, the rank would die of SIGBUS.
+"""Protects a living rank's journal from being truncated, which would kill the rank with SIGBUS.
 
-An empty file keeps the name. The rank's mapping holds a descriptor, through which a relay that has
-been restarted finds the journal again. Once the rank has ended, the content goes back.
+The journal is replaced by an empty file of the same name, so nothing can reach it by its path. The
+rank still holds a descriptor for it, through which a restarted relay finds it again. When the rank
+has ended, the relay copies the content back.
 """
 
 from pathlib import Path
@@ -11,11 +12,11 @@ from hangwatch.probes import procfs
 
 
 def pid_of(path: Path) -> int:
-    """Raises ValueError where the name is no journal's."""
+    """Return the pid in a journal's file name. Raise ValueError if there is none."""
     return int(path.name.partition("-")[0])
 
 
-def _held(path: Path, suffix: str) -> Path | None:
+def _descriptor_path(path: Path, suffix: str) -> Path | None:
     pid = pid_of(path)
     for descriptor, target in procfs.open_files(pid).items():
         if target.endswith(f"/{path.name}{suffix}"):
@@ -24,10 +25,11 @@ def _held(path: Path, suffix: str) -> Path | None:
 
 
 def locate(path: Path) -> Path:
-    return _held(path, " (deleted)") or path
+    """Return a path that opens the real journal, whether it has been hidden or not."""
+    return _descriptor_path(path, " (deleted)") or path
 
 
 def hide(path: Path) -> None:
-    """Only if it could be found again."""
-    if _held(path, ""):
+    """Replace the journal with an empty file, provided that `locate` could find it afterwards."""
+    if _descriptor_path(path, ""):
         replace_file(str(path), b"")

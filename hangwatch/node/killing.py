@@ -1,4 +1,4 @@
-"""Ends every process of a job on this node, and no other."""
+"""Finds and ends the processes of a job on this node, and spares all others."""
 
 import contextlib
 import os
@@ -9,13 +9,16 @@ from collections.abc import Callable
 from hangwatch.agent import layout
 from hangwatch.probes import procfs
 
-GRACE_S = 5.0
-_PATIENCE_S = 5.0  # for processes that sit in the kernel, where even SIGKILL must wait
-_SRUN_S = 3.0
+GRACE_S = 5.0  # between SIGTERM and SIGKILL
+_KILL_WAIT_S = 5.0  # A process that is blocked in the kernel survives SIGKILL for a while.
+_SRUN_S = 3.0  # srun's own grace, which begins when that of the other processes ends
 
 
 def lineage(pid: int, description: str) -> list[int]:
-    """The process, and its ancestors as far as they were started for the described job."""
+    """Return the process and those of its ancestors that belong to the same job.
+
+    `description` is the value of the job's variable in their environment.
+    """
     found = [pid]
     while description and (stat := procfs.stat(found[-1])):
         if procfs.environment(stat.parent).get(layout.JOB_VARIABLE) != description:
@@ -25,7 +28,10 @@ def lineage(pid: int, description: str) -> list[int]:
 
 
 def job_processes(run_dir: str, roots: set[int]) -> set[int]:
-    """The roots, whatever inherited the job's own variable, and all their descendants."""
+    """Return `roots`, every process that inherited this run folder, and all their descendants.
+
+    hangwatch's own helper processes are left out.
+    """
     marked, helpers = set(), set()
     for pid in procfs.all_pids():
         environment = procfs.environment(pid)
@@ -37,15 +43,16 @@ def job_processes(run_dir: str, roots: set[int]) -> set[int]:
     return tops.union(*(procfs.descendants(pid, frozenset(helpers)) for pid in tops))
 
 
-def end(find: Callable[[], set[int]], abrupt: set[int]) -> set[int]:
-    """Ask with SIGTERM, and insist with SIGKILL. Returns the processes that outlived both.
+def end(find: Callable[[], set[int]], kill_at_once: set[int]) -> set[int]:
+    """Send SIGTERM and later SIGKILL to the processes, and return those that survive both.
 
-    The `abrupt` ones are not asked.
+    `find` is called repeatedly, to catch processes that start meanwhile. Those in `kill_at_once`
+    get SIGKILL straight away.
     """
     started: dict[int, int] = {}
 
     def living() -> dict[int, procfs.Stat]:
-        """Those found earlier count too: an orphan may have lost its tie to the job."""
+        """Include processes found earlier, because `find` may miss one that became an orphan."""
         for pid in find():
             if found := procfs.stat(pid):
                 started[pid] = found.started
@@ -53,17 +60,17 @@ def end(find: Callable[[], set[int]], abrupt: set[int]) -> set[int]:
         return {p: s for p, s in stats.items() if s and not s.dead and s.started == started[p]}
 
     left = living()
-    # srun answers SIGTERM by killing its tasks outright, so it is asked once their grace is over.
-    # SIGKILL would leave them running.
+    # On SIGTERM, srun kills its tasks at once, so it gets that signal only after their grace
+    # period. SIGKILL to srun would leave its tasks running.
     sruns = {pid for pid, found in left.items() if found.name == "srun"}
-    _send(left.keys() & abrupt, signal.SIGKILL)
+    _send(left.keys() & kill_at_once, signal.SIGKILL)
     _send(left.keys() - sruns, signal.SIGTERM)
     _send({pid for pid, found in left.items() if found.stopped}, signal.SIGCONT)
-    began, unasked = time.monotonic(), set(sruns)
-    while (left := living()) and (waited_s := time.monotonic() - began) < GRACE_S + _PATIENCE_S:
+    began, unsignalled = time.monotonic(), set(sruns)
+    while (left := living()) and (waited_s := time.monotonic() - began) < GRACE_S + _KILL_WAIT_S:
         if waited_s >= GRACE_S:
-            _send(left.keys() & unasked, signal.SIGTERM)
-            unasked.clear()
+            _send(left.keys() & unsignalled, signal.SIGTERM)
+            unsignalled.clear()
             _send(left.keys() - (sruns if waited_s < GRACE_S + _SRUN_S else set()), signal.SIGKILL)
         time.sleep(0.05)
     return set(left)

@@ -1,4 +1,4 @@
-"""Notices a rank's death, and learns its exit status although the rank is another's child."""
+"""Detects a rank's death and finds its exit status, although the relay is not its parent."""
 
 import fcntl
 import os
@@ -8,17 +8,20 @@ import time
 
 from hangwatch.probes import procfs
 
-# Linux 6.15 keeps the status for the holder of a pidfd, even once the process has been reaped.
+# Since Linux 6.15, the holder of a pidfd can read the exit status even after the process was
+# reaped.
 _PIDFD_GET_INFO = 0xC040FF0B
 _PIDFD_INFO_EXIT = 1 << 3
 
 
 class Lifetime:
+    """Whether one process is alive, and if not, when and how it died."""
+
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self.died_at: float | None = None
-        self.status: int | None = None  # as subprocess gives it: negative for a signal
-        self.descriptor: int | None = None  # readable on death
+        self.status: int | None = None  # negative for a signal, as in `subprocess`
+        self.descriptor: int | None = None  # a pidfd, which becomes readable when the process dies
         found = procfs.stat(pid)
         self._started = found.started if found else None
         try:
@@ -27,8 +30,8 @@ class Lifetime:
             self.descriptor = None
         self.check()
 
-    def glance(self) -> None:
-        """As `check`, but reads /proc only if the kernel does not vouch for the process."""
+    def poll(self) -> None:
+        """Update the state cheaply: skip /proc if the pidfd shows that the process is alive."""
         if self.descriptor is not None:
             death = select.poll()
             death.register(self.descriptor, select.POLLIN)
@@ -37,7 +40,7 @@ class Lifetime:
         self.check()
 
     def check(self) -> procfs.Stat | None:
-        """The state of a live process, or None."""
+        """Return the process's state from /proc. If it has died, record that and return None."""
         if self.died_at is not None:
             return None
         found = procfs.stat(self.pid)
@@ -47,7 +50,7 @@ class Lifetime:
             return found
         self.died_at = time.monotonic()
         wait_status = self._kept_status()
-        # A zombie's status reads 0 also where it is hidden, so 0 tells nothing.
+        # A zombie's status also reads 0 when the kernel hides it, so 0 is taken as unknown.
         if wait_status is None and found is not None and found.wait_status:
             wait_status = found.wait_status
         if wait_status is not None:
@@ -56,6 +59,7 @@ class Lifetime:
         return None
 
     def _kept_status(self) -> int | None:
+        """Return the wait status that the kernel keeps with the pidfd, if it does."""
         if self.descriptor is None:
             return None
         info = bytearray(struct.pack("=Q56x", _PIDFD_INFO_EXIT))

@@ -1,4 +1,8 @@
-"""In a very large job a relay sends a short pulse in place of most heartbeats. No I/O, no clock."""
+"""Decides whether a relay sends a full heartbeat or a short keepalive.
+
+The coordinator of a very large job could not read a heartbeat from every node each second, so its
+`SendPolicy` asks for fewer. This module has no I/O and no clock.
+"""
 
 from collections.abc import Iterable
 
@@ -7,67 +11,72 @@ from msgspec.structs import replace
 from hangwatch.model import RankHeartbeat
 from hangwatch.transport import wire
 
-_QUIET_SHARE = 8  # Ranks that call on without progress are told of this much more often.
+# While ranks make calls but no progress, heartbeats go this many times as often.
+_QUIET_SPEEDUP = 8
 
 
-def standing(beat: RankHeartbeat) -> RankHeartbeat:
-    """All of a beat that stays the same for as long as its rank is stuck."""
+def stable_part(beat: RankHeartbeat) -> RankHeartbeat:
+    """Return the heartbeat without the fields that keep changing while its rank is stuck."""
     ageless = replace(beat, progress_age_s=0.0, call_age_s=None, active_age_s=None)
     return replace(ageless, place=None, bar=None, gpu=None)
 
 
 class HeartbeatPacer:
-    def __init__(self, spread: float) -> None:
-        """`spread`, from 0 to 1, keeps the nodes from all sending their heartbeats at once."""
-        self.rhythm = wire.SendPolicy()
-        self.told: dict[str, RankHeartbeat] = {}  # how each rank stood in the last heartbeat
-        self._spread = spread
+    """Applies the coordinator's `SendPolicy` to the heartbeats of one node."""
+
+    def __init__(self, offset: float) -> None:
+        """`offset`, from 0 to 1, shifts this node's turn, so that not all nodes send at once."""
+        self.policy = wire.SendPolicy()
+        self.last_sent: dict[str, RankHeartbeat] = {}  # the stable parts, by rank id
+        self._offset = offset
         self._serial = 0
         self._sent_at = 0.0
         self._round = -1
         self._quiet_at: float | None = None
 
-    def hear(self, ack: wire.Ack) -> None:
-        self.rhythm = ack.policy
+    def on_ack(self, ack: wire.Ack) -> None:
+        """Adopt the coordinator's policy, and make a full heartbeat due if it has missed one."""
+        self.policy = ack.policy
         self._round = -1 if ack.resend else self._round
 
     def choose(
-        self, heartbeat: wire.Heartbeat, news: bool, now: float
+        self, heartbeat: wire.Heartbeat, urgent: bool, now: float
     ) -> wire.Heartbeat | wire.Keepalive:
-        rhythm, beats = self.rhythm, heartbeat.beats
+        """Return the heartbeat if it is `urgent` or due, and otherwise a keepalive in its place."""
+        policy, beats = self.policy, heartbeat.beats
         since_s, self._sent_at = now - self._sent_at, now
-        quiet = any(beat.progress_age_s >= rhythm.quiet_s for beat in beats)
+        quiet = any(beat.progress_age_s >= policy.quiet_s for beat in beats)
         steps = {
             rank: kept
             for rank, made in heartbeat.steps.items()
-            if (kept := [step for step in made if not step.number % rhythm.stride])
+            if (kept := [step for step in made if not step.number % policy.stride])
         }
         heartbeat = replace(heartbeat, steps=steps, quiet=quiet)
-        stand = {beat.id: standing(beat) for beat in beats}
-        this_round = int(now / rhythm.heartbeat_s + self._spread)
-        due = news or rhythm.heartbeat_s <= 1 or not beats or this_round != self._round
-        if quiet and stand != self.told and self._may_tell_quiet(now):
+        stable = {beat.id: stable_part(beat) for beat in beats}
+        this_round = int(now / policy.heartbeat_s + self._offset)
+        due = urgent or policy.heartbeat_s <= 1 or not beats or this_round != self._round
+        if quiet and stable != self.last_sent and self._may_report_quiet(now):
             due, self._quiet_at = True, now
         if due:
-            self.told, self._round, self._serial = stand, this_round, self._serial + 1
+            self.last_sent, self._round, self._serial = stable, this_round, self._serial + 1
             return replace(heartbeat, serial=self._serial)
-        signs = (
+        moved = (
             _mask((beat.progress_age_s for beat in beats), since_s),
             _mask((beat.call_age_s for beat in beats), since_s),
             _mask((beat.active_age_s for beat in beats), since_s),
         )
         node, sent_at, first = heartbeat.node, heartbeat.sent_at, beats[0]
         return wire.Keepalive(
-            node, self._serial, signs, quiet, first.step, first.phase, sent_at, steps
+            node, self._serial, moved, quiet, first.step, first.phase, sent_at, steps
         )
 
-    def _may_tell_quiet(self, now: float) -> bool:
-        pause_s = self.rhythm.heartbeat_s / _QUIET_SHARE
+    def _may_report_quiet(self, now: float) -> bool:
+        pause_s = self.policy.heartbeat_s / _QUIET_SPEEDUP
         return self._quiet_at is None or now - self._quiet_at >= pause_s
 
 
 def _mask(ages_s: Iterable[float | None], since_s: float) -> int:
-    """A bit for each rank. Those of a node with very many share theirs."""
+    """Return a mask with the bit of each rank whose age is at most `since_s`."""
     mask = 0
     for index, age_s in enumerate(ages_s):
         if age_s is not None and age_s <= since_s:

@@ -1,5 +1,6 @@
-"""The ranks of one node, as their journals come and go."""
+"""Keeps the list of a node's ranks up to date, as their journals appear and their processes end."""
 
+import logging
 import os
 from pathlib import Path
 
@@ -8,67 +9,87 @@ from hangwatch.node.tracker import RankTracker
 from hangwatch.probes import procfs
 from hangwatch.runtime.rundir import discard
 
+log = logging.getLogger(__name__)
+
 _SWEEP_INTERVAL_S = 10.0
 _CHILD_FILES = (".card", ".dump", ".answer", ".trace", ".new")
 
 
 class RankRegistry:
+    """Holds a `RankTracker` for each journal in the run folder.
+
+    A process that has a journal may turn out to be a launcher and not a rank. A dead rank is kept
+    until the coordinator no longer needs it.
+    """
+
     def __init__(self, run_dir: Path, host: str) -> None:
         self._run_dir = run_dir
         self._host = host
-        self._watched: dict[str, RankTracker] = {}
+        self._trackers: dict[str, RankTracker] = {}
         self._swept_at = 0.0
 
     def ranks(self) -> list[RankTracker]:
-        return [watched for watched in self._watched.values() if watched.is_rank]
+        """Return the ranks, living or dead, without the launchers."""
+        return [tracker for tracker in self._trackers.values() if tracker.is_rank]
 
     def live(self) -> list[RankTracker]:
-        """Launchers among them."""
-        return [watched for watched in self._watched.values() if not watched.dead]
+        """Return every living process that has a journal, launchers included."""
+        return [tracker for tracker in self._trackers.values() if not tracker.dead]
 
     def live_rank_pids(self) -> frozenset[int]:
-        return frozenset(watched.pid for watched in self.ranks() if not watched.dead)
+        return frozenset(tracker.pid for tracker in self.ranks() if not tracker.dead)
 
     def poll(self, now: float) -> None:
+        """Register new journals, and update the tracker of each living process."""
         names = os.listdir(self._run_dir)
-        for name in sorted({n for n in names if n.endswith(".journal")} - self._watched.keys()):
-            self._admit(name, now)
+        for name in sorted({n for n in names if n.endswith(".journal")} - self._trackers.keys()):
+            self._register(name, now)
         pids = self.live_rank_pids()
-        for name, watched in list(self._watched.items()):
-            if not watched.dead:
-                watched.poll(now, pids)
-                if watched.dead:
-                    watched.journal.copy_to(watched.path)  # for a relay that takes over
-            elif not watched.is_rank:
-                self._watched.pop(name).close()
+        for name, tracker in list(self._trackers.items()):
+            if not tracker.dead:
+                tracker.poll(now, pids)
+                if tracker.dead:
+                    log.info("%s has died, with status %s", tracker, tracker.lifetime.status)
+                    tracker.journal.copy_to(tracker.path)  # A restarted relay will need it.
+            elif not tracker.is_rank:
+                reason = "its journal is damaged" if tracker.damaged else "it was a launcher"
+                log.info("dropped %s: %s", tracker, reason)
+                self._trackers.pop(name).close()
         if now - self._swept_at > _SWEEP_INTERVAL_S:
             self._swept_at = now
-            self._sweep(names)
+            self._remove_stale_files(names)
 
-    def _admit(self, name: str, now: float) -> None:
+    def _register(self, name: str, now: float) -> None:
         try:
             new = RankTracker(self._run_dir / name, self._host, now)
         except (OSError, ValueError):
+            log.warning("dropped %s: it cannot be read as a journal", name, exc_info=True)
             discard(self._run_dir / name)
             return
-        for other_name, other in list(self._watched.items()):
-            if other.pid == new.pid and other.life.status is None:
-                self._watched.pop(other_name).close()  # It ran exec.
+        for other_name, other in list(self._trackers.items()):
+            if other.pid == new.pid and other.lifetime.status is None:
+                log.info("dropped %s: it ran exec, and has a new journal", other)
+                self._trackers.pop(other_name).close()
             elif other.pid == new.identity.parent:
-                other.launcher = True
+                other.is_launcher = True
+                log.info("%s is a launcher: it started %s", other, new)
             elif other.identity.parent == new.pid:
-                new.launcher = True
-        self._watched[name] = new
+                new.is_launcher = True
+                log.info("%s is a launcher: it started %s", new, other)
+        self._trackers[name] = new
+        log.info("registered %s", new)
         journal_guard.hide(new.path)
 
     def forget(self, ids: list[str]) -> None:
-        for name, watched in list(self._watched.items()):
-            if watched.dead and watched.id in ids:
-                self._watched.pop(name).close()
+        """Drop those of these ranks that are dead."""
+        for name, tracker in list(self._trackers.items()):
+            if tracker.dead and tracker.id in ids:
+                log.info("dropped %s: the coordinator no longer needs it", tracker)
+                self._trackers.pop(name).close()
 
-    def _sweep(self, names: list[str]) -> None:
-        """Loader workers come and go with every epoch, and each leaves files."""
-        ranks = {watched.pid for watched in self._watched.values()}
+    def _remove_stale_files(self, names: list[str]) -> None:
+        """Delete the files of dead child processes. Loader workers leave some in every epoch."""
+        ranks = {tracker.pid for tracker in self._trackers.values()}
         for name in names:
             pid = name.partition(".")[0]
             if not (name.endswith(_CHILD_FILES) and pid.isdecimal()):

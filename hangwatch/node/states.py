@@ -1,5 +1,10 @@
-"""Answers the coordinator's question: all that this node can learn about some of its ranks."""
+"""Builds the detailed state of ranks: their calls, stacks, children and how they ended.
 
+`read` copies from the journal, in the relay's loop. `complete` does the rest, which can block, so
+it runs in a thread.
+"""
+
+import logging
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,12 +13,16 @@ from typing import Literal
 from hangwatch.agent import layout
 from hangwatch.agent.places import AGENT_DIR
 from hangwatch.model import Call, Ending, Process, RankHeartbeat, RankState, Shortfall, Thread
-from hangwatch.node import traces
 from hangwatch.node.journal import CallRecord
 from hangwatch.node.tracker import RankTracker
 from hangwatch.probes import loops, procfs, records, stacks
 from hangwatch.probes.awaited import WaitResolver
 from hangwatch.probes.frames import FrameBuilder
+from hangwatch.runtime.errors import HangwatchError
+from hangwatch.runtime.rundir import discard
+from hangwatch.sources.dumps import entries, reader
+
+log = logging.getLogger(__name__)
 
 _STATES: dict[str, Literal["running", "disk", "stopped"]] = {
     "R": "running",
@@ -24,10 +33,10 @@ _STATES: dict[str, Literal["running", "disk", "stopped"]] = {
 
 
 @dataclass
-class Reading:
-    """What the journal holds. It is read in the relay's loop; all that can block comes later."""
+class JournalReading:
+    """What a rank's journal held when the request arrived."""
 
-    watched: RankTracker
+    tracker: RankTracker
     beat: RankHeartbeat
     calls: list[CallRecord]
     sites: dict[int, list[records.FrameRow]]
@@ -35,86 +44,95 @@ class Reading:
     thread_error: records.ThreadErrorRecord | None
 
 
-def read(watched: RankTracker, now: float, max_calls: int) -> Reading:
-    journal = watched.journal
-    beat, calls = watched.beat(now), journal.recent_calls(max_calls)
-    died = journal.slot(layout.THREAD_ERROR_SLOT, records.ThreadErrorRecord)
-    return Reading(watched, beat, calls, dict(journal.sites), journal.channel_keys(), died)
+def read(tracker: RankTracker, now: float, max_calls: int) -> JournalReading:
+    """Copy what a state needs from the rank's journal, with at most `max_calls` calls."""
+    journal = tracker.journal
+    beat, calls = tracker.heartbeat(now), journal.recent_calls(max_calls)
+    thread_error = journal.slot(layout.THREAD_ERROR_SLOT, records.ThreadErrorRecord)
+    return JournalReading(
+        tracker, beat, calls, dict(journal.sites), journal.channel_keys(), thread_error
+    )
 
 
 def complete(
     run_dir: Path,
-    readings: list[Reading],
+    readings: list[JournalReading],
     rank_pids: frozenset[int],
     with_stacks: bool,
     native: bool,
 ) -> list[RankState]:
+    """Turn each reading into a state. `rank_pids` keeps other ranks from counting as children."""
     live = [reading.beat for reading in readings if with_stacks and not reading.beat.dead]
     families = {b.pid: procfs.descendants(b.pid, rank_pids)[: procfs.MAX_CHILDREN] for b in live}
     pids = [*families, *(child for family in families.values() for child in family)]
-    probe = _Probe(run_dir, pids, WaitResolver({beat.pid: beat.rank for beat in live}), native)
-    return [_state(run_dir, r, probe, families.get(r.beat.pid, [])) for r in readings]
+    resolver = WaitResolver({beat.pid: beat.rank for beat in live})
+    processes = _LiveProcesses(run_dir, pids, resolver, native)
+    return [_state(run_dir, r, processes, families.get(r.beat.pid, [])) for r in readings]
 
 
-class _Probe:
-    """The live processes of a snapshot."""
+class _LiveProcesses:
+    """The living ranks and children of one request, with their stacks captured all at once."""
 
     def __init__(
         self, run_dir: Path, pids: list[int], resolver: WaitResolver, native: bool
     ) -> None:
         self._resolver = resolver
         self._stats = {pid: s for pid in pids if (s := procfs.stat(pid)) and not s.dead}
-        self._cards = {
-            pid: card for pid in self._stats if (card := records.read_endpoint(run_dir, pid))
+        self._endpoints = {
+            pid: endpoint
+            for pid in self._stats
+            if (endpoint := records.read_endpoint(run_dir, pid))
         }
         stopped = {pid for pid, found in self._stats.items() if found.stopped}
-        self.taken = stacks.take(run_dir, self._cards, stopped, native)
+        self.captured = stacks.capture(run_dir, self._endpoints, stopped, native)
 
-    def process(self, pid: int, framer: FrameBuilder) -> Process | None:
-        found, card, taken = self._stats.get(pid), self._cards.get(pid), self.taken.get(pid)
-        if found is None:
+    def process(self, pid: int, frames: FrameBuilder) -> Process | None:
+        """Describe one of the processes, or return None if it was not alive."""
+        if (found := self._stats.get(pid)) is None:
             return None
+        endpoint, captured = self._endpoints.get(pid), self.captured.get(pid)
         threads = [
             Thread(
                 thread.name,
-                framer.stack(thread.stack),
+                frames.stack(thread.stack),
                 thread.main,
                 thread.daemon,
                 self._resolver.of_thread(pid, thread) if thread.main or thread.lock else None,
-                framer.error(thread.handling) if thread.handling else None,
+                frames.error(thread.handling) if thread.handling else None,
             )
-            for thread in (taken.answer.threads if taken else ())
+            for thread in (captured.record.threads if captured else ())
         ]
         return Process(
             pid,
             found.name,
             found.parent,
             _STATES.get(found.state, "sleeping"),
-            python=card is not None,
-            source=taken.source if taken else None,
+            python=endpoint is not None,
+            source=captured.source if captured else None,
             threads=threads,
-            native=taken is not None and taken.native,
-            last_place=framer.stack(card.place if card else ()),
+            native=captured is not None and captured.native,
+            last_place=frames.stack(endpoint.place if endpoint else ()),
             awaited=self._resolver.of_process(pid),
         )
 
 
-def _state(run_dir: Path, reading: Reading, probe: _Probe, family: list[int]) -> RankState:
-    watched, beat = reading.watched, reading.beat
-    framer = FrameBuilder(watched.identity)
-    process = None if beat.dead else probe.process(beat.pid, framer)
+def _state(
+    run_dir: Path, reading: JournalReading, processes: _LiveProcesses, family: list[int]
+) -> RankState:
+    tracker, beat = reading.tracker, reading.beat
+    frames = FrameBuilder(tracker.identity)
+    process = None if beat.dead else processes.process(beat.pid, frames)
     process = process or Process(beat.pid, state="dead" if beat.dead else "sleeping")
-    process.last_place = framer.stack(watched.sample.place)
-    taken = None if beat.dead else probe.taken.get(beat.pid)
-    if taken is not None:
-        main = next((thread.stack for thread in taken.answer.threads if thread.main), None)
-        beat.phase = watched.phase(main)
-        unanswered = taken.source != "agent" and process.state != "stopped"
-        process.holds_gil = unanswered and watched.gil_held()
+    process.last_place = frames.stack(tracker.sample.place)
+    captured = None if beat.dead else processes.captured.get(beat.pid)
+    if captured is not None:
+        main = next((thread.stack for thread in captured.record.threads if thread.main), None)
+        beat.phase = tracker.phase(main)
+        unanswered = captured.source != "agent" and process.state != "stopped"
+        process.holds_gil = unanswered and tracker.gil_held()
     sites = {
-        site: framer.stack(reading.sites.get(site, ())) for site in {c.site for c in reading.calls}
+        site: frames.stack(reading.sites.get(site, ())) for site in {c.site for c in reading.calls}
     }
-    died = reading.thread_error
     state = RankState(
         beat,
         process,
@@ -132,54 +150,86 @@ def _state(run_dir: Path, reading: Reading, probe: _Probe, family: list[int]) ->
             )
             for c in reading.calls
         ],
-        children=[child for pid in family if (child := probe.process(pid, framer))],
-        ending=_ending(run_dir, watched, framer),
+        children=[child for pid in family if (child := processes.process(pid, frames))],
+        ending=_ending(run_dir, tracker, frames),
         outstanding={
             reading.channel_keys[number]: count
-            for number, count in (taken.answer.outstanding if taken else ())
+            for number, count in (captured.record.outstanding if captured else ())
             if number in reading.channel_keys
         },
-        thread_error=(died.thread, framer.error(died.error)) if died else None,
-        thread_error_age_s=time.monotonic() - died.at if died else 0.0,
     )
-    if taken is not None:
-        state.calls += traces.calls(run_dir, beat)
+    if (failed := reading.thread_error) is not None:
+        state.thread_error = (failed.thread, frames.error(failed.error))
+        state.thread_error_age_s = time.monotonic() - failed.at
+    if captured is not None:
+        state.calls += _flight_recorder_calls(run_dir, beat)
     return state
 
 
-def _ending(run_dir: Path, watched: RankTracker, framer: FrameBuilder) -> Ending | None:
-    now, recorded, life = time.monotonic(), watched.ending, watched.life
-    signal = -life.status if life.status is not None and life.status < 0 else None
-    status = None if signal else life.status
+def _ending(run_dir: Path, tracker: RankTracker, frames: FrameBuilder) -> Ending | None:
+    """Return how the rank ended, from its agent's record or else from its death, if it has."""
+    now, recorded, lifetime = time.monotonic(), tracker.ending, tracker.lifetime
+    signal = -lifetime.status if lifetime.status is not None and lifetime.status < 0 else None
+    status = None if signal else lifetime.status
     if recorded is not None:
-        error = framer.error(recorded.error) if recorded.error else None
+        error = frames.error(recorded.error) if recorded.error else None
         status = recorded.status if status is None else status
-        stack = framer.stack(recorded.stack)
+        stack = frames.stack(recorded.stack)
         ending = Ending(
             recorded.how, now - recorded.at, recorded.phase, status, signal, stack, error
         )
-        ending.shortfall = _shortfall(recorded.plan, framer) if recorded.plan else None
+        ending.shortfall = _shortfall(recorded.plan, frames) if recorded.plan else None
         return ending
-    if life.died_at is None:
+    if lifetime.died_at is None:
         return None
-    rows = _fatal_stack(run_dir, life.pid)
+    rows = _fatal_stack(run_dir, lifetime.pid)
     how: Literal["signal", "unknown"] = "signal" if signal else "unknown"
-    return Ending(how, now - life.died_at, watched.phase(rows), status, signal, framer.stack(rows))
+    return Ending(
+        how, now - lifetime.died_at, tracker.phase(rows), status, signal, frames.stack(rows)
+    )
 
 
-def _shortfall(plan: records.ShortfallRecord, framer: FrameBuilder) -> Shortfall | None:
-    stack = framer.stack(plan.stack)
-    if plan.source == "bar":
-        loop = loops.ran_out(stack, plan.dry)
-        stack = framer.stack([loop] if loop else [])
-    frames = [frame for frame in stack if frame.user]
-    return Shortfall(plan.done, plan.total, plan.source, frames[-1]) if frames else None
+def _shortfall(record: records.ShortfallRecord, frames: FrameBuilder) -> Shortfall | None:
+    """Return the planned steps that the rank left undone, unless it may have stopped on purpose."""
+    stack = frames.stack(record.stack)
+    if record.source == "bar":
+        loop = loops.ran_out(stack, record.dry)
+        stack = frames.stack([loop] if loop else [])
+    innermost = next((frame for frame in reversed(stack) if frame.user), None)
+    return Shortfall(record.done, record.total, record.source, innermost) if innermost else None
 
 
 def _fatal_stack(run_dir: Path, pid: int) -> list[records.FrameRow]:
-    """Where faulthandler saw the process die: the faulting thread, or else the main one."""
+    """Return where faulthandler saw the process die: in the faulting thread, or the main one."""
     threads = stacks.parse_dump(stacks.read_dump(run_dir, pid).partition("Fatal Python error")[2])
     rows = next(
         (rows for _, current, rows in threads if current), threads[-1][2] if threads else []
     )
     return [row for row in rows[::-1] if not row[0].startswith(AGENT_DIR)]
+
+
+def _flight_recorder_calls(run_dir: Path, beat: RankHeartbeat) -> list[Call]:
+    """Return the calls in the Flight Recorder dumps that the rank's agent has just written.
+
+    The agent writes dumps only if it has no hook on the collectives. They are deleted once read.
+    """
+    # The third part of a channel's key is the group's name.
+    groups = (c.channel for c in beat.counts if c.channel.kind == "group")
+    keys = {group.key.split("/")[2]: group.key for group in groups if group.epoch == beat.epoch}
+    found: dict[tuple[str, int], Call] = {}
+    for path in sorted(run_dir.glob(f"{beat.pid}.*.trace")):
+        try:
+            dump = reader.load(path)
+        except HangwatchError:
+            log.warning("cannot read %s", path.name, exc_info=True)
+            continue
+        finally:
+            discard(path)
+        for entry in entries.collectives(dump, {}):
+            if entry.group in keys:
+                # Flight Recorder knows no steps. A later world's call replaces an earlier one's.
+                call = entry.call(keys[entry.group], (), beat.step)
+                found.pop((call.channel, call.seq), None)
+                found[call.channel, call.seq] = call
+    issued = {count.channel.key: count.issued for count in beat.counts}
+    return [call for call in found.values() if call.seq <= issued[call.channel]]

@@ -1,5 +1,6 @@
-"""One rank as its relay follows it: from the journal and /proc to a heartbeat."""
+"""Follows one rank through its journal and /proc, and builds its heartbeat."""
 
+import logging
 import signal
 import time
 from itertools import pairwise
@@ -19,14 +20,21 @@ from hangwatch.node.lifetime import Lifetime
 from hangwatch.probes import procfs, records
 from hangwatch.runtime.rundir import discard
 
-# /proc is only read for a rank that has been without progress for this long.
+log = logging.getLogger(__name__)
+
+# A rank's activity is measured only after this long without progress, to save CPU.
 _IDLE_S = 0.4
-_MAX_STEPS = 64  # in a heartbeat
+_MAX_STEPS = 64  # per rank and heartbeat
 
 
 class RankTracker:
+    """The relay's running record of one process that has a journal.
+
+    All `now` arguments come from the relay's clock, which stops while the job is suspended.
+    """
+
     def __init__(self, path: Path, host: str, now: float) -> None:
-        """Raises ValueError where the file is no journal."""
+        """Open the journal at `path`. Raise ValueError if the file is not a valid journal."""
         self.path = path
         self.id = f"{host}/{path.stem}"
         self.host = host
@@ -43,34 +51,42 @@ class RankTracker:
         self.declared = records.PhaseRecord()
         self.ending: records.EndingRecord | None = None
         self.damaged = False
-        self.launcher = False  # it started ranks
-        self.life = Lifetime(self.pid)
+        self.is_launcher = False  # It has started other processes that have journals.
+        self.lifetime = Lifetime(self.pid)
         self.meter = ActivityMeter(path.parent, self.pid)
         self.history = SampleHistory(path.parent, self.pid)
         self._code = CodeMap(identity.user, identity.library)
         self._steps: list[Step] = []
-        self._timed = counters.timed if counters.timed > layout.STEP_RECORDS else 0
-        # Once: these wait for a lock of the rank's, which a stuck driver may hold.
+        self._steps_read = counters.timed if counters.timed > layout.STEP_RECORDS else 0
+        # Read these only once: the kernel takes the rank's memory lock for them, and a stuck driver
+        # may be holding it.
         self.environment = procfs.environment(self.pid)
         self._script = _script_of(self.pid)
         self._shell = self._find_shell()
         self._progress_at = now
         self._call_at: float | None = now if counters.calls else None
         self._active_at: float | None = None
-        self._changes: set[tuple[str, str]] = set()
+        self._phase_changes: set[tuple[str, str]] = set()
         self._phase = "startup"
         self.poll(now, frozenset())
 
+    def __str__(self) -> str:
+        return f"rank {self.identity.rank} of {self.identity.size} (pid {self.pid})"
+
     @property
     def dead(self) -> bool:
-        return self.life.died_at is not None
+        return self.lifetime.died_at is not None
 
     @property
     def is_rank(self) -> bool:
-        return not self.damaged and (self.identity.asked is not None or not self.launcher)
+        """Whether to report this process. A launcher counts only if it joins a process group."""
+        return not self.damaged and (self.identity.asked is not None or not self.is_launcher)
 
     def _find_shell(self) -> int | None:
-        """The outermost ancestor that was launched as this same rank, as by --no-python."""
+        """Return the outermost ancestor that was launched as this same rank, if there is one.
+
+        With `torchrun --no-python`, for example, the launcher starts a shell that starts Python.
+        """
         variable, shell, pid = self.identity.variable, None, self.pid
         names = (variable, "LOCAL_RANK", "WORLD_SIZE") if variable else ()
         own = self.environment
@@ -84,7 +100,8 @@ class RankTracker:
         return shell
 
     def poll(self, now: float, other_ranks: frozenset[int]) -> None:
-        self.life.glance()  # first, so that a dead rank's journal is read whole
+        """Read what is new in the journal, and note any progress, call or activity."""
+        self.lifetime.poll()  # This comes first, so that a dead rank's journal is read to its end.
         journal = self.journal
         counters = journal.counters()
         self.damaged = counters is None
@@ -96,12 +113,15 @@ class RankTracker:
         self.identity = identity
         self.sample = journal.slot(layout.SAMPLE_SLOT, records.SampleRecord) or self.sample
         if self.sample.since != (self.identity.epoch, counters.step) and self.sample.phase:
-            # The rank has moved on, and may stop or die before it is sampled again.
+            # The sample is out of date, and the rank may stop or die before the next one.
             self.sample = replace(self.sample, phase=None, flags=[], place=[])
         self.declared = journal.slot(layout.DECLARED_SLOT, records.PhaseRecord) or self.declared
-        self.ending = journal.slot(layout.ENDING_SLOT, records.EndingRecord)
+        ending = journal.slot(layout.ENDING_SLOT, records.EndingRecord)
+        if ending is not None and self.ending is None:
+            log.info("%s has left its script by %s, status %s", self, ending.how, ending.status)
+        self.ending = ending
         if self.ending is not None and self.sample.at < self.ending.at:
-            # It has left what was sampled, and an interpreter that is ending is sampled no more.
+            # The script has ended since the sample, and no more are taken during shutdown.
             place = brief(self.ending.stack, self._code)
             self.sample = replace(self.sample, phase=None, flags=[], place=place)
         if self._phase == "train" and self.sample.phase is None and not self.dead:
@@ -110,38 +130,39 @@ class RankTracker:
             self._call_at = now
         progressed = counters.progress != self.counters.progress
         self.counters = counters
-        if counters.timed - self._timed >= layout.STEP_RECORDS // 8:  # or else at the heartbeat
+        # Steps are normally read for the next heartbeat, but fast ones would overrun the ring.
+        if counters.timed - self._steps_read >= layout.STEP_RECORDS // 8:
             self._read_steps()
         if progressed:
             self._progress_at = now
-            self._changes.clear()
+            self._phase_changes.clear()
             self.meter.reset()
         elif not self.dead and now - self._progress_at >= _IDLE_S:
             self._measure(now, other_ranks)
-        # A new phase starts a new clock, but flitting between two does not keep it running.
+        # A change of phase counts as progress, but going back and forth between two does not.
         change = (self._phase, self.phase())
         self._phase = change[1]
-        if change[0] != change[1] and change not in self._changes:
-            self._changes.add(change)
+        if change[0] != change[1] and change not in self._phase_changes:
+            self._phase_changes.add(change)
             self._progress_at = now
 
     def _read_steps(self) -> None:
-        steps = self.journal.steps(self._timed, self.counters.timed, self.identity.rank)
+        steps = self.journal.steps(self._steps_read, self.counters.timed, self.identity.rank)
         self.history.by_step.note_steps(steps)
         self._steps += steps
-        self._timed = self.counters.timed
+        self._steps_read = self.counters.timed
         del self._steps[: -4 * layout.STEP_RECORDS]
 
     def _measure(self, now: float, other_ranks: frozenset[int]) -> None:
-        reading = self.meter.read(now, other_ranks)
+        activity = self.meter.read(now, other_ranks)
         saving = phases.TRANSFERRING in self.sample.flags or self._phase == "checkpoint"
-        if reading.child_progressed or (saving and reading.bytes_flow):
+        if activity.child_progressed or (saving and activity.bytes_flow):
             self._progress_at = now
-        if reading.busy:
+        if activity.busy:
             self._active_at = now
 
     def phase(self, stack: list[records.FrameRow] | None = None) -> str:
-        """By the agent's last sample, or by a fresher stack."""
+        """Return the rank's phase, judging by `stack` if given, or else by the last sample."""
         seen, flags = phases.read(stack) if stack else (self.sample.phase, set(self.sample.flags))
         if self.declared.phase in layout.PHASES:
             return self.declared.phase
@@ -153,24 +174,29 @@ class RankTracker:
         return "train" if phase == "startup" and phases.FORWARD in flags else phase
 
     def setup(self) -> dict[str, str]:
-        """The rank's script, versions and NCCL variables, and nothing else of its environment."""
-        told = self.journal.slot(layout.VARIABLES_SLOT, dict[str, str])
+        """Return the rank's script name, library versions and NCCL variables.
+
+        The rest of its environment is left out, because it may hold secrets.
+        """
+        recorded = self.journal.slot(layout.VARIABLES_SLOT, dict[str, str])
         return (
             self._script
             | self.identity.versions
-            | nccl_variables(self.environment if told is None else told)
+            | nccl_variables(self.environment if recorded is None else recorded)
         )
 
     def failed(self) -> bool:
-        if self.life.status is not None:
-            return self.life.status != 0
+        """Return whether the rank ended badly. A death without a known status counts as that."""
+        if self.lifetime.status is not None:
+            return self.lifetime.status != 0
         return bool(self.ending.status) if self.ending else self.dead
 
     def gil_held(self) -> bool:
-        """Whether the agent's thread has long been unable to run."""
+        """Return whether the agent's thread has been unable to take a sample for a while."""
         return self.ending is None and time.monotonic() - self.sample.at > 2
 
     def quiet_s(self, now: float) -> float:
+        """Return the time since the rank last made progress or a call."""
         return now - max(self._progress_at, self._call_at or 0.0)
 
     def _place(self) -> Frame | None:
@@ -178,14 +204,21 @@ class RankTracker:
         return next((Frame(*row, user=True) for row in rows if self._code.is_user(row[0])), None)
 
     def take_steps(self) -> list[Step]:
-        """Of very many, those that every rank would choose."""
+        """Return the steps made since the last call.
+
+        If there are very many, they are thinned out by step number, so that all ranks keep the same
+        ones.
+        """
         self._read_steps()
         steps, self._steps = self._steps, []
         stride = 1 << (len(steps) // _MAX_STEPS).bit_length()
         return [step for step in steps if not step.number % stride]
 
-    def _is_aside(self) -> bool:
-        """Such as tensorboard. A shell starts its background commands with SIGINT ignored."""
+    def _is_background_script(self) -> bool:
+        """Return whether a shell runs this in the background of other work, as with tensorboard.
+
+        A shell starts its background commands with SIGINT ignored.
+        """
         found = procfs.stat(self.pid)
         if found is None or not procfs.has_signal(self.pid, "SigIgn", signal.SIGINT):
             return False
@@ -197,20 +230,23 @@ class RankTracker:
             if other != self.pid and procfs.alive(other)
         )
 
-    def _key(self) -> str | None:
-        """Launches on different nodes may use one address, as long as each stays on its own."""
+    def _launch_key(self) -> str | None:
+        """Return the key that the ranks of one launch share.
+
+        Separate single-node launches may all use the same address, so their keys include the host.
+        """
         key, size = self.identity.key, str(self.identity.size)
         local = size in (self.environment.get(name) for name in ("LOCAL_WORLD_SIZE", "LOCAL_SIZE"))
         return f"{key} on {self.host}" if key is not None and local else key
 
-    def beat(self, now: float) -> RankHeartbeat:
+    def heartbeat(self, now: float) -> RankHeartbeat:
         identity, flags, gpu = self.identity, self.sample.flags, self.history.gpu
-        spare = self.dead and identity.asked is None and self._shell is not None
+        unconfirmed = self.dead and identity.asked is None and self._shell is not None
         return RankHeartbeat(
             id=self.id,
             host=self.host,
             pid=self.pid,
-            key=self._key(),
+            key=self._launch_key(),
             rank=identity.rank,
             size=identity.size,
             asked=identity.asked,
@@ -233,22 +269,23 @@ class RankTracker:
             shadowing=phases.IN_JOIN in flags,
             broken=bool(self.counters.broken),
             recovers=identity.recovers,
-            aside=identity.key is None and not self.counters.step and self._is_aside(),
+            aside=identity.key is None and not self.counters.step and self._is_background_script(),
             short=self.ending is not None and self.ending.plan is not None,
             left=self.ending is not None,
             failed=self.failed(),
             dead=self.dead,
-            replaceable=spare and procfs.alive(self._shell or 0),
+            replaceable=unconfirmed and procfs.alive(self._shell or 0),
         )
 
     def close(self) -> None:
+        """Release the descriptors, and delete the journal."""
         self.journal.close()
-        self.life.close()
+        self.lifetime.close()
         discard(self.path)
 
 
 def _script_of(pid: int) -> dict[str, str]:
-    """Its name alone: an argument may be a secret."""
+    """Return the name of the process's script, without its arguments, which may hold secrets."""
     argv = procfs.read(pid, "cmdline").split("\0")
     named = (word for before, word in pairwise(argv) if before == "-m" or word.endswith(".py"))
     name = next(named, "").rpartition("/")[2]

@@ -1,4 +1,4 @@
-"""Turns the rows that an agent wrote into frames, with their source lines."""
+"""Turns the stack rows that an agent or py-spy gave into frames, with their lines of source."""
 
 import os
 import tokenize
@@ -14,8 +14,10 @@ _MAX_LINE = 200
 
 
 class FrameBuilder:
+    """Builds the frames of one process, and marks those that are in the user's code."""
+
     def __init__(self, folders: records.IdentityRecord | CodeMap, root: str = "") -> None:
-        """`root` leads to the files of a process in another container."""
+        """`folders` separates user code from libraries. `root` prefixes a container's paths."""
         self._code = CodeMap(folders.user, folders.library)
         self._root = root
 
@@ -31,6 +33,7 @@ class FrameBuilder:
 
 @lru_cache(maxsize=4096)
 def _source(file: str, line: int | None) -> str | None:
+    """Return one line of a source file, or None if it cannot be read."""
     try:
         if not line or not os.path.isfile(file) or os.path.getsize(file) > _MAX_SOURCE_BYTES:
             return None

@@ -1,4 +1,7 @@
-"""Reads from a script's source whether its training loop ran out, or may have been left."""
+"""Reads a script's source to tell whether its training loop ran out of data.
+
+A loop that may have been left on purpose, as by early stopping, is not reported as an early exit.
+"""
 
 import ast
 import os
@@ -13,7 +16,11 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 
 
 def ran_out(stack: Stack, loader_is_dry: bool | None) -> tuple[str, int, str] | None:
-    """The file, line and function of the loop around a step. None unless its data has run out."""
+    """Return the file, line and function of the training loop, if it ended for lack of data.
+
+    `stack` is that of a step. `loader_is_dry` says whether the step's data loader was exhausted,
+    and is None if there was no loader.
+    """
     found: list[tuple[Frame, _Loop, set[str]]] = []
     caught = False
     for frame in reversed(stack):
@@ -29,7 +36,7 @@ def ran_out(stack: Stack, loader_is_dry: bool | None) -> tuple[str, int, str] | 
     deliberate = [guard for guard in exits if not isinstance(guard, ast.ExceptHandler)]
     if not (over_data or catches) or ((deliberate or caught) and not loader_is_dry):
         return None
-    for _, loop, limits in outer:  # Early stopping leaves at the end of an epoch.
+    for _, loop, limits in outer:  # Early stopping would leave one of the outer loops.
         on_a_flag = isinstance(loop, ast.While) and not _counts_epochs(loop.test)
         if on_a_flag or any(_exits(loop, limits, but=inner)):
             return None
@@ -39,6 +46,7 @@ def ran_out(stack: Stack, loader_is_dry: bool | None) -> tuple[str, int, str] | 
 
 
 def parse(file: str) -> ast.Module | None:
+    """Return the file's syntax tree, or None if it is too large or cannot be read."""
     try:
         if not os.path.isfile(file) or os.path.getsize(file) > _MAX_SOURCE_BYTES:
             return None
@@ -49,7 +57,7 @@ def parse(file: str) -> ast.Module | None:
 
 
 def around(tree: ast.AST, line: int) -> list[_Loop]:
-    """The loops of one function that hold the line, the innermost first."""
+    """Return the loops that enclose the line within its own function, innermost first."""
     loops: list[_Loop] = []
     for node in ast.walk(tree):  # outermost first
         if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0):
@@ -61,7 +69,7 @@ def around(tree: ast.AST, line: int) -> list[_Loop]:
 
 
 def _is_caught(tree: ast.AST, line: int) -> bool:
-    """Whether an exception may have ended the loops around the line, and the script gone on."""
+    """Return whether a `try` around the line's loops could have let the script go on."""
     return any(
         node.handlers and any(around(statement, line) for statement in node.body)
         for node in ast.walk(tree)
@@ -74,7 +82,7 @@ def _counts_epochs(test: ast.expr) -> bool:
 
 
 def _counts(iterable: ast.expr) -> bool:
-    """Whether it is a range, however wrapped, and no data."""
+    """Return whether the loop runs over a range of numbers, however wrapped, and not over data."""
     while isinstance(iterable, ast.Call):
         name = ast.unparse(iterable.func).rpartition(".")[2]
         if name in ("range", "trange", "count", "islice"):
@@ -86,7 +94,7 @@ def _counts(iterable: ast.expr) -> bool:
 
 
 def _totals(tree: ast.AST) -> set[str]:
-    """The expressions that give the file's bars their totals."""
+    """Return the expressions that give the file's progress bars their totals."""
     found = []
     for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
         name = ast.unparse(call.func)
@@ -101,7 +109,10 @@ def _totals(tree: ast.AST) -> set[str]:
 def _exits(
     node: ast.AST, totals: set[str], but: ast.AST | None = None, guard: ast.AST | None = None
 ) -> Iterator[ast.AST]:
-    """What guards each break or return in a loop, less mere checks for the bar's total."""
+    """Yield the condition of each `break` or `return` in a loop.
+
+    Conditions that only compare with one of `totals` are left out, as is the inner loop `but`.
+    """
     for child in ast.iter_child_nodes(node):
         if isinstance(child, (ast.Break, ast.Return)):
             test = guard.test if isinstance(guard, ast.If) else None

@@ -1,4 +1,7 @@
-"""What /proc tells of a process. These run several times a second, where psutil costs too much."""
+"""Reads facts about processes from /proc.
+
+These functions run several times a second, which would cost too much CPU through psutil.
+"""
 
 import os
 import re
@@ -11,11 +14,13 @@ _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 
 
 class Stat(NamedTuple):
+    """The fields of /proc/PID/stat that hangwatch uses."""
+
     name: str
     state: str
     parent: int
-    cpu_s: float  # with that of the children that it has reaped
-    started: int
+    cpu_s: float  # including that of the children it has reaped
+    started: int  # in ticks since boot; it tells a process from a later one with the same pid
     threads: int
     wait_status: int
 
@@ -25,14 +30,14 @@ class Stat(NamedTuple):
 
     @property
     def dead(self) -> bool:
-        # A main thread that has ended shows as a zombie while the other threads run.
+        # A process also shows as a zombie if its main thread has ended and other threads run on.
         return self.state in "ZX" and self.threads <= 1
 
 
 def read(pid: int, name: str) -> str:
-    """Empty where the process is gone, or may not be read."""
+    """Return the content of /proc/PID/NAME, or "" if the process is gone or may not be read."""
     try:
-        descriptor = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)  # at half the cost of open()
+        descriptor = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)  # half the cost of open()
         try:
             data = b""
             while more := os.read(descriptor, 16384):
@@ -45,6 +50,7 @@ def read(pid: int, name: str) -> str:
 
 
 def stat(pid: int) -> Stat | None:
+    """Return the state of a process or thread, or None if it is gone."""
     head, _, tail = read(pid, "stat").rpartition(") ")
     fields = tail.split()
     if len(fields) < 20:
@@ -66,21 +72,23 @@ def alive(pid: int) -> bool:
 
 
 def runnable_s(pid: int) -> float:
-    """How long its main thread has run, or waited for a core."""
+    """Return how long the process's main thread has run or waited for a core."""
     return sum(map(int, read(pid, "schedstat").split()[:2])) / 1e9
 
 
 def bytes_moved(pid: int) -> int:
-    """Through system calls or through mapped files, whichever is more."""
+    """Return the bytes read and written, by system calls or on disk, whichever is more."""
     io = {k: int(v) for k, _, v in (row.partition(": ") for row in read(pid, "io").splitlines())}
     reads = max(io.get("rchar", 0), io.get("read_bytes", 0))
     return reads + max(io.get("wchar", 0), io.get("write_bytes", 0))
 
 
 class Usage(NamedTuple):
+    """A process's memory, and the counters that show paging and disk reads."""
+
     resident_bytes: int
     major_faults: int
-    disk_bytes: int  # read
+    disk_bytes: int  # read from disk
 
 
 def usage(pid: int) -> Usage:
@@ -92,12 +100,12 @@ def usage(pid: int) -> Usage:
 
 
 def environment(pid: int) -> dict[str, str]:
-    """As it was when the process started."""
+    """Return the process's environment as it was when the process started."""
     return dict(entry.partition("=")[::2] for entry in read(pid, "environ").split("\0"))
 
 
 def has_signal(pid: int, mask: str, number: int) -> bool:
-    """`mask` names a line of the process's status, such as SigIgn."""
+    """Return whether a signal is set in a mask of /proc/PID/status, such as "SigIgn"."""
     found = re.search(rf"{mask}:\s*(\w+)", read(pid, "status"))
     return found is not None and bool(int(found[1], 16) >> (number - 1) & 1)
 
@@ -117,7 +125,7 @@ def children(pid: int) -> list[int]:
 
 
 def descendants(pid: int, but: frozenset[int] = frozenset()) -> list[int]:
-    """Parents before their children, leaving out the subtrees of `but`."""
+    """Return all descendants, parents first, leaving out the subtrees of the pids in `but`."""
     found = [pid]
     for parent in found:
         found += [child for child in children(parent) if child not in but and child not in found]
@@ -125,6 +133,7 @@ def descendants(pid: int, but: frozenset[int] = frozenset()) -> list[int]:
 
 
 def open_files(pid: int) -> dict[int, str]:
+    """Return the target of each of the process's descriptors."""
     found = {}
     try:
         for name in os.listdir(f"/proc/{pid}/fd"):

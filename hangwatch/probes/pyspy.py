@@ -1,4 +1,4 @@
-"""Reads the stacks of other processes with py-spy, which needs the right to ptrace."""
+"""Reads the stacks of other processes with py-spy, which needs the permission to use ptrace."""
 
 import os
 import shutil
@@ -22,10 +22,11 @@ LATE = "py-spy did not answer in time"
 NATIVE_WAIT_S = 10.0
 _NATIVE_AT_ONCE = 4
 _MAX_PAUSE_S = 5.0
-# Now, since sysconfig fails where two threads are the first to ask it.
+# Looked up at import, because sysconfig fails if two threads are the first to use it at once.
 _FOLDERS = (sysconfig.get_path("scripts"), sysconfig.get_path("scripts", "posix_user"))
-# The kernel resumes a target whose tracer dies, and a timer outlives exec. So the pause ends in
-# time even if whoever started py-spy has been killed or stopped meanwhile.
+# This script sets a timer and then becomes py-spy. The timer survives exec, and the kernel resumes
+# a process whose tracer dies. So the pause ends in time, even if whoever started py-spy has been
+# killed or stopped meanwhile.
 _WITH_TIMER = """\
 import os, signal, sys
 signal.signal(signal.SIGALRM, signal.SIG_DFL)
@@ -36,12 +37,16 @@ os.execv(sys.argv[2], sys.argv[2:])
 
 
 class PySpyVariable(Struct):
+    """A local variable in py-spy's JSON output."""
+
     name: str
     addr: int
     repr: str | None = None
 
 
 class PySpyFrame(Struct):
+    """A Python or C frame in py-spy's JSON output."""
+
     name: str
     filename: str
     line: int
@@ -50,17 +55,21 @@ class PySpyFrame(Struct):
 
     @property
     def row(self) -> records.FrameRow:
+        """The frame in the form that an agent would have written."""
         if self.module is None:
-            # It may give qualified names, where the agent gives plain ones.
+            # py-spy may give qualified names, where the agent gives plain ones.
             return self.filename, self.line or None, self.name.rpartition(".")[2]
-        # In angle brackets, like all code that has no Python file: none of that is the user's.
+        # Angle brackets mark code that has no Python file, which never counts as the user's.
         name = os.path.basename(self.filename)
-        if "." not in name:  # C++ has a header `string`, and `<string>` is a script given by -c.
+        # Name the library instead of a C++ header like `string`: `<string>` means `python -c`.
+        if "." not in name:
             return f"<{os.path.basename(self.module)}>", None, self.name
         return f"<{name}>", self.line or None, self.name
 
 
 class PySpyThread(Struct):
+    """A thread in py-spy's JSON output."""
+
     thread_id: int
     frames: list[PySpyFrame]  # innermost first
     thread_name: str | None = None
@@ -69,12 +78,14 @@ class PySpyThread(Struct):
 
 
 class PySpyDump(Struct):
+    """The result of running py-spy on one process."""
+
     threads: list[PySpyThread] = []
     problem: str | None = None  # why there are no threads
 
 
 def yama_scope() -> int:
-    """From 1 a process may only ptrace its descendants, from 2 only root may, at 3 nobody."""
+    """Return who may use ptrace: 0 any owner, 1 only ancestors, 2 only root, 3 nobody."""
     try:
         return int(Path("/proc/sys/kernel/yama/ptrace_scope").read_text())
     except (OSError, ValueError):
@@ -82,7 +93,7 @@ def yama_scope() -> int:
 
 
 def remedy(problem: str) -> str:
-    """How to get the stacks that py-spy has not given."""
+    """Return advice on how to get the stacks that py-spy could not read because of `problem`."""
     if program() is None:
         return "Install py-spy beside hangwatch: pip install py-spy."
     if problem == LATE:
@@ -99,19 +110,20 @@ def remedy(problem: str) -> str:
 
 
 def program() -> str | None:
+    """Return the path of py-spy, preferring the one installed beside hangwatch."""
     return shutil.which("py-spy", path=os.pathsep.join(_FOLDERS)) or shutil.which("py-spy")
 
 
 def read(
     pids: Iterable[int], limit_s: float, at_once: int = AT_ONCE, with_locals: bool = False
 ) -> dict[int, PySpyDump]:
-    """Only reads memory: the processes are not paused, and cannot notice."""
+    """Read the Python stacks. This only reads memory, so the processes are not paused."""
     flags = ["--nonblocking", *(["--locals"] if with_locals else [])]
-    return _each(pids, at_once, limit_s, lambda pid, left_s: _dump([], pid, flags, left_s))
+    return _dump_all(pids, at_once, limit_s, lambda pid, left_s: _dump([], pid, flags, left_s))
 
 
 def read_native(pids: Iterable[int]) -> dict[int, PySpyDump]:
-    """With C frames, for which each process is paused."""
+    """Read the stacks with their C frames, for which each process is briefly paused."""
 
     def dump(pid: int, left_s: float) -> PySpyDump:
         if not _can_pause(pid):
@@ -120,11 +132,14 @@ def read_native(pids: Iterable[int]) -> dict[int, PySpyDump]:
         timer = [sys.executable, "-I", "-S", "-c", _WITH_TIMER, str(pause_s)]
         return _dump(timer, pid, ["--native"], pause_s)
 
-    return _each(pids, _NATIVE_AT_ONCE, NATIVE_WAIT_S, dump)
+    return _dump_all(pids, _NATIVE_AT_ONCE, NATIVE_WAIT_S, dump)
 
 
 def _can_pause(pid: int) -> bool:
-    """py-spy would hold the other threads while it waits for one that is stuck in the kernel."""
+    """Return whether no thread is stopped or stuck in the kernel.
+
+    py-spy would keep all other threads paused while it waited for such a one.
+    """
     found = [procfs.stat(thread) for thread in thread_ids(pid)]
     return bool(found) and not any(s is not None and s.state in "TtD" for s in found)
 
@@ -136,42 +151,43 @@ def thread_ids(pid: int) -> list[int]:
         return []
 
 
-def _each(
+def _dump_all(
     pids: Iterable[int], at_once: int, limit_s: float, dump: Callable[[int, float], PySpyDump]
 ) -> dict[int, PySpyDump]:
+    """Run `dump` on the processes, `at_once` at a time, within `limit_s` in all."""
     deadline = time.monotonic() + limit_s
 
-    def in_time(pid: int) -> tuple[int, PySpyDump]:
+    def dump_in_time(pid: int) -> tuple[int, PySpyDump]:
         left_s = deadline - time.monotonic()
         return pid, dump(pid, left_s) if left_s > 0.01 else PySpyDump(problem=LATE)
 
     with ThreadPoolExecutor(at_once) as pool:
-        return dict(pool.map(in_time, pids))
+        return dict(pool.map(dump_in_time, pids))
 
 
 def _dump(prefix: list[str], pid: int, flags: list[str], limit_s: float) -> PySpyDump:
     if (path := program()) is None:
         return PySpyDump(problem="py-spy is not installed")
     try:
-        spy = subprocess.Popen(
+        child = subprocess.Popen(
             [*prefix, path, "dump", "--json", *flags, "--pid", str(pid)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             env=discovery.helper_environment(),
-            start_new_session=bool(prefix),  # Ctrl-Z must not stop it while it holds its target.
+            start_new_session=bool(prefix),  # Ctrl-Z must not stop it while its target is paused.
         )
     except OSError as error:
         return PySpyDump(problem=f"py-spy cannot be run: {error.strerror}")
     try:
-        output, complaint = spy.communicate(timeout=limit_s)
+        output, errors = child.communicate(timeout=limit_s)
     except subprocess.TimeoutExpired:
-        spy.kill()  # Not waited for: it may be stuck in the kernel with its target.
+        child.kill()  # Do not wait for it: it may be stuck in the kernel with its target.
         return PySpyDump(problem=LATE)
     if threads := decode(output, list[PySpyThread]):
         return PySpyDump(threads)
-    said = complaint.decode(errors="replace").strip()
-    if "permission denied" in said.lower() or "not permitted" in said:
+    message = errors.decode(errors="replace").strip()
+    if "permission denied" in message.lower() or "not permitted" in message:
         return PySpyDump(problem=DENIED)
-    first = said.partition("\n")[0].removeprefix("Error: ").rstrip(".")
+    first = message.partition("\n")[0].removeprefix("Error: ").rstrip(".")
     return PySpyDump(problem=f"py-spy says: {first}" if first else "py-spy found no thread")

@@ -1,4 +1,8 @@
-"""The JSON that an agent writes. It is checked as it is read: the job can write anything there."""
+"""The JSON records that an agent writes to its journal and its files, and how to read them.
+
+Field names are the keys that the agent uses. Every record is validated when it is read, because the
+job could have written anything there.
+"""
 
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
@@ -10,74 +14,90 @@ from hangwatch.model import MAX_RANKS, Bar, Channel, Rank, Size
 
 T = TypeVar("T")
 
-FrameRow = tuple[str, int | None, str]
+FrameRow = tuple[str, int | None, str]  # file, line and function
 _Natural = Annotated[int, Meta(ge=0)]
 _Seconds = Annotated[float, Meta(ge=0, le=1e12)]
 
 
 class IdentityRecord(Struct):
+    """Which rank a process is, and what it runs."""
+
     pid: int
     parent: int | None
-    key: str | None
+    key: str | None  # shared by the ranks of one launch
     rank: Rank
     size: Size
-    variable: str | None
-    asked: tuple[str, Rank] | None
-    epoch: _Natural
-    recovers: bool
-    user: list[str]
-    library: list[str]
+    variable: str | None  # the environment variable that gave the rank
+    asked: tuple[str, Rank] | None  # the address and rank given to init_process_group
+    epoch: _Natural  # how many default groups it has made
+    recovers: bool  # The job can recover from a failed rank by itself.
+    user: list[str]  # the folders of the user's code
+    library: list[str]  # the folders of libraries
     frameworks: list[str]
-    gpu: str | None = None
+    gpu: str | None = None  # its UUID
     versions: dict[str, str] = {}
 
 
 class SampleRecord(Struct):
+    """Where the rank's main thread was when the agent last sampled it."""
+
     at: _Seconds = 0.0
-    since: tuple[int, int] = (0, 0)  # the rendezvous and the steps that the rank had behind it
+    since: tuple[int, int] = (0, 0)  # the rank's epoch and step at that time
     phase: str | None = None
     flags: list[str] = []
     place: list[FrameRow] = []
     bar: Bar | None = None
-    collections: int = 0  # full ones, of garbage
+    collections: int = 0  # the number of full garbage collections so far
 
 
 class PhaseRecord(Struct):
+    """The phase and timeout that the script has set with `hangwatch.phase()`."""
+
     phase: str | None = None
     timeout_s: _Seconds | None = None
 
 
 class ErrorRecord(Struct):
+    """An exception, with the texts of the exceptions that caused it."""
+
     text: str
     causes: tuple[str, ...]
     stack: list[FrameRow]
 
 
 class ShortfallRecord(Struct):
+    """A script has ended after `done` of its `total` planned steps."""
+
     done: int
     total: int
     source: Literal["bar", "max_steps"]
     stack: list[FrameRow]
-    dry: bool | None  # the loader that fed the last step has no more; None without one
+    dry: bool | None  # whether the last step's loader is exhausted; None without a loader
 
 
 class EndingRecord(Struct):
+    """How the rank left its script."""
+
     how: Literal["exception", "sys.exit", "exit", "os._exit", "return"]
     at: _Seconds
     status: int | None
     stack: list[FrameRow]
     error: ErrorRecord | None
     phase: str
-    plan: ShortfallRecord | None = None  # that it has fallen short of
+    plan: ShortfallRecord | None = None  # set if planned steps are left undone
 
 
 class ThreadErrorRecord(Struct):
+    """The last exception that ended a thread other than the main one."""
+
     thread: str
     at: _Seconds
     error: ErrorRecord
 
 
 class ChannelRecord(Struct):
+    """A channel, and the key of the launch that it belongs to."""
+
     world: str
     channel: Channel
 
@@ -87,6 +107,8 @@ class ChannelRecord(Struct):
 
 
 class DefinitionRecord(Struct):
+    """An entry of the journal's heap. It gives a number to a channel, a call site or a name."""
+
     number: int
     channel: ChannelRecord | None = None
     site: list[FrameRow] | None = None
@@ -94,20 +116,26 @@ class DefinitionRecord(Struct):
 
 
 class EndpointRecord(Struct):
-    thread_id: int | None
-    main_thread: int
-    agent_thread: int | None
-    dump_fd: int
+    """How to ask a process for its stacks. Every process that has an agent writes one."""
+
+    thread_id: int | None  # the kernel's id of the agent's thread
+    main_thread: int  # Python's id of the main thread
+    agent_thread: int | None  # Python's id of the agent's thread
+    dump_fd: int  # where faulthandler writes
     progress: int
-    place: list[FrameRow]
+    place: list[FrameRow]  # A worker records where it is, because it cannot once it is stopped.
 
 
 class SyscallRecord(Struct):
+    """The system call that a thread is blocked in, with the descriptors and files involved."""
+
     kind: str
     files: list[tuple[int, str]]
 
 
 class ThreadRecord(Struct):
+    """One thread's stack, and what it is waiting for."""
+
     name: str
     stack: list[FrameRow]
     main: bool = False
@@ -118,20 +146,25 @@ class ThreadRecord(Struct):
 
 
 class StacksRecord(Struct):
+    """An agent's answer to a request for stacks."""
+
     threads: list[ThreadRecord]
-    outstanding: list[tuple[int, int | None]] = []  # by the number of a channel
+    # Each channel's number, and how many of its calls are enqueued but not complete.
+    outstanding: list[tuple[int, int | None]] = []
 
 
 def decode(data: bytes | None, kind: type[T]) -> T | None:
+    """Decode JSON as `kind`. Return None if it is not valid, or would not fit in a message."""
     try:
         value = msgspec.json.decode(data or b"", type=kind)
-        msgspec.msgpack.encode(value)  # JSON holds integers that a message cannot.
+        msgspec.msgpack.encode(value)  # JSON allows larger integers than MessagePack.
     except (msgspec.DecodeError, UnicodeError, RecursionError, OverflowError):
         return None
     return value
 
 
 def read_file(path: Path, kind: type[T]) -> T | None:
+    """Decode a file as `kind`. Return None if it is missing or not valid."""
     try:
         return decode(path.read_bytes(), kind)
     except OSError:
@@ -139,4 +172,5 @@ def read_file(path: Path, kind: type[T]) -> T | None:
 
 
 def read_endpoint(run_dir: Path, pid: int) -> EndpointRecord | None:
+    """Return the process's endpoint, or None if it has no agent."""
     return read_file(run_dir / f"{pid}.card", EndpointRecord)

@@ -1,4 +1,4 @@
-"""What the two ends of a link between nodes agree on: ports, key pairs and patience."""
+"""The ZeroMQ sockets that carry messages, and the ports and key pairs that both ends agree on."""
 
 import hashlib
 import hmac
@@ -13,10 +13,11 @@ from zmq.utils import z85
 from hangwatch.runtime.rundir import RunDir
 from hangwatch.transport import wire
 
-# Above Linux's ephemeral ports and the usual SrunPortRange, and far from any usual MASTER_PORT.
+# These ports lie above Linux's ephemeral ones and the usual SrunPortRange, and far from any usual
+# MASTER_PORT.
 PORTS = range(63001, 65501)
 _CANDIDATES = 4
-MAX_FRAME_BYTES = 65 * 2**10  # a frame of the wire's, with what CURVE adds
+MAX_FRAME_BYTES = 65 * 2**10  # `wire.FRAME_BYTES` plus room for what CURVE adds
 _REFUSALS = (
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
@@ -25,7 +26,11 @@ _REFUSALS = (
 
 
 def ports(job: str, fixed: int | None) -> list[int]:
-    """The coordinator takes the first that is free. Another job's on one of them is told by key."""
+    """Return the ports on which the job's coordinator may listen.
+
+    The coordinator takes the first free one, and relays try them all. If another job's coordinator
+    holds one of them, its key differs and the handshake fails.
+    """
     if fixed is not None:
         return [fixed]
     digest = hashlib.sha256(os.fsencode(job)).digest()
@@ -34,12 +39,13 @@ def ports(job: str, fixed: int | None) -> list[int]:
 
 
 def key_pair(key: bytes, role: Literal["coordinator", "relay"]) -> tuple[bytes, bytes]:
-    """The public and the secret key, in Z85."""
+    """Return the public and the secret CURVE key of one end of the connection, encoded in Z85."""
     secret: bytes = z85.encode(hmac.digest(key, role.encode(), "sha256"))
     return zmq.curve_public(secret), secret
 
 
 def is_loopback(host: str) -> bool:
+    """Return whether `host` is a loopback address or "localhost", without asking a name server."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -47,11 +53,12 @@ def is_loopback(host: str) -> bool:
 
 
 def endpoint(host: str, port: int) -> str:
+    """Return the ZeroMQ address of a TCP port, with brackets around an IPv6 address."""
     return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
 
 
 class Refusals:
-    """Notices the handshakes that fail on a socket, as they do when the keys differ."""
+    """Detects failed handshakes on a socket, which is how a peer with another key shows up."""
 
     def __init__(self, socket: "zmq.Socket[bytes]") -> None:
         self._socket = socket
@@ -59,6 +66,7 @@ class Refusals:
         self.events: zmq.Socket[bytes] = socket.get_monitor_socket(_REFUSALS, address)
 
     def any_new(self) -> bool:
+        """Return whether a handshake has failed since the last call."""
         seen = False
         while self.events.poll(0):
             self.events.recv_multipart()
@@ -71,9 +79,11 @@ class Refusals:
 
 
 def dealer() -> "zmq.Socket[bytes]":
+    """Return a new, unconnected socket for talking to a coordinator."""
     made: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
     made.setsockopt(zmq.LINGER, 0)
-    made.setsockopt(zmq.IMMEDIATE, 1)  # an old heartbeat would mislead: queue none
+    # Queue nothing while disconnected, because an old heartbeat would mislead.
+    made.setsockopt(zmq.IMMEDIATE, 1)
     made.setsockopt(zmq.RECONNECT_IVL, 20)
     made.setsockopt(zmq.RECONNECT_IVL_MAX, 500)
     made.setsockopt(zmq.MAXMSGSIZE, MAX_FRAME_BYTES)
@@ -81,6 +91,7 @@ def dealer() -> "zmq.Socket[bytes]":
 
 
 def send(to: "zmq.Socket[bytes]", message: wire.Message) -> bool:
+    """Send the message without blocking, and return whether the socket accepted it."""
     try:
         to.send_multipart(wire.frames(message), zmq.NOBLOCK)
     except zmq.Again:
@@ -89,21 +100,25 @@ def send(to: "zmq.Socket[bytes]", message: wire.Message) -> bool:
 
 
 def receive(source: "zmq.Socket[bytes]") -> list[wire.Message | None]:
+    """Return all messages that have arrived, with None for each that could not be decoded."""
     messages = []
     while source.poll(0):
         messages.append(wire.decode(b"".join(source.recv_multipart())))
     return messages
 
 
-def query(run_dir: RunDir, at: wire.Query, patience_s: float) -> wire.Reply | None:
-    """None where no answer comes in time, or the job has ended."""
+def query(run_dir: RunDir, question: wire.Query, timeout_s: float) -> wire.Reply | None:
+    """Ask the coordinator on this node, through the socket in its run folder.
+
+    Return None if no reply comes in time, or the job has ended.
+    """
     socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
     with socket:
         socket.setsockopt(zmq.LINGER, 0)
         socket.setsockopt(zmq.MAXMSGSIZE, MAX_FRAME_BYTES)
         socket.connect(run_dir.endpoint)
-        socket.send(wire.encode(at))
-        deadline = time.monotonic() + patience_s
+        socket.send(wire.encode(question))
+        deadline = time.monotonic() + timeout_s
         while not socket.poll(200):
             if time.monotonic() > deadline or not run_dir.is_claimed():
                 return None

@@ -37,10 +37,10 @@ def test_c_frames_are_never_the_users_and_a_stopped_process_keeps_its_python_sta
     cards = {pid: records.EndpointRecord(None, int(job.stdout), None, 99, 0, [])}
 
     def take(native):
-        found = stacks.take(job.folder, cards, set(), native=True).get(pid)
+        found = stacks.capture(job.folder, cards, set(), native=True).get(pid)
         return found if found and found.native == native else None
 
-    [thread] = until(lambda: take(native=True)).answer.threads
+    [thread] = until(lambda: take(native=True)).record.threads
     code = CodeMap(["<string>"], [])
     assert [row[1] for row in thread.stack if code.is_user(row[0])] == [job.line()]
     assert thread.main and "sleep" in thread.stack[-1][2] and thread.stack[-1][0].startswith("<")
@@ -48,7 +48,7 @@ def test_c_frames_are_never_the_users_and_a_stopped_process_keeps_its_python_sta
 
     os.kill(pid, signal.SIGSTOP)
     until(lambda: procfs.stat(pid).stopped)
-    [thread] = until(lambda: take(native=False)).answer.threads
+    [thread] = until(lambda: take(native=False)).record.threads
     assert [row[1] for row in thread.stack] == [job.line()]
     assert pyspy.read_native([pid])[pid].problem == "it cannot be paused"
     assert procfs.stat(pid).state == "T"

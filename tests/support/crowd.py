@@ -126,7 +126,7 @@ class _Relay:
 
     def heartbeat(self, now):
         step, age_s, stopped = self._clock(now)
-        rhythm, made = self.cadence.rhythm, range(self.told_step + 1, step + 1)
+        rhythm, made = self.cadence.policy, range(self.told_step + 1, step + 1)
         made = [number for number in made if not number % rhythm.stride]
         self.told_step, quiet = step, age_s >= rhythm.quiet_s
         this_round = int(now / rhythm.heartbeat_s + self.spread)
@@ -175,7 +175,7 @@ class _Relay:
         if ordinary and "likeness" in ready:
             glances = []
             for one in ask.ids:
-                tensor, data = (c.channel.key for c in self.cadence.told[one].counts[2:])
+                tensor, data = (c.channel.key for c in self.cadence.last_sent[one].counts[2:])
                 glances.append(wire.RankDelta(one, None, (data, step + 1), {tensor: 0, data: 1}))
             gpus = evidence.pack([_gpu(rank, 100) for rank in self.ranks])
             return wire.StateReply(
@@ -190,7 +190,9 @@ class _Relay:
                 [_gpu(s.beat.rank, s.beat.gpu[1]) for s in answer.states]
             )
         if ask.full_ids is not None:
-            answer.states, answer.similar = abridge(answer.states, ask.full_ids, self.cadence.told)
+            answer.states, answer.similar = abridge(
+                answer.states, ask.full_ids, self.cadence.last_sent
+            )
         if ordinary:
             ready["likeness"] = answer.similar[0].shared
         return answer
@@ -242,14 +244,14 @@ def _serve(relay, now, ready, heard, connected):
             if isinstance(message, wire.StateRequest):
                 peer.send_multipart(wire.frames(relay.answer(message, now, ready)))
             elif isinstance(message, wire.Ack):
-                relay.cadence.hear(message)
+                relay.cadence.on_ack(message)
                 relay.round = None if message.resend else relay.round
                 if relay.name not in heard:
                     heard.add(relay.name)
                     with connected.get_lock():
                         connected.value += 1
         relay.turn += 1
-        if relay.name in heard and not relay.turn % relay.cadence.rhythm.keepalive_s:
+        if relay.name in heard and not relay.turn % relay.cadence.policy.keepalive_s:
             peer.send(wire.encode(relay.heartbeat(now)), 1)
             return 1
         if relay.name not in heard and peer.get(zmq.EVENTS) & 2 and relay.round is None:

@@ -225,7 +225,7 @@ def test_whatever_a_journal_holds_becomes_a_sound_message(tmp_path):
                     seen["refused"] += 1
                     continue
                 watched.poll(turn, frozenset())
-                beat, steps = watched.beat(turn), watched.take_steps()
+                beat, steps = watched.heartbeat(turn), watched.take_steps()
                 reading = states.read(watched, turn, 64)
                 [state] = states.complete(tmp_path, [reading], frozenset(), False, False)
                 state.periods = [watched.history.period(0, 2**64, FrameBuilder(watched.identity))]

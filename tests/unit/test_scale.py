@@ -17,7 +17,7 @@ from hangwatch.transport import wire
 def test_pulses_keep_every_ranks_age_within_a_second_and_never_older_than_it_is():
     chance, group = random.Random(7), channel(range(8))
     cadence, worlds = HeartbeatPacer(0.5), Worlds()
-    cadence.hear(wire.Ack(wire.SendPolicy(heartbeat_s=64, quiet_s=3)))
+    cadence.on_ack(wire.Ack(wire.SendPolicy(heartbeat_s=64, quiet_s=3)))
     moved_at, calls, heartbeats = [0.0] * 8, [0] * 8, 0
     for now in range(1, 600):
         for rank in range(8):

@@ -20,8 +20,9 @@ from hangwatch.model import (
 )
 from hangwatch.probes import procfs, pyspy, records
 from hangwatch.probes.awaited import WaitResolver
+from hangwatch.probes.base import ProbeTarget
 from hangwatch.probes.frames import FrameBuilder
-from hangwatch.probes.gpus import Gpus
+from hangwatch.probes.runner import ProbeRunner
 from hangwatch.sources.attach import code, motion, sampling
 from hangwatch.sources.attach.processes import LocalProcess, ProcessTable, read_link
 from hangwatch.sources.attach.ranks import LocalRanks
@@ -35,12 +36,12 @@ _FRAMEWORKS = frameworks.attach_markers()
 
 
 def observe(job: LocalRanks, duration_s: float) -> Seen:
-    gpus = Gpus()
-    gpus.start()  # now, since NVML only tells of the errors that come after
+    probes = ProbeRunner(node_name())
+    probes.start()  # before sampling, because some probes report only what changes afterwards
     before = _families(job)
     entries = [*job.ranks.values(), *(child for family in before.values() for child in family)]
     found, duration_s = sampling.sample(entries, duration_s)
-    asked_at = gpus.refresh()
+    probes.prepare()
     after = _families(job)
     resolver = WaitResolver({entry.pid: rank for rank, entry in job.ranks.items()})
     states: dict[int, RankState] = {}
@@ -55,8 +56,8 @@ def observe(job: LocalRanks, duration_s: float) -> Seen:
         scripts = [{c.pid for c in family[rank] if c.is_script} for family in (before, after)]
         traces[entry.pid].came_or_went = scripts[0] != scripts[1]
     problems = [trace.problem for trace in traces.values() if trace.problem]
-    targets = [(state.beat, None, job.ranks[rank].environment) for rank, state in states.items()]
-    evidence = tuple(gpus.collect(targets, asked_at))
+    targets = [ProbeTarget(r, job.ranks[r].pid, job.ranks[r].environment) for r in states]
+    evidence = tuple(probes.collect(targets))
     return Seen(
         Snapshot(0, job.size, states, coverage=ATTACH_COVERAGE, evidence=evidence),
         traces,

@@ -1,0 +1,138 @@
+"""Answers the coordinator's requests for the states of ranks, without blocking the relay's loop.
+
+The journals are read at once. Everything else happens in a thread, because a source file or a lock
+may lie on the very mount that hangs the job.
+"""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from queue import Empty, SimpleQueue
+
+from hangwatch.model import Evidence, RankHeartbeat, RankState, evidence
+from hangwatch.node import states
+from hangwatch.node.abridging import abridge
+from hangwatch.node.registry import RankRegistry
+from hangwatch.probes.base import ProbeTarget
+from hangwatch.probes.frames import FrameBuilder
+from hangwatch.probes.runner import ProbeRunner
+from hangwatch.transport import wire
+
+log = logging.getLogger(__name__)
+
+# How many calls a final state holds: per rank, and in all if every rank of the world ends at once.
+_FINAL_CALLS, _FINAL_CALLS_PER_WORLD = 64, 2**16
+_JOURNALS_ONLY = wire.StateRequest(0, [], stacks=False)
+
+
+class StateResponder:
+    """Builds each `StateReply` in a thread. The relay picks them up with `take`."""
+
+    def __init__(
+        self, run_dir: Path, node: str, registry: RankRegistry, probes: ProbeRunner
+    ) -> None:
+        self._run_dir = run_dir
+        self._node = node
+        self._registry = registry
+        self._probes = probes
+        self._ready: SimpleQueue[wire.StateReply] = SimpleQueue()
+        self._taking_stacks = threading.Lock()
+        # A rank is reported when its script ends, and again when its process dies.
+        self._reported_endings: set[tuple[str, bool]] = set()
+        self.pending = 0  # replies that have been begun and not taken yet
+
+    def answer(
+        self, request: wire.StateRequest, last_sent: Mapping[str, RankHeartbeat], now: float
+    ) -> None:
+        """Begin the reply. `last_sent` is what the coordinator knows from the last heartbeat."""
+        log.info(
+            "request %d asks about %d ranks; stacks: %s, native: %s, periods: %s",
+            request.request_id,
+            len(request.ids),
+            request.stacks,
+            request.native,
+            request.periods,
+        )
+        self._registry.poll(now)
+        full_ids = request.ids if request.full_ids is None else request.full_ids
+        readings = [
+            states.read(tracker, now, request.calls if tracker.id in full_ids else 1)
+            for tracker in self._registry.ranks()
+            if tracker.id in request.ids
+        ]
+        self._begin(request, readings, last_sent)
+
+    def send_final_states(self, now: float) -> None:
+        """Begin a reply about the ranks that have just ended, although nobody has asked.
+
+        Slurm ends a relay together with its node's last task, before any request could arrive.
+        """
+        ended = {(t.id, t.dead): t for t in self._registry.ranks() if t.dead or t.ending}
+        new = [tracker for key, tracker in ended.items() if key not in self._reported_endings]
+        self._reported_endings = set(ended)
+        if new:
+            log.info("sending the final states of %d ranks", len(new))
+            calls = max(1, min(_FINAL_CALLS, _FINAL_CALLS_PER_WORLD // new[0].identity.size))
+            self._begin(None, [states.read(tracker, now, calls) for tracker in new], {})
+
+    def take(self, wait_s: float) -> list[wire.StateReply]:
+        """Return the finished replies, waiting up to `wait_s` for each that is still pending."""
+        replies = []
+        with contextlib.suppress(Empty):
+            while self.pending:
+                replies.append(self._ready.get(timeout=wait_s))
+                self.pending -= 1
+        return replies
+
+    def _begin(
+        self,
+        request: wire.StateRequest | None,
+        readings: list[states.JournalReading],
+        last_sent: Mapping[str, RankHeartbeat],
+    ) -> None:
+        pids = self._registry.live_rank_pids()
+
+        def build_reply() -> None:
+            reply = wire.StateReply(self._node, request.request_id if request else None, [])
+            try:
+                reply.states, found = self._gather(request or _JOURNALS_ONLY, readings, pids)
+                reply.evidence = evidence.pack(found)
+                if request is not None and request.full_ids is not None:
+                    reply.states, reply.similar = abridge(
+                        reply.states, request.full_ids, last_sent, found
+                    )
+            finally:
+                # The work of taking stacks must not count as the rank's activity. But a user may
+                # ask many times in a row, and a reset each time would hide real activity.
+                if request and request.stacks and not request.for_user:
+                    for reading in readings:
+                        reading.tracker.meter.reset()
+                self._ready.put(reply)
+
+        self.pending += 1
+        threading.Thread(target=build_reply, daemon=True).start()
+
+    def _gather(
+        self,
+        request: wire.StateRequest,
+        readings: list[states.JournalReading],
+        pids: frozenset[int],
+    ) -> tuple[list[RankState], list[Evidence]]:
+        """Complete the readings with stacks, profiles and evidence, as far as the request asks."""
+        wants_evidence = request.stacks or bool(request.periods)
+        with self._taking_stacks if request.stacks else contextlib.nullcontext():
+            if wants_evidence:
+                self._probes.prepare()
+            found = states.complete(self._run_dir, readings, pids, request.stacks, request.native)
+        targets = []
+        for state, reading in zip(found, readings, strict=True):
+            tracker, beat = reading.tracker, reading.beat
+            frames, history = FrameBuilder(tracker.identity), tracker.history
+            state.periods = [history.period(*steps, frames) for steps in request.periods]
+            state.sightings = history.by_step.sightings(frames) if request.periods else []
+            targets.append(
+                ProbeTarget(beat.rank, beat.pid, tracker.environment, tracker.identity.gpu)
+            )
+        return found, self._probes.collect(targets) if wants_evidence else []

@@ -1,0 +1,48 @@
+"""The interface of a probe, which collects one kind of evidence on a node.
+
+To add a probe, subclass `Probe` and add the class to `runner.PROBES`. The relay and `attach` then
+both run it, and its evidence reaches the snapshot. `gpus.py` is an example.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, NamedTuple
+
+from hangwatch.model import Evidence, Unavailable
+
+
+class ProbeTarget(NamedTuple):
+    """A rank on this node that evidence is wanted about. Its process may have died."""
+
+    rank: int
+    pid: int
+    environment: Mapping[str, str]  # as it was when the process started
+    gpu_uuid: str | None = None  # None unless the rank has said which GPU it uses
+
+
+class Probe:
+    """Collects one kind of evidence.
+
+    The methods run one at a time, in a thread that belongs to this probe. They may therefore block
+    or raise, which costs only this probe's evidence. The constructor must do neither.
+    """
+
+    name: ClassVar[str]  # the tag of the evidence that it collects
+
+    def __init__(self, host: str) -> None:
+        self.host = host
+
+    def start(self) -> None:
+        """Take a baseline, if the probe needs one. This runs once, when watching begins."""
+
+    def prepare(self) -> None:
+        """Begin any slow reading. `collect` follows when the ranks' stacks have been taken."""
+
+    def collect(
+        self, targets: Sequence[ProbeTarget], timeout_s: float
+    ) -> list[Evidence] | Unavailable:
+        """Return the evidence about these ranks and their node, within `timeout_s`.
+
+        An empty list means that there is nothing to report, so a reading that failed must be
+        returned as `Unavailable`: alone, or in the list if only a part is missing.
+        """
+        raise NotImplementedError

@@ -1,0 +1,173 @@
+"""Polls the node's GPUs through NVML in a thread, because on a faulty GPU any call may block."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from hangwatch.model import Gpu
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+NO_ANSWER = "NVML does not answer"
+NO_DRIVER = "no NVIDIA driver"
+_INTERVAL_S = 2.0
+_MAX_XIDS = 8
+# NVML's reasons for a lowered clock, by bit. Those that only mean an idle GPU are left out.
+_THROTTLES = {0x4: "power cap", 0x8: "hardware", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
+
+
+class GpuPoller:
+    """Reads all GPUs every few seconds and on request, and keeps the latest readings."""
+
+    def __init__(self) -> None:
+        self._started = False
+        self._wanted = threading.Event()
+        self._updated = threading.Condition()
+        self._read_at = 0.0  # when the last complete reading began
+        self.latest: list[Gpu] = []
+        self._problem: str | None = None
+
+    def start(self) -> None:
+        if not self._started:
+            self._started = True
+            threading.Thread(target=self._run, daemon=True).start()
+
+    def refresh(self) -> float:
+        """Ask for a new reading without waiting, and return the time to pass to `read`."""
+        asked_at = time.monotonic()
+        self.start()
+        self._wanted.set()
+        return asked_at
+
+    def read(self, asked_at: float, timeout_s: float) -> tuple[list[Gpu], str | None]:
+        """Wait for readings begun after `asked_at`, until `timeout_s` past that time.
+
+        Return the readings and None, or whatever is still known and the reason why it is not fresh.
+        """
+        with self._updated:
+            fresh = self._updated.wait_for(
+                lambda: self._read_at >= asked_at or self._problem,
+                max(0.0, asked_at + timeout_s - time.monotonic()),
+            )
+        if fresh:
+            return self.latest, self._problem
+        # Utilisation and the like are stale by now, but a fault that was reported still holds.
+        return [_faults_of(gpu) for gpu in self.latest], NO_ANSWER
+
+    def _run(self) -> None:
+        try:
+            nvml = _Nvml()
+            while True:
+                self._wanted.clear()
+                began = time.monotonic()
+                readings = nvml.read()
+                with self._updated:
+                    self.latest, self._read_at = readings, began
+                    self._updated.notify_all()
+                self._wanted.wait(_INTERVAL_S)
+        except Exception as error:
+            absent = type(error).__name__.endswith(("LibraryNotFound", "DriverNotLoaded"))
+            log.info("NVML cannot be read: %r", error, exc_info=not absent)
+            with self._updated:
+                self._problem = NO_DRIVER if absent else f"NVML fails with {error}"
+                self._updated.notify_all()
+
+
+def _faults_of(gpu: Gpu) -> Gpu:
+    return Gpu(gpu.uuid, gpu.index, ecc_errors=gpu.ecc_errors, xids=gpu.xids, lost=gpu.lost)
+
+
+class _Device:
+    """One GPU's handle, and the errors that it has reported since polling began."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.handle: Any = None
+        self.uuid = ""
+        self.first_ecc: int | None = None
+        self.xids: list[int] = []
+        self.lost = False
+
+
+class _Nvml:
+    """An open NVML session. `pynvml` is imported here, so that the relay starts without it."""
+
+    def __init__(self) -> None:
+        import pynvml
+
+        self._api: Any = pynvml
+        pynvml.nvmlInit()
+        self._devices = [_Device(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        self._events = self._call(None, pynvml.nvmlEventSetCreate)
+        for device in self._devices:
+            device.handle = self._call(device, pynvml.nvmlDeviceGetHandleByIndex, device.index)
+            device.uuid = self._query(device, "GetUUID") or ""
+            if self._events is not None:
+                self._query(
+                    device, "RegisterEvents", pynvml.nvmlEventTypeXidCriticalError, self._events
+                )
+
+    def _call(self, device: _Device | None, function: Callable[..., T], *args: object) -> T | None:
+        """Return the function's result, or None if it fails: a failure must never read as 0."""
+        try:
+            return function(*args)
+        except self._api.NVMLError as error:
+            if device is not None and error.value == self._api.NVML_ERROR_GPU_IS_LOST:
+                device.lost = True
+            return None
+
+    def _query(self, device: _Device, name: str, *args: object) -> Any:
+        """Call `nvmlDevice<name>` on the device. Older versions of `pynvml` lack some of these."""
+        function = getattr(self._api, f"nvmlDevice{name}", None)
+        if function is None or device.handle is None:
+            return None
+        return self._call(device, function, device.handle, *args)
+
+    def read(self) -> list[Gpu]:
+        """Note the Xid errors that have arrived, and return a reading of each GPU."""
+        for _ in range(64 if self._events is not None else 0):
+            event = self._call(None, self._api.nvmlEventSetWait, self._events, 0)
+            if event is None:
+                break
+            for device in self._devices:
+                if _address(device.handle) == _address(event.device):
+                    device.xids = list(dict.fromkeys((*device.xids, event.eventData)))[:_MAX_XIDS]
+        return [self._read_one(device) for device in self._devices]
+
+    def _read_one(self, device: _Device) -> Gpu:
+        api = self._api
+        use, memory = (
+            self._query(device, "GetUtilizationRates"),
+            self._query(device, "GetMemoryInfo"),
+        )
+        milliwatts = self._query(device, "GetPowerUsage")
+        reasons = self._query(device, "GetCurrentClocksEventReasons")
+        reasons = (
+            self._query(device, "GetCurrentClocksThrottleReasons") if reasons is None else reasons
+        )
+        counter = (api.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, api.NVML_VOLATILE_ECC)
+        ecc = self._query(device, "GetTotalEccErrors", *counter)
+        device.first_ecc = ecc if device.first_ecc is None else device.first_ecc
+        return Gpu(
+            device.uuid,
+            device.index,
+            utilisation=None if use is None else use.gpu,
+            clock_mhz=self._query(device, "GetClockInfo", api.NVML_CLOCK_SM),
+            power_w=None if milliwatts is None else milliwatts / 1000,
+            memory_used=None if memory is None else memory.used,
+            memory_total=None if memory is None else memory.total,
+            throttled=sorted({name for bit, name in _THROTTLES.items() if (reasons or 0) & bit}),
+            ecc_errors=None if ecc is None else max(0, ecc - (device.first_ecc or 0)),
+            xids=list(device.xids),
+            lost=device.lost,
+        )
+
+
+def _address(handle: Any) -> int | None:
+    import ctypes
+
+    return None if handle is None else ctypes.cast(handle, ctypes.c_void_p).value
