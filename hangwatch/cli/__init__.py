@@ -11,7 +11,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from hangwatch import __version__
-from hangwatch.cli import attach, live, reports, trial
+from hangwatch.cli import live, reports, trial, unwatched
 from hangwatch.cli.options import a_path, chosen_settings, settings_options
 from hangwatch.model.settings import Settings
 from hangwatch.runtime import logs, words
@@ -118,8 +118,8 @@ cli.add_command(trial.demo)
 cli.add_command(live.status)
 cli.add_command(live.dump)
 cli.add_command(reports.report)
-cli.add_command(reports.analyze)
-cli.add_command(attach.attach)
+cli.add_command(unwatched.analyze)
+cli.add_command(unwatched.attach)
 cli.add_command(trial.doctor)
 
 

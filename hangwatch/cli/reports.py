@@ -5,7 +5,6 @@ from pathlib import Path
 
 import click
 
-from hangwatch.cli.options import chosen_settings
 from hangwatch.runtime import words
 
 
@@ -46,23 +45,3 @@ def _write_pages(folder: Path, out: str | None) -> None:
     latest = showing.record(str(pages.job_folder(folder).absolute())) if folder.is_dir() else None
     for path in pages.write(folder, latest, Path(out).expanduser() if out else None):
         click.echo(words.plain(str(path)))
-
-
-@click.command()
-@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
-@click.option("--prefix", help="What the dumps' names begin with, where DIR holds several sets.")
-@click.option("--json", "as_json", is_flag=True, help="Print the incident as JSON.")
-@click.pass_context
-def analyze(context: click.Context, folder: Path, prefix: str | None, as_json: bool) -> None:
-    """Diagnose the Flight Recorder dumps of a job that ran without hangwatch.
-
-    DIR holds one dump a rank, pickle or JSON, each with the rank at the end of its name.
-    With --out before the command's name, the incident is also saved.
-
-    \b
-    Example:
-      hangwatch analyze ~/.cache/torch
-    """
-    from hangwatch.report import offline
-
-    click.echo(offline.analyze(folder, prefix, chosen_settings(context, {}).out, as_json), nl=False)

@@ -12,6 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hangwatch.model.calls import Rank
+from hangwatch.model.samples import ProcessSamples, Sampling
 
 
 class Gpu(Struct, omit_defaults=True):
@@ -47,7 +48,7 @@ class Unavailable(Struct, frozen=True, tag="unavailable", gc=False):
     ranks: tuple[Rank, ...] = ()  # the ranks that lack the reading; none if it is about the node
 
 
-Evidence = GpuReading | Unavailable
+Evidence = GpuReading | ProcessSamples | Sampling | Unavailable
 
 _ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _UNPACKER = msgspec.msgpack.Decoder(list[Evidence])

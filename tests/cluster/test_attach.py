@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 from jobs import PATIENCE_S, blamed, details, needs, torchrun, until
 
+from hangwatch.cli.unwatched import examine
 from hangwatch.probes import procfs, pyspy
 from hangwatch.runtime.errors import HangwatchError
-from hangwatch.sources.attach import command, ranks
+from hangwatch.sources.attach import ranks, snapshots
 
 # Importing torch is most of a small job's cost, so most of these ranks only stand in its frames.
 C10D = """\
@@ -83,9 +84,13 @@ def settle(job, busy=0):
         until(settled, "the job to stand")
 
 
+def attach(pid, duration_s, as_json=False):
+    return examine(snapshots.read(pid, duration_s, if_watched=lambda: None), None, as_json)
+
+
 def hang(pid):
     """A rank that was starved just after its `ready()` does move, so this may look again."""
-    return until(lambda: whole(command.attach(pid, 1, None, True)), "a verdict")
+    return until(lambda: whole(attach(pid, 1, as_json=True)), "a verdict")
 
 
 def whole(printed):
@@ -95,7 +100,7 @@ def whole(printed):
 
 def no_hang(pid, headline):
     """A rank that is starved throughout one look does stand still."""
-    return until(lambda: headline in (text := command.attach(pid, 1.5, None, False)) and text)
+    return until(lambda: headline in (text := attach(pid, 1.5)) and text)
 
 
 def run(job, *args, **options):

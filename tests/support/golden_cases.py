@@ -6,8 +6,10 @@ edit when an internal interface changes. See tests/golden/README.md.
 
 import contextlib
 import io
+import json
 import re
 import tempfile
+from collections import Counter
 from pathlib import Path
 from typing import get_args
 from unittest import mock
@@ -16,13 +18,14 @@ import msgspec
 from msgspec.structs import replace
 
 from hangwatch import __version__, diagnosis
+from hangwatch.cli import unwatched
 from hangwatch.coordinator.core.incidents import Case
-from hangwatch.model import Kind, saved
+from hangwatch.model import ATTACH_COVERAGE, Kind, saved
 from hangwatch.model.record import Record
+from hangwatch.model.samples import ProcessSamples, Sampling, StackSample
 from hangwatch.model.status import Dump
-from hangwatch.report import files, offline, page, pages, standing, text
-from hangwatch.sources.attach import command as attach_command
-from hangwatch.sources.attach.seen import Seen
+from hangwatch.report import files, page, pages, standing, text
+from hangwatch.sources.dumps import folder as dump_folder
 
 KINDS = get_args(Kind)
 TIME = "2026-03-02T02:51:07+00:00"
@@ -60,26 +63,36 @@ def _live(find_verdicts):
     return outputs
 
 
-def _command(run):
-    """Return what `run(out)` prints, and the incident that it saves in the folder `out`."""
+def _command(snapshot):
+    """Return what `attach` and `analyze` print for a snapshot, and the incident that they save."""
     names = {".json": "incident.json", ".txt": "full.txt", ".html": "page.html"}
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(io.StringIO()):
-        found = {"short.txt": run(out), "incident.json": "null\n"}
+        found = {"short.txt": unwatched.examine(snapshot, out, False), "incident.json": "null\n"}
         for path in Path(out).glob("incident-0001.*"):
             found[names[path.suffix]] = path.read_bytes().decode()
     return found
 
 
-def _attach(folder):
-    data = (folder / "seen.json").read_bytes()
-    snapshot = saved.read_snapshot(msgspec.json.encode(msgspec.json.decode(data)["snapshot"]))
-    seen = replace(msgspec.json.decode(data, type=Seen), snapshot=snapshot)
-    with mock.patch.object(attach_command, "_observe", return_value=seen):
-        return _command(lambda out: attach_command.attach(1, seen.duration_s, out, False))
-
-
-def _dumps(folder):
-    return _command(lambda out: offline.analyze(folder, None, out, False))
+def sampled_snapshot(folder):
+    """Convert seen.json, which has the samples as the first release held them, to a snapshot."""
+    seen = json.loads((folder / "seen.json").read_bytes())
+    exited = tuple(sorted(seen["gone"]))
+    evidence = [
+        Sampling(seen["duration_s"], exited, seen["ended"], seen["numbered"], seen["remedy"])
+    ]
+    for pid, trace in seen["traces"].items():
+        for thread in trace["threads"]:
+            samples = [{**one, "digests": one["values"]} for one in thread["glimpses"]]
+            counts = Counter(msgspec.convert(samples, list[StackSample]))
+            thread["counts"] = msgspec.to_builtins(list(counts.items()))
+        trace |= {
+            "pid": int(pid),
+            "growth_bytes_per_s": trace["growth_per_s"],
+            "children_changed": trace["came_or_went"],
+        }
+        evidence.append(msgspec.convert(trace, ProcessSamples))
+    snapshot = saved.read_snapshot(json.dumps(seen["snapshot"]).encode())
+    return replace(snapshot, coverage=ATTACH_COVERAGE, evidence=(*evidence, *snapshot.evidence))
 
 
 def _stacks(folder):
@@ -117,8 +130,8 @@ READERS = {
     "slow": _live(lambda snapshot: [diagnosis.explain_trend(snapshot)]),
     "early-exit": _live(lambda snapshot: [diagnosis.early_exit(snapshot)]),
     "wrong-data": _live(diagnosis.wrong_data),
-    "attach": _attach,
-    "dumps": _dumps,
+    "attach": lambda folder: _command(sampled_snapshot(folder)),
+    "dumps": lambda folder: _command(dump_folder.read(folder, None)),
     "stacks": _stacks,
     "standing": _standing,
     "saved": _saved,

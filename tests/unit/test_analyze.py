@@ -10,10 +10,10 @@ import shutil
 import pytest
 from dumps import DONE, OPEN, dump, entry
 
+from hangwatch.cli.unwatched import examine
 from hangwatch.diagnosis import diagnose
-from hangwatch.report import offline
 from hangwatch.runtime.errors import HangwatchError
-from hangwatch.sources.dumps import folder, reader
+from hangwatch.sources.dumps import folder
 
 SEED = int(os.environ.get("TEST_FUZZ_SEED", "0"))
 CASES = int(os.environ.get("TEST_FUZZ_CASES", "800"))
@@ -22,8 +22,7 @@ CASES = int(os.environ.get("TEST_FUZZ_CASES", "800"))
 def analyze(tmp_path, dumps):
     for rank, one in dumps.items():
         (tmp_path / f"rank_{rank}").write_bytes(pickle.dumps(one))
-    loaded = {rank: reader.load(path) for rank, path in folder.find(tmp_path, None).items()}
-    verdict = diagnose(folder.snapshot(loaded))
+    verdict = diagnose(folder.read(tmp_path, None))
     return verdict and (verdict.kind, [suspect.rank for suspect in verdict.suspects])
 
 
@@ -67,11 +66,11 @@ def test_ranks_that_make_one_call_from_different_lines_keep_their_own(tmp_path):
     def at(line, one):
         return one | {"frames": [library, {"name": "main", "filename": "train.py", "line": line}]}
 
-    dumps = {}
     for rank in range(3):
-        (tmp_path / "dump").write_bytes(pickle.dumps(dump([at(5, DONE), at(7 + rank, OPEN)], 3)))
-        dumps[rank] = reader.load(tmp_path / "dump")
-    states = folder.snapshot(dumps).ranks.values()
+        (tmp_path / f"rank_{rank}").write_bytes(
+            pickle.dumps(dump([at(5, DONE), at(7 + rank, OPEN)], 3))
+        )
+    states = folder.read(tmp_path, None).ranks.values()
     lines = [[call.site[0].line for call in state.calls] for state in states]
     assert lines == [[5, 7], [5, 8], [5, 9]]
 
@@ -119,8 +118,9 @@ def outcome(tmp_path, files, as_json=False):
     """Anything but a text that can be printed, or a refusal, fails the test."""
     for rank, data in enumerate(files):
         (tmp_path / f"rank_{rank}").write_bytes(data)
+    out = str(tmp_path / ".out") if as_json else None
     try:
-        text = offline.analyze(tmp_path, None, str(tmp_path / ".out") if as_json else None, as_json)
+        text = examine(folder.read(tmp_path, None), out, as_json)
     except HangwatchError:
         return "refused"
     finally:

@@ -1,1 +1,1 @@
-"""`hangwatch attach`: a verdict on a job that runs without an agent, from outside it."""
+"""Reads a job that runs without hangwatch, from outside its processes."""

@@ -12,9 +12,9 @@ from functools import lru_cache
 from hangwatch.agent import frameworks
 from hangwatch.agent.places import CodeMap
 from hangwatch.model import Stack
+from hangwatch.model.samples import LoopKind
 from hangwatch.probes import loops
 from hangwatch.sources.attach.processes import LocalProcess
-from hangwatch.sources.attach.seen import Loop
 
 _STANDARD = re.compile(r".*?/lib(64)?/python3\.\d+t?/")
 _PACKAGE = re.compile(r".*/(site|dist)-packages/[^/]+/?")
@@ -58,7 +58,7 @@ def _is_release(folder: str) -> bool:
         return False
 
 
-def enclosing_loop(stack: Stack, root: str) -> Loop | None:
+def enclosing_loop(stack: Stack, root: str) -> LoopKind | None:
     """Classify the innermost loop around the last frame, or else around a caller in user code."""
     forks = (i for i, frame in enumerate(stack) if frame.function == "_bootstrap")
     own = stack[max(forks, default=0) :]
@@ -67,7 +67,7 @@ def enclosing_loop(stack: Stack, root: str) -> Loop | None:
 
 
 @lru_cache(maxsize=1024)
-def _loop_at(path: str, line: int) -> Loop | None:
+def _loop_at(path: str, line: int) -> LoopKind | None:
     tree = loops.parse(path)
     for loop in loops.around(tree, line)[:1] if tree else ():
         if any(map(_retries, loop.body)):

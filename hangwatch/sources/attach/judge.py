@@ -2,58 +2,47 @@
 
 from collections import Counter
 
-from hangwatch.diagnosis import advice, gpus, stacks, suspects
+from hangwatch.diagnosis import advice, gpus, motion, stacks, suspects
+from hangwatch.diagnosis.activity import SampledJob
 from hangwatch.diagnosis.finding import Finding
 from hangwatch.diagnosis.reading import place, where
 from hangwatch.diagnosis.sequences import minority, sides
 from hangwatch.model import Kind, RankState, Suspect, Verdict
+from hangwatch.report import sampled as caveats
 from hangwatch.runtime import words
-from hangwatch.sources.attach import caveats, motion, stands
-from hangwatch.sources.attach.seen import Seen
-from hangwatch.sources.attach.stands import Stand
 
 _MESSAGES = ("send", "recv", "send_object_list", "recv_object_list", "new_group")
 
 
-class Picture:
-    """The ranks, sorted by what they do."""
-
-    def __init__(self, seen: Seen) -> None:
-        self.seen = seen
-        self.states = seen.snapshot.ranks
-        self.stands: dict[int, Stand] = {r: stands.of_rank(seen, s) for r, s in self.states.items()}
-        self.waiting = self.that("calls", "gpu")
-        self.whole = len(self.states) + len(seen.gone) >= seen.snapshot.size
-
-    def that(self, *kinds: str) -> set[int]:
-        return {rank for rank, stand in self.stands.items() if stand.kind in kinds}
-
-    def position(self, rank: int) -> str:
-        """`in barrier at train.py:7`"""
-        frame, stand = place(self.states[rank].process.stack), self.stands[rank]
-        what = f"in {stand.call}" if stand.call else "on the GPU" if stand.kind == "gpu" else ""
-        return f"{what} at {where(frame)}".strip() if frame else what
-
-    def who_waits(self, culprits: set[int]) -> str:
-        if not self.waiting:
-            return ""
-        places = {self.position(rank) for rank in self.waiting}
-        text = f"; {words.ranks(self.waiting, 'waits', 'wait')}"
-        text += " for it" if len(culprits) == 1 else " for them"
-        return f"{text} {places.pop()}" if len(places) == 1 else text
+def position(picture: SampledJob, rank: int) -> str:
+    """`in barrier at train.py:7`"""
+    frame, stand = place(picture.snapshot.ranks[rank].process.stack), picture.activities[rank]
+    what = f"in {stand.call}" if stand.call else "on the GPU" if stand.kind == "gpu" else ""
+    return f"{what} at {where(frame)}".strip() if frame else what
 
 
-def judge(picture: Picture) -> Verdict | None:
+def who_waits(picture: SampledJob, culprits: set[int]) -> str:
+    if not picture.waiting:
+        return ""
+    places = {position(picture, rank) for rank in picture.waiting}
+    text = f"; {words.ranks(picture.waiting, 'waits', 'wait')}"
+    text += " for it" if len(culprits) == 1 else " for them"
+    return f"{text} {places.pop()}" if len(places) == 1 else text
+
+
+def judge(picture: SampledJob) -> Verdict | None:
     """None where the job moves, or where nothing can be said."""
     finding = _examine(picture)
     if finding is None:
         return None
-    seen, snapshot = picture.seen, picture.seen.snapshot
+    seen, snapshot = picture, picture.snapshot
     gpus.explain(snapshot, finding)
     blamed = {suspect.rank for suspect in finding.suspects if suspect.rank is not None}
-    subjects = blamed & picture.states.keys() or finding.waiting or picture.states.keys()
-    phases = Counter(picture.states[rank].beat.phase for rank in sorted(subjects))
-    time = words.duration(seen.duration_s)
+    subjects = (
+        blamed & picture.snapshot.ranks.keys() or finding.waiting or picture.snapshot.ranks.keys()
+    )
+    phases = Counter(picture.snapshot.ranks[rank].beat.phase for rank in sorted(subjects))
+    time = words.duration(seen.sampling.duration_s)
     return Verdict(
         kind=finding.kind,
         phase=phases.most_common(1)[0][0],
@@ -62,8 +51,7 @@ def judge(picture: Picture) -> Verdict | None:
         waiting=sorted(finding.waiting),
         evidence=[
             *finding.evidence,
-            *caveats.usage(seen),
-            f"Not proven: {time} cannot tell a hang from one slow call.",
+            *caveats.evidence(seen),
         ],
         stacks=stacks.merge(snapshot, finding.waiting, blamed),
         unknown=[*finding.unknown, *caveats.unknown(seen)],
@@ -72,17 +60,17 @@ def judge(picture: Picture) -> Verdict | None:
     )
 
 
-def _examine(picture: Picture) -> Finding | None:
-    states, gone = picture.states, picture.seen.gone
+def _examine(picture: SampledJob) -> Finding | None:
+    states, gone = picture.snapshot.ranks, set(picture.exited)
     stopped = {rank for rank, state in states.items() if state.process.state == "stopped"}
     if stopped:
         return _stuck(picture, stopped)
-    if picture.seen.ended or picture.that("moves"):
+    if picture.sampling.exited_meanwhile or picture.ranks("moves"):
         return None
-    needed = picture.waiting or picture.that("idle") == states.keys()
-    if needed and (left := gone | picture.that("left")):
+    needed = picture.waiting or picture.ranks("idle") == states.keys()
+    if needed and (left := gone | picture.ranks("left")):
         return _departure(picture, left)
-    if picture.that("busy"):  # It may be doing what all the others wait for.
+    if picture.ranks("busy"):  # It may be doing what all the others wait for.
         return _sick_gpu(picture)
     if culprits := _free(picture):
         return _stuck(picture, culprits)
@@ -94,36 +82,39 @@ def _examine(picture: Picture) -> Finding | None:
     )
 
 
-def _sick_gpu(picture: Picture) -> Finding | None:
-    if not any(map(gpus.faults, gpus.by_rank(picture.seen.snapshot).values())):
+def _sick_gpu(picture: SampledJob) -> Finding | None:
+    if not any(map(gpus.faults, gpus.by_rank(picture.snapshot).values())):
         return None
     return Finding("communication_stall", "the job is not seen to move", [])
 
 
-def _free(picture: Picture) -> set[int]:
+def _free(picture: SampledJob) -> set[int]:
     """The ranks that wait for no other. One that polls is most often waiting for a stuck one."""
-    free = picture.that("stuck") or picture.that("polls") or picture.that("left")
+    free = picture.ranks("stuck") or picture.ranks("polls") or picture.ranks("left")
     owners = {
         process.pid: rank
         for rank in free
-        for process in (picture.states[rank].process, *picture.states[rank].children)
+        for process in (
+            picture.snapshot.ranks[rank].process,
+            *picture.snapshot.ranks[rank].children,
+        )
     }
 
     def is_held(rank: int) -> bool:
-        state = picture.states[rank]
+        state = picture.snapshot.ranks[rank]
         awaits = (p.awaits for p in (state.process, *state.children) if p.awaits)
         return any(owners.get(pid, rank) != rank for found in awaits for pid in found.holders)
 
     return {rank for rank in free if not is_held(rank)} or free
 
 
-def _suspects(picture: Picture, state: RankState) -> list[Suspect]:
+def _suspects(picture: SampledJob, state: RankState) -> list[Suspect]:
     found = suspects.stuck(state)
-    hog = motion.hog(picture.seen.traces[state.process.pid])
+    hog = motion.gil_holder(picture.samples(state.process))
     if hog is not None and not hog.main:
         details = [f"in its thread {hog.name}", "holding the GIL"]
         found[0] = suspects.at(state, motion.usual_stack(hog), "is at", details)
-    if picture.stands[state.beat.rank].kind == "polls":
+    if picture.activities[state.beat.rank].kind == "polls":
         found[0].details.append("going round a loop that only waits or tries again")
     if state.process.main is None:
         found[0].verb = "is at"
@@ -134,39 +125,41 @@ def _suspects(picture: Picture, state: RankState) -> list[Suspect]:
     return found
 
 
-def _stuck(picture: Picture, culprits: set[int]) -> Finding:
-    states = [picture.states[rank] for rank in sorted(culprits)]
+def _stuck(picture: SampledJob, culprits: set[int]) -> Finding:
+    states = [picture.snapshot.ranks[rank] for rank in sorted(culprits)]
     found = [suspect for state in states for suspect in _suspects(picture, state)]
     doing = {suspects.activity(state) for state in states}
-    hogs = (motion.hog(picture.seen.traces[state.process.pid]) for state in states)
+    hogs = (motion.gil_holder(picture.samples(state.process)) for state in states)
     if any(hog is not None and not hog.main for hog in hogs):
         doing = {"behind a thread that holds the GIL"}
     headline = words.ranks(culprits, "is stuck", "are stuck")
     headline = f"{headline} {doing.pop()}".rstrip() if len(doing) == 1 else headline
-    kind: Kind = "all_stalled" if culprits == picture.states.keys() else "lagging_rank"
-    if {picture.stands[rank].call for rank in picture.waiting} == {"init_process_group"}:
+    kind: Kind = "all_stalled" if culprits == picture.snapshot.ranks.keys() else "lagging_rank"
+    if {picture.activities[rank].call for rank in picture.waiting} == {"init_process_group"}:
         kind = "missing_rank"
-    finding = Finding(kind, headline + picture.who_waits(culprits), found, waiting=picture.waiting)
+    finding = Finding(
+        kind, headline + who_waits(picture, culprits), found, waiting=set(picture.waiting)
+    )
     # Nothing watches this job, so no timeout can be set.
     finding.advice = [line for line in advice.for_stuck(states) if "--timeout" not in line]
-    if others := picture.that("stuck", "polls", "idle") - culprits:
+    if others := picture.ranks("stuck", "polls", "idle") - culprits:
         standing = words.ranks(others, "stands still too and waits", "stand still too and wait")
         finding.unknown.append(f"whether {standing} for the same cause".replace(" too and", " and"))
-    if picture.seen.gone:
+    if set(picture.exited):
         finding.evidence.append(
-            words.sentence(words.ranks(picture.seen.gone, "has exited", "have exited"))
+            words.sentence(words.ranks(set(picture.exited), "has exited", "have exited"))
         )
     return finding
 
 
-def _departure(picture: Picture, left: set[int]) -> Finding:
-    gone = picture.seen.gone
-    host = next(iter(picture.states.values())).beat.host
-    finding = Finding("rank_exited", "", [], waiting=picture.waiting)
+def _departure(picture: SampledJob, left: set[int]) -> Finding:
+    gone = set(picture.exited)
+    host = next(iter(picture.snapshot.ranks.values())).beat.host
+    finding = Finding("rank_exited", "", [], waiting=set(picture.waiting))
     fates = [words.ranks(gone, "has exited", "have exited")] if gone else []
     finding.suspects = [Suspect(rank=rank, host=host, verb="has exited") for rank in sorted(gone)]
     for rank in sorted(left - gone):
-        state = picture.states[rank]
+        state = picture.snapshot.ranks[rank]
         assert state.ending is not None
         fates.append(f"rank {rank} {suspects.fate(state.ending)}")
         suspect = suspects.ended(state, state.ending)
@@ -178,7 +171,7 @@ def _departure(picture: Picture, left: set[int]) -> Finding:
         finding.advice = advice.for_ending(state, state.ending)
         if state.ending.error is not None:
             finding.evidence.append(f"The error is the last that rank {rank} has in the job's log.")
-    finding.headline = ", ".join(fates[:3]) + picture.who_waits(left)
+    finding.headline = ", ".join(fates[:3]) + who_waits(picture, left)
     if silent := {s.rank for s in finding.suspects if s.file is None and s.rank is not None}:
         finding.unknown = [f"where and why {words.ranks(silent)} left: see the job's log"]
     if gone:
@@ -188,55 +181,53 @@ def _departure(picture: Picture, left: set[int]) -> Finding:
     return finding
 
 
-def _all_wait(picture: Picture) -> Finding:
-    waiting, states = picture.waiting, picture.states
-    if picture.seen.snapshot.size == 1:
+def _all_wait(picture: SampledJob) -> Finding:
+    waiting, states = picture.waiting, picture.snapshot.ranks
+    if picture.snapshot.size == 1:
         return _stuck_alone(picture)
     # By all of the user's frames, since two branches may call one helper.
     groups = sides(
         {
-            rank: (picture.stands[rank], tuple(f for f in states[rank].process.stack if f.user))
+            rank: (picture.activities[rank], tuple(f for f in states[rank].process.stack if f.user))
             for rank in sorted(waiting)
         }
     )
-    told = [words.ranks(g, "waits", "wait") + f" {picture.position(g[0])}" for g in groups[::-1]]
+    told = [words.ranks(g, "waits", "wait") + f" {position(picture, g[0])}" for g in groups[::-1]]
     headline = "; ".join(told[:3]) + (f"; and {len(told) - 3} more places" if told[3:] else "")
     # A rank that is out of sight, or a GPU's queue, could hold up all of these.
-    if len(groups) > 1 and picture.whole and picture.that("calls") == states.keys():
+    if len(groups) > 1 and picture.complete and picture.ranks("calls") == states.keys():
         return _mismatch(picture, groups, headline)
     finding = Finding("communication_stall", headline, [], waiting=set(waiting))
-    if picture.that("gpu"):
+    if picture.ranks("gpu"):
         finding.unknown.append(
             "which rank is at fault: with NCCL a rank waits at some later line, such as .item(), "
             "and not in the call that hangs"
         )
-    elif picture.whole and waiting == states.keys():
+    elif picture.complete and waiting == states.keys():
         finding.unknown.append(
             "which rank is at fault: they may be in different groups or steps, or have made "
             "different calls earlier, or the network may have failed"
         )
-    if picture.whole and waiting == states.keys():
-        joining = all(picture.stands[rank].call == "init_process_group" for rank in waiting)
-        finding.advice = advice.for_communication(
-            picture.seen.snapshot, list(states.values()), joining
-        )
+    if picture.complete and waiting == states.keys():
+        joining = all(picture.activities[rank].call == "init_process_group" for rank in waiting)
+        finding.advice = advice.for_communication(picture.snapshot, list(states.values()), joining)
     return finding
 
 
-def _stuck_alone(picture: Picture) -> Finding:
-    [(rank, state)] = picture.states.items()
-    headline = f"rank {rank} waits {picture.position(rank)}"
+def _stuck_alone(picture: SampledJob) -> Finding:
+    [(rank, state)] = picture.snapshot.ranks.items()
+    headline = f"rank {rank} waits {position(picture, rank)}"
     return Finding("all_stalled", headline, suspects.stuck(state))
 
 
-def _mismatch(picture: Picture, groups: list[list[int]], headline: str) -> Finding:
+def _mismatch(picture: SampledJob, groups: list[list[int]], headline: str) -> Finding:
     odd = minority(groups)
-    messages = any(stand.call in _MESSAGES for stand in picture.stands.values())
-    tie = len(odd) == len(picture.states)
+    messages = any(stand.call in _MESSAGES for stand in picture.activities.values())
+    tie = len(odd) == len(picture.snapshot.ranks)
     return Finding(
         "deadlock" if messages else "collective_mismatch",
         f"the ranks are in different calls: {headline}",
-        [suspects.stuck(picture.states[rank])[0] for rank in odd],
+        [suspects.stuck(picture.snapshot.ranks[rank])[0] for rank in odd],
         waiting=set(picture.waiting),
         unknown=[
             "which side is wrong: neither is the larger"

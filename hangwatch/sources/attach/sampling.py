@@ -11,9 +11,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from hangwatch.model.samples import ResourceUse
 from hangwatch.probes import procfs, pyspy, records
 from hangwatch.sources.attach.processes import LocalProcess
-from hangwatch.sources.attach.seen import Use
 
 _INTERVAL_S = 0.35
 _MIN_SAMPLES = 6
@@ -59,13 +59,17 @@ class ProcessReadings:
     main: int | None = None  # the main thread's key in `threads`
     problem: str | None = None  # why py-spy failed
 
-    def use(self, thread: int | None, duration_s: float) -> Use:
+    @property
+    def exited(self) -> bool:
+        return self.states.endswith("X")
+
+    def use(self, thread: int | None, duration_s: float) -> ResourceUse:
         """Return the resources that a thread used, or the whole process for thread 0."""
         if thread not in self.last or thread is None:
-            return Use()
+            return ResourceUse()
         before = self.first.get(thread, KernelCounters("", 0, 0, 0, 0))
         after = self.last[thread]
-        return Use(
+        return ResourceUse(
             (after.cpu_s - before.cpu_s) / duration_s,
             (after.io_bytes - before.io_bytes) / duration_s,
             after.written_bytes > before.written_bytes,
@@ -133,7 +137,7 @@ def _sample_once(found: dict[int, ProcessReadings]) -> None:
         stat = procfs.stat(pid)
         same = stat is not None and not stat.dead and stat.started == readings.process.stat.started
         readings.states += stat.state.replace("Z", "S") if stat and same else "X"
-    pids = [pid for pid, s in found.items() if s.process.is_python and s.states[-1] != "X"]
+    pids = [pid for pid, s in found.items() if s.process.is_python and not s.exited]
     # Those with the fewest samples go first, in case there is not enough time for all.
     pids.sort(key=lambda pid: max(map(len, found[pid].threads.values()), default=0))
     dumps = pyspy.read(pids, _SPY_TIMEOUT_S, _PARALLEL_READS, with_locals=True)

@@ -1,7 +1,7 @@
 """Builds one snapshot from a folder that holds a dump for each rank."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from hangwatch.agent.layout import runs
@@ -19,6 +19,7 @@ from hangwatch.model import (
 )
 from hangwatch.runtime import words
 from hangwatch.runtime.errors import HangwatchError
+from hangwatch.runtime.stderr import say
 from hangwatch.sources.dumps import entries, reader
 from hangwatch.sources.dumps.entries import RecordedCall
 
@@ -29,7 +30,12 @@ _MAX_ASSUMED_MEMBERS = 2**21
 _FILE = re.compile(r"(.*?)([0-9]{1,7})(\.(?:json|pkl|pickle))?", re.IGNORECASE)
 
 
-def find(folder: Path, prefix: str | None) -> dict[int, Path]:
+def read(folder: Path, prefix: str | None) -> Snapshot:
+    """Return the snapshot of the dumps in `folder` whose names begin with `prefix`."""
+    return _snapshot(_load(_find(folder, prefix)))
+
+
+def _find(folder: Path, prefix: str | None) -> dict[int, Path]:
     """Return the path of each rank's dump. Only a file's name says which rank wrote it."""
     sets: dict[str, dict[int, Path]] = {}
     try:
@@ -55,19 +61,38 @@ def find(folder: Path, prefix: str | None) -> dict[int, Path]:
     return next(iter(sets.values()))
 
 
-def snapshot(
-    dumps: Mapping[int, reader.RecorderDump] | Iterable[tuple[int, reader.RecorderDump]],
-) -> Snapshot:
-    """Build the snapshot from each rank's dump.
+def _load(paths: dict[int, Path]) -> Iterator[tuple[int, reader.RecorderDump]]:
+    """Yield each dump that can be read, and warn about the others.
 
-    Given an iterator, it converts most dumps as they come, so they are never all in memory.
+    A rank that died while it wrote its dump must not hide what the other dumps show.
     """
+    errors, empty = [], True
+    for rank, path in paths.items():
+        try:
+            dump = reader.load(path)
+        except HangwatchError as error:
+            errors.append(str(error))
+            continue
+        empty = empty and not dump.entries
+        yield rank, dump
+    if len(errors) == len(paths):
+        raise HangwatchError(f"{errors[0]}; no dump could be read, so check the folder")
+    for message in errors[:5]:
+        say(f"{message}, and is left out")
+    if len(errors) > 5:
+        say(f"{len(errors) - 5} more files are left out")
+    if empty:
+        raise HangwatchError("the dumps are empty; run the job with TORCH_FR_BUFFER_SIZE=2000")
+
+
+def _snapshot(dumps: Iterable[tuple[int, reader.RecorderDump]]) -> Snapshot:
+    """Build the snapshot. Most dumps are converted as they come, and need not stay in memory."""
     ranks: dict[int, RankState] = {}
     shared_calls: dict[tuple[str, int], Call] = {}
     users: dict[str, list[int]] = {}
     unlisted = []
     size = count = without_default = 0
-    for rank, dump in dumps.items() if isinstance(dumps, Mapping) else dumps:
+    for rank, dump in dumps:
         listed = _listed_members(dump)
         size = max(size, rank + 1, *(max(members) + 1 for members in listed.values()))
         count, without_default = count + 1, without_default + ("0" not in listed)
