@@ -42,11 +42,8 @@ class HeadFinder:
     @property
     def runner_pids(self) -> set[int]:
         """The pids of DeepSpeed's running runners, which start the launchers on all nodes."""
-        return {
-            info.pid
-            for info in self._launchers.values()
-            if info.kind == "runner" and not info.ended
-        }
+        launchers = self._launchers.values()
+        return {info.pid for info in launchers if info.kind == "runner" and not info.ended}
 
     def _update_launchers(self) -> None:
         folder = self._run_dir.path

@@ -78,7 +78,6 @@ class Relay:
                 self._uplink.send(reply)
             self._send_heartbeat(now, paused)
             self._wait(now)
-        log.info("the relay is done")
         self._uplink.close(
             wire.Heartbeat(self._node, self._plan.node, [], last=True, reports_to_head=True)
         )

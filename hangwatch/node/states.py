@@ -211,7 +211,7 @@ def _fatal_stack(run_dir: Path, pid: int) -> list[records.FrameRow]:
 def _flight_recorder_calls(run_dir: Path, beat: RankHeartbeat) -> list[Call]:
     """Return the calls in the Flight Recorder dumps that the rank's agent has just written.
 
-    The agent writes dumps only if it has no hook on the collectives. They are deleted once read.
+    The agent writes dumps only if it has no hook on the collectives. Each is deleted once read.
     """
     # The third part of a channel's key is the group's name.
     groups = (c.channel for c in beat.counts if c.channel.kind == "group")

@@ -52,13 +52,9 @@ class Uplink:
     @property
     def route(self) -> object:
         """A value that changes whenever the routing does, which calls for a heartbeat at once."""
-        connection = self._head
-        return self.reports_to_head, connection and (
-            connection.meeting,
-            connection.hosting,
-            connection.socket,
-            connection.refused,
-        )
+        head = self._head
+        state = head and (head.meeting, head.hosting, head.socket, head.refused)
+        return self.reports_to_head, state
 
     def connect(self, meeting: Meeting | None, now: float) -> None:
         """Start connecting to the head node, unless the meeting is unknown or unchanged."""
@@ -80,10 +76,8 @@ class Uplink:
         if connection is None:
             return
         connection.tick(now)
-        if (
-            self.reports_to_head
-            and now - (connection.heard_at or 0.0) >= wire.LOST_S + connection.extra_timeout_s
-        ):
+        silent_s = now - (connection.heard_at or 0.0)
+        if self.reports_to_head and silent_s >= wire.LOST_S + connection.extra_timeout_s:
             self.give_up(now)
         waited_s = now - self._connecting_since
         if not joined or not self.awaits_head or self._warned:
@@ -134,11 +128,8 @@ class Uplink:
         if self.reports_to_head:
             launcher = heartbeat.launcher
             # Every node has the whole list of hosts, so only the first one sends it.
-            launcher = (
-                replace(launcher, ranks_per_host=[])
-                if launcher and launcher.node_rank
-                else launcher
-            )
+            if launcher and launcher.node_rank:
+                launcher = replace(launcher, ranks_per_host=[])
             return self.send(replace(heartbeat, launcher=launcher))
         if connection is not None and connection.hosting:
             return self.send(replace(heartbeat, listen_at=connection.meeting))

@@ -140,15 +140,12 @@ class _Nvml:
 
     def _read_one(self, device: _Device) -> Gpu:
         api = self._api
-        use, memory = (
-            self._query(device, "GetUtilizationRates"),
-            self._query(device, "GetMemoryInfo"),
-        )
+        use = self._query(device, "GetUtilizationRates")
+        memory = self._query(device, "GetMemoryInfo")
         milliwatts = self._query(device, "GetPowerUsage")
         reasons = self._query(device, "GetCurrentClocksEventReasons")
-        reasons = (
-            self._query(device, "GetCurrentClocksThrottleReasons") if reasons is None else reasons
-        )
+        if reasons is None:  # Older drivers have another name for it.
+            reasons = self._query(device, "GetCurrentClocksThrottleReasons")
         counter = (api.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, api.NVML_VOLATILE_ECC)
         ecc = self._query(device, "GetTotalEccErrors", *counter)
         device.first_ecc = ecc if device.first_ecc is None else device.first_ecc
@@ -168,6 +165,7 @@ class _Nvml:
 
 
 def _address(handle: Any) -> int | None:
+    """Return the address in a device handle. Two handles of one GPU do not compare equal."""
     import ctypes
 
     return None if handle is None else ctypes.cast(handle, ctypes.c_void_p).value

@@ -10,6 +10,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from hangwatch.model import Evidence, Unavailable
+from hangwatch.model.evidence import pack
 from hangwatch.probes.base import Probe, ProbeTarget
 from hangwatch.probes.gpus import GpuProbe
 
@@ -72,8 +73,7 @@ class ProbeRunner:
                 why = f"the probe fails with {error!r}"
                 evidence.append(Unavailable(name, self._host, why, ranks))
             else:
-                result = call.result()
-                evidence += [result] if isinstance(result, Unavailable) else result
+                evidence += call.result()
         for item in evidence:
             if isinstance(item, Unavailable):
                 log.info("no %s evidence for ranks %s: %s", item.probe, item.ranks, item.why)
@@ -108,13 +108,15 @@ class _ProbeWorker:
         """Refuse further calls until this one has finished."""
         self._late_call = call or self._late_call
 
-    def collect(
-        self, targets: Sequence[ProbeTarget], deadline: float
-    ) -> list[Evidence] | Unavailable:
+    def collect(self, targets: Sequence[ProbeTarget], deadline: float) -> list[Evidence]:
+        """Run in the probe's thread, and raise if its result could not be sent."""
         # Without its baseline a probe could report a faulty node as healthy.
         if self._start_call is not None and (error := self._start_call.exception()):
             raise error.with_traceback(None)
-        return self.probe.collect(targets, max(0.0, deadline - time.monotonic()))
+        result = self.probe.collect(targets, max(0.0, deadline - time.monotonic()))
+        evidence: list[Evidence] = [result] if isinstance(result, Unavailable) else list(result)
+        pack(evidence)  # A value that cannot be encoded would otherwise spoil the whole reply.
+        return evidence
 
     def _run(self) -> None:
         while True:

@@ -98,3 +98,16 @@ def test_the_node_daemon_logs_where_no_wrapper_runs(job):
     assert job.wait() == 0
     until(lambda: "no process of the job is left" in log_of(job, "daemon"), "the daemon's end")
     assert "started hangwatch.node.relay" in log_of(job, "daemon")
+
+
+def test_the_relay_logs_what_it_saw_and_did(job):
+    assert job.write(HANGS).start(options=[*KILL, "--debug"]).wait() == 124
+    events = (
+        r"registered rank 0 of 1 \(pid (?P<pid>\d+)\)",
+        r"asks about 1 ranks; stacks: True",
+        r"pid (?P=pid): stacks from \w+",
+        r"ending the job: ",
+        r"the kill is over; surviving pids: \[\]",
+        r"the relay has finished",
+    )
+    assert re.search(".*".join(events), log_of(job, "relay"), re.DOTALL)

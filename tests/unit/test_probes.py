@@ -70,6 +70,13 @@ def test_a_probe_that_raises_is_unavailable_and_its_traceback_is_logged(method, 
     assert 'raise OSError("no such port")' in caplog.text
 
 
+def test_a_reading_that_no_message_can_hold_costs_only_its_own_probe():
+    nonsense = [GpuReading(4, Gpu("GPU-aa", 0, memory_used=2**70))]
+    missing, *rest = collect(ProbeRunner("n1", [faulty("collect", lambda: nonsense), Working]))
+    assert (missing.probe, rest) == ("faulty", READINGS)
+    assert "OverflowError" in missing.why
+
+
 def test_a_probe_may_say_itself_that_it_is_unavailable():
     missing = Unavailable("faulty", "n1", "not mounted")
     runner = ProbeRunner("n1", [faulty("collect", lambda: missing), Working])
