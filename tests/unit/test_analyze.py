@@ -9,6 +9,7 @@ import shutil
 
 import pytest
 from dumps import DONE, OPEN, dump, entry
+from seeds import seeds
 
 from hangwatch.cli.unwatched import examine
 from hangwatch.diagnosis import diagnose
@@ -138,7 +139,7 @@ def serialise(dice, one):
 
 def test_damaged_dumps_are_refused_or_read_and_never_crash(tmp_path):
     dice, outcomes = random.Random(SEED), set()
-    for _ in range(CASES):
+    for _ in seeds(CASES):
         files = [bytearray(serialise(dice, one)) for one in sound_dumps()[: dice.randint(1, 3)]]
         data = dice.choice(files)
         for _ in range(dice.randint(1, 3)):
@@ -181,7 +182,7 @@ def spots(value):
 
 def test_absurd_values_are_refused_or_read_and_never_crash(tmp_path):
     dice, outcomes = random.Random(SEED), set()
-    for _ in range(CASES):
+    for _ in seeds(CASES):
         dumps = sound_dumps()[: dice.randint(1, 3)]
         for holder, key in dice.sample(
             [s for one in dumps for s in spots(one)], dice.randint(1, 4)

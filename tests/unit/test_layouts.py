@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from seeds import seeds
 from simulation import Layout, Play, play_a_fault
 
 from hangwatch.diagnosis import diagnose, wrong_data
@@ -10,7 +11,7 @@ from hangwatch.diagnosis import diagnose, wrong_data
 
 @pytest.mark.parametrize("backend", ["gloo", "nccl"])
 def test_no_moment_of_a_healthy_program_yields_a_verdict(backend):
-    for seed in range(40):
+    for seed in seeds(40):
         dice = random.Random(seed)
         layout = Layout(dice, backend)
         play = Play(layout, dice)
@@ -23,7 +24,7 @@ def test_no_moment_of_a_healthy_program_yields_a_verdict(backend):
 
 
 def test_the_rank_with_the_fault_is_always_a_suspect():
-    outcomes = {seed: play_a_fault(seed)[2:] for seed in range(500)}
+    outcomes = {seed: play_a_fault(seed)[2:] for seed in seeds(500)}
     seen = {seed: outcome for seed, outcome in outcomes.items() if outcome[1] is not None}
     assert [seed for seed, (rank, blamed) in seen.items() if rank not in blamed] == []
     assert sum(blamed == {rank} for rank, blamed in seen.values()) > 0.8 * len(seen)

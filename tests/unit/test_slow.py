@@ -5,6 +5,7 @@ import random
 
 import pytest
 import series
+from seeds import seeds
 
 from hangwatch.agent.places import CodeMap
 from hangwatch.coordinator.core.lateness import LatenessTracker
@@ -29,7 +30,7 @@ def test_the_steps_before_a_lag_do_not_make_a_fixed_laggard_rotate(slow_steps):
 
 
 def test_seeded_series_of_step_times():
-    assert not any(series.false_alarm(random.Random(seed), 2000) for seed in range(50))
+    assert not any(series.false_alarm(random.Random(seed), 2000) for seed in seeds(50))
     delays = [series.delay(random.Random(seed), 1.5, limit=50) for seed in range(100)]
     assert delays.count(None) <= 1
 
