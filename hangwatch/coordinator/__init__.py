@@ -1,1 +1,4 @@
-"""The coordinator: one a job. It keeps the state, notices a stall, and acts on the verdict."""
+"""The coordinator: one process per job that follows all ranks, detects stalls and acts on them.
+
+`core/` makes every decision and does no I/O. `server.py` connects it to sockets, files and a clock.
+"""

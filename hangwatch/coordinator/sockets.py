@@ -6,11 +6,11 @@ import resource
 import socket
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import zmq
 from zmq.utils import z85
 
+from hangwatch.coordinator.core.events import Peer
 from hangwatch.model.plan import Meeting
 from hangwatch.runtime.errors import HangwatchError
 from hangwatch.runtime.rundir import RunDir
@@ -26,19 +26,16 @@ _BACKLOG = 4096
 _BATCH = 256  # of messages from one socket, so that a flood there starves nothing else
 
 
-class Route(NamedTuple):
-    socket: "zmq.Socket[bytes]"
-    peer: bytes
-
-
 class Sockets:
+    """Receives and sends messages, and limits what any one peer can cost."""
+
     def __init__(self, run_dir: RunDir) -> None:
         self._run_dir = run_dir
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         with contextlib.suppress(zmq.ZMQError):
-            self._context.set(_ZERO_COPY_RECV, 0)  # Or each waiting message would hold 18 KiB.
-        self.local = self._router()
-        self.local.bind(run_dir.endpoint)
+            self._context.set(_ZERO_COPY_RECV, 0)  # or a waiting message would hold 18 KiB
+        self._local = self._router()
+        self._local.bind(run_dir.endpoint)
         # libzmq asks here whether to admit a peer. With nobody to ask, it would admit any.
         self._gate = self._context.socket(zmq.REP)
         self._gate.bind("inproc://zeromq.zap.01")
@@ -46,9 +43,9 @@ class Sockets:
         self._refusals: link.Refusals | None = None
         self._admitted = b""
         self._counts: dict[bytes, int] = {}  # each peer's messages in this second
-        self._counted_at = self.received_at = 0.0
-        self.behind = False  # more messages are waiting
-        self.refused: set[str] = set()  # why messages have been
+        self._counted_at = self.read_at = 0.0
+        self.backlog = False  # More messages are waiting.
+        self.refused: set[str] = set()  # the reasons for which messages have been refused
 
     def _router(self) -> "zmq.Socket[bytes]":
         made = self._context.socket(zmq.ROUTER)
@@ -59,7 +56,7 @@ class Sockets:
         return made
 
     def listen(self, meeting: Meeting) -> None:
-        """For the nodes of this meeting, and no longer for those of an earlier one."""
+        """Accept the nodes of this meeting, and no longer those of an earlier one."""
         self._stop_listening()
         _allow_many_connections()
         if meeting.exported:
@@ -89,29 +86,31 @@ class Sockets:
             self._network.close()
         self._network = self._refusals = None
 
-    def any_refused(self) -> bool:
+    def any_handshake_refused(self) -> bool:
+        """Return whether a peer has come with the wrong key since the last call."""
         return self._refusals is not None and self._refusals.any_new()
 
-    def receive(self, limit_s: float) -> list[tuple[Route, wire.Message]]:
+    def receive(self, timeout_s: float) -> list[tuple[Peer, wire.Message]]:
+        """Return the waiting messages, or wait for the first."""
         poller = zmq.Poller()
-        routers = [router for router in (self.local, self._network) if router is not None]
+        routers = [router for router in (self._local, self._network) if router is not None]
         for source in (self._gate, *routers):
             poller.register(source, zmq.POLLIN)
-        ready = dict(poller.poll(int(limit_s * 1000)))
+        ready = dict(poller.poll(int(timeout_s * 1000)))
         for _ in range(_BATCH if self._gate in ready else 0):
             if not self._gate.poll(0):
                 break
-            self._judge(self._gate.recv_multipart())
+            self._authorize(self._gate.recv_multipart())
         if time.monotonic() - self._counted_at >= 1:
             self._counted_at, self._counts = time.monotonic(), {}
-        self.behind = False
+        self.backlog = False
         found = [message for router in routers for message in self._drain(router)]
-        self.received_at = time.monotonic()
+        self.read_at = time.monotonic()
         return found
 
-    def _drain(self, router: "zmq.Socket[bytes]") -> Iterator[tuple[Route, wire.Message]]:
-        """Without pyzmq's conveniences, which would cost more than all the rest."""
-        recv, counts, size = router.recv, self._counts, 0
+    def _drain(self, router: "zmq.Socket[bytes]") -> Iterator[tuple[Peer, wire.Message]]:
+        """Yield a batch of messages. `recv_multipart` would cost more than all the other work."""
+        recv, counts, size, local = router.recv, self._counts, 0, router is self._local
         for _ in range(_BATCH):
             try:
                 peer = recv(_NOBLOCK)
@@ -125,26 +124,28 @@ class Sockets:
             if count > MAX_MESSAGES_PER_S:
                 self.refused.add(f"a node sends over {MAX_MESSAGES_PER_S} messages a second")
             elif (message := wire.decode(data)) is not None:
-                yield Route(router, peer), message
+                yield Peer(local, peer), message
             elif data and data[0] != wire.VERSION:
                 self.refused.add("a node runs another version of hangwatch; install one on all")
             else:
                 self.refused.add("a message is malformed, or over 64 MiB")
             if (size := size + len(data)) > wire.MAX_MESSAGE_BYTES:
                 break
-        self.behind = True
+        self.backlog = True
 
-    def _judge(self, request: list[bytes]) -> None:
+    def _authorize(self, request: list[bytes]) -> None:
         version, number, _, _, _, mechanism, *credentials = request
         known = mechanism == b"CURVE" and hmac.compare_digest(credentials[0], self._admitted)
         self._gate.send_multipart([version, number, b"200" if known else b"400", b"", b"", b""])
 
-    def send(self, route: Route, message: wire.Message) -> None:
-        if not route.socket.closed:
+    def send(self, peer: Peer, message: wire.Message) -> None:
+        """Send without waiting. A message to a peer that has gone is dropped."""
+        router = self._local if peer.local else self._network
+        if router is not None:
             frames = wire.frames(message)
-            for frame in (route.peer, *frames[:-1]):
-                route.socket.send(frame, _MORE)
-            route.socket.send(frames[-1], 0)
+            for frame in (peer.identity, *frames[:-1]):
+                router.send(frame, _MORE)
+            router.send(frames[-1], 0)
 
     def close(self) -> None:
         self._stop_listening()
@@ -152,7 +153,7 @@ class Sockets:
 
 
 def _rest_of(router: "zmq.Socket[bytes]", first: bytes) -> bytes:
-    """A message of several frames. Past the limit they are dropped as they are read."""
+    """Read the remaining frames of a message. Those past the size limit are dropped."""
     data = bytearray(first)
     while router.getsockopt(zmq.RCVMORE):
         frame = router.recv()
@@ -166,7 +167,10 @@ def _allow_many_connections() -> None:
 
 
 def _interface(head: str) -> str:
-    """All of them, unless the nodes meet on loopback: the head may know itself by any name."""
+    """Return the address to bind: every interface, unless the nodes meet on loopback.
+
+    The name by which the others reach the head node may resolve differently on the node itself.
+    """
     if link.is_loopback(head):
         return "127.0.0.1" if head == "localhost" else head
     try:

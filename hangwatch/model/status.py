@@ -41,6 +41,10 @@ class WorldStatus(Struct, kw_only=True):
     hung_in_s: float | None = None  # if nothing moves until then
     rows: list[Row] = []
 
+    def ranks_in(self, state: RankWord) -> list[int]:
+        """Return the ranks that are in this state."""
+        return [rank for row in self.rows if row.state == state for rank in row.ranks]
+
 
 class Notice(Struct):
     """An incident, in short."""

@@ -12,14 +12,14 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 from typing import get_args
-from unittest import mock
 
 import msgspec
 from msgspec.structs import replace
 
 from hangwatch import __version__, diagnosis
 from hangwatch.cli import unwatched
-from hangwatch.coordinator.core.incidents import Case
+from hangwatch.coordinator import store
+from hangwatch.coordinator.core.incidents import Incidents
 from hangwatch.model import ATTACH_COVERAGE, Kind, saved
 from hangwatch.model.record import Record
 from hangwatch.model.samples import ProcessSamples, Sampling, StackSample
@@ -40,9 +40,9 @@ def read_snapshot(path):
 
 def _incident(verdict, snapshot):
     """Return the incident that the coordinator files for a verdict, with its timing line."""
-    case = Case(mock.Mock())
-    case.record(verdict, snapshot, 1000.0)
-    return replace(case.incident, time=TIME)
+    effects = []
+    Incidents(effects.append).report(None, verdict, snapshot, 1000.0)
+    return replace(store.incident_of(effects[0]), time=TIME)
 
 
 def _live(find_verdicts):

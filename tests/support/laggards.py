@@ -8,7 +8,7 @@ import states
 
 from hangwatch.agent import phases
 from hangwatch.agent.places import CodeMap
-from hangwatch.coordinator.core.trends import Trends
+from hangwatch.coordinator.core.trends import TrendMonitor
 from hangwatch.diagnosis import explain_trend
 from hangwatch.model import Step
 from hangwatch.node.history import SampleHistory
@@ -46,7 +46,7 @@ def play(dice, size, work_s, delay, stride=1, trailing=False, wait=COLLECTIVE):
 
     A `trailing` delay comes after the step's collective. `work_s` may be a function of the step.
     """
-    ranks, trends = [Rank(dice) for _ in range(size)], Trends()
+    ranks, trends = [Rank(dice) for _ in range(size)], TrendMonitor()
     for step in range(2000):
         done, number = step * stride, (step + 1) * stride
         began = [rank.now for rank in ranks]
@@ -62,8 +62,8 @@ def play(dice, size, work_s, delay, stride=1, trailing=False, wait=COLLECTIVE):
             steps = [Step(number, 0, rank.now - began[index], arrivals=[(1, arrivals[index])])]
             rank.history.by_step.note_steps(steps)
             trends.note(index, steps, 0, True, max(arrivals))
-        if trends.due(max(arrivals), closing=False):
-            return _judge(ranks, trends.wanted)
+        if trend := trends.check(max(arrivals), closing=False):
+            return _judge(ranks, trend)
     return None
 
 

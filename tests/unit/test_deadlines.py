@@ -5,8 +5,8 @@ from states import beat, channel
 
 from hangwatch.coordinator.core.deadlines import assess
 from hangwatch.coordinator.core.pace import Pace
+from hangwatch.coordinator.core.policy import allows_action
 from hangwatch.coordinator.core.worlds import Worlds
-from hangwatch.coordinator.policy import may_strike
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import Stall
 from hangwatch.model.settings import Settings
@@ -108,12 +108,12 @@ def test_auto_is_five_minutes_while_compiling_or_in_an_untimed_phase():
     ],
 )
 def test_when_a_job_may_be_ended(proven, quiet_s, stall, recovers, expected):
-    assert may_strike(proven, quiet_s, stall, recovers) == expected
+    assert allows_action(proven, quiet_s, stall, recovers) == expected
 
 
 def test_a_rank_that_left_before_its_peer_began_is_of_the_same_world():
     worlds = Worlds()
     early = beat(0, size=2, asked=None, dead=True, left=True)
-    worlds.hear("n1", [early], 0)
-    worlds.hear("n1", [early, beat(1, size=2)], 1)
-    assert [sorted(world.seats()) for world in worlds.all] == [[0, 1]]
+    worlds.update("n1", [early], 0)
+    worlds.update("n1", [early, beat(1, size=2)], 1)
+    assert [sorted(world.ranks()) for world in worlds.all] == [[0, 1]]

@@ -72,7 +72,7 @@ def test_only_the_jobs_key_is_admitted(coordinator, server_key, own_key, admitte
         def settled():
             link.send(peer, wire.Hello("n2"))
             heard.extend(message for _, message in coordinator.receive(0.05))
-            return heard or coordinator.any_refused()
+            return heard or coordinator.any_handshake_refused()
 
         until(settled)
     assert bool(heard) == admitted

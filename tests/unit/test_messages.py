@@ -12,8 +12,9 @@ import pytest
 from jobs import free_port
 from states import channel, state
 
+from hangwatch.coordinator.core.events import Peer, Received, Tick, TickMeasured
 from hangwatch.coordinator.server import Server
-from hangwatch.coordinator.sockets import Route, Sockets
+from hangwatch.coordinator.sockets import Sockets
 from hangwatch.model import Step
 from hangwatch.model.plan import JobPlan, Meeting
 from hangwatch.model.settings import Settings
@@ -80,19 +81,18 @@ def test_no_message_with_absurd_content_ends_the_coordinator(seed, tmp_path_fact
         settings = Settings(timeout={"default": 5.0})
         run_dir.write_plan(JobPlan(settings, str(folder / "out"), "n1", os.getpid(), True))
         server = Server(run_dir)
-        route = Route(server._sockets.local, b"relay")
+        peer = Peer(True, b"relay")
         for turn in range(1, 20):
-            server._now = lambda turn=turn: float(turn)
-            for message in messages(server._questions._asked):
+            for message in messages(server.core._requests._last_id):
                 plain = msgspec.msgpack.decode(wire.encode(message)[1:])
                 plain = mutated(plain, chance) if chance.random() < 0.5 else plain
                 if taken := wire.decode(bytes([wire.VERSION]) + msgspec.msgpack.encode(plain)):
-                    server._receive(route, taken, float(turn))
-                server._questions.settle(float(turn), False)
-            server._tick(float(turn))
-        server._job.output.close(60)
-        server._sockets.close()
-        incidents += len(server._job.output.notices)
+                    server.dispatch(Received([(peer, taken)], float(turn)), float(turn))
+            for event in (Received([], float(turn)), Tick(), TickMeasured(0.0)):
+                server.dispatch(event, float(turn))
+        server.output.flush(60)
+        server.sockets.close()
+        incidents += len(server.core.job.incidents.all)
     assert incidents and "could not be made" not in capfd.readouterr().err
 
 

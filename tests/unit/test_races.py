@@ -1,17 +1,19 @@
 """Orders of events that real jobs only sometimes take, played out by hand."""
 
 import os
-from unittest.mock import Mock
 
 import msgspec
 import pytest
 from msgspec.structs import replace
 from states import at, beat, blamed, channel, snapshot, state
 
+from hangwatch.coordinator.core.events import Peer
 from hangwatch.coordinator.core.job import Job
-from hangwatch.coordinator.core.monitor import Watch
+from hangwatch.coordinator.core.monitor import WorldMonitor
 from hangwatch.coordinator.core.nodes import Nodes
-from hangwatch.coordinator.core.schedule import Looks
+from hangwatch.coordinator.core.requests import SnapshotRequest
+from hangwatch.coordinator.core.schedule import CheckSchedule
+from hangwatch.coordinator.core.states import Checking, Done
 from hangwatch.coordinator.core.worlds import World
 from hangwatch.model import Ending, Error
 from hangwatch.model.plan import JobPlan
@@ -34,28 +36,28 @@ def test_a_runner_leads_although_its_launcher_is_seen_at_once_with_a_lower_pid(t
     assert (meeting.id, meeting.exported) == (tmp_path.name, True)
 
 
-def test_a_crash_is_reported_although_the_end_overtakes_a_snapshot(monkeypatch):
-    filed = []
-    monkeypatch.setattr(
-        "hangwatch.coordinator.core.incidents.Case.record", lambda _, v, *rest: filed.append(v)
-    )
-    job, pair = Job(PLAN, Mock(), Mock()), channel(range(2))
+def test_a_crash_is_reported_although_the_end_overtakes_a_snapshot():
+    job, pair = Job(PLAN), channel(range(2))
     waiting, exiting = state(0, [(pair, "all_reduce", 5)]), state(1)
-    waiting.beat = replace(waiting.beat, size=2)
+    waiting.beat = replace(waiting.beat, size=2, progress_age_s=1.0)
     exiting.beat = replace(exiting.beat, size=2, left=True, failed=True)
     exiting.process.threads = []
     exiting.ending = Ending("exception", 1.0, "train", 1, stack=(at(9),), error=Error("KeyError"))
-    job.worlds.hear("n1", [waiting.beat, exiting.beat], 0.0)
-    watch = Watch(job, job.worlds.all[0])
-    watch.wants(1.0)
+    job.worlds.update("n1", [waiting.beat, exiting.beat], 0.0)
+    monitor = WorldMonitor(job, job.worlds.all[0])
+    monitor.check(1.0)
+    assert isinstance(monitor.state, Checking)
     early = snapshot(waiting, exiting)
 
     dead = [replace(one, beat=replace(one.beat, dead=True)) for one in (waiting, exiting)]
-    job.worlds.hear("n1", [one.beat for one in dead], 2.0)
-    watch.examine(early, True, 1.0, 2.0)
-    assert not watch.finished and watch.wants(2.1).stacks
-    watch.examine(snapshot(*dead), True, 2.1, 2.2)
-    assert watch.finished and [blamed(verdict) for verdict in filed] == [[(1, 9)]]
+    job.worlds.update("n1", [one.beat for one in dead], 2.0)
+    monitor.take_snapshot(SnapshotRequest(monitor.world, "proof"), early, 1.0, 2.0)
+    assert not isinstance(monitor.state, Done)
+    monitor.check(2.1)
+    assert (monitor.request.purpose, monitor.request.stacks) == ("final", True)
+    monitor.take_snapshot(monitor.request, snapshot(*dead), 2.1, 2.2)
+    assert isinstance(monitor.state, Done)
+    assert [blamed(incident.verdict) for incident in job.incidents.all] == [[(1, 9)]]
 
 
 @pytest.mark.parametrize(
@@ -64,18 +66,21 @@ def test_a_crash_is_reported_although_the_end_overtakes_a_snapshot(monkeypatch):
 )
 def test_one_snapshot_proves_in_a_huge_world_that_has_stood(size, quiet_s, taken_s, settled):
     beats = {0: beat(0, progress_age_s=60.0), 1: beat(1, progress_age_s=quiet_s)}
-    assert Looks(World("a", size), Nodes()).have_settled(beats, [0, 1], taken_s) is settled
+    schedule = CheckSchedule(World("a", size), Nodes())
+    assert schedule.one_snapshot_proves(beats, [0, 1], taken_s) is settled
 
 
 def test_the_search_for_wrong_data_gives_way_for_a_while_when_a_huge_world_stands():
-    job, pair = Job(PLAN, Mock(), Mock()), channel(range(2))
+    job, pair = Job(PLAN), channel(range(2))
     beats = [beat(rank, [(pair, 1)], size=2**13) for rank in range(2)]
     for one in beats:
         one.counts[0].marks = (2**32 + one.rank,)
-    job.nodes.hear(None, Heartbeat("n1", "n1", beats), 0.0, at_home=True)
-    job.worlds.hear("n1", beats, 0.0)
-    watch = Watch(job, job.worlds.all[0])
+    job.nodes.update(Peer(True, b""), Heartbeat("n1", "n1", beats), 0.0)
+    job.worlds.update("n1", beats, 0.0)
+    monitor = WorldMonitor(job, job.worlds.all[0])
     job.nodes.quiet.add("n1")
-    assert watch.wants(0.1) is None
-    job.worlds.hear("n1", beats, 31.0)
-    assert watch.wants(31.0).stacks is False
+    monitor.check(0.1)
+    assert monitor.request is None
+    job.worlds.update("n1", beats, 31.0)
+    monitor.check(31.0)
+    assert (monitor.request.purpose, monitor.request.stacks) == ("audit", False)

@@ -30,9 +30,9 @@ def test_pulses_keep_every_ranks_age_within_a_second_and_never_older_than_it_is(
         sent = cadence.choose(wire.Heartbeat("n1", "n1", beats), False, now)
         message = wire.decode(wire.encode(sent))
         if isinstance(message, wire.Keepalive):
-            worlds.hear_pulse(message, now)
+            worlds.note_movement(message, now)
         else:
-            worlds.hear("n1", message.beats, now)
+            worlds.update("n1", message.beats, now)
             heartbeats += 1
         for rank, known in worlds.all[0].beats(now).items():
             assert -1e-9 <= beats[rank].progress_age_s - known.progress_age_s <= 1

@@ -1,4 +1,4 @@
-"""Decides from heartbeats whether a deadline has passed. No I/O and no clock: beats carry ages."""
+"""Decides from heartbeats whether a deadline has passed. Heartbeats carry ages, not times."""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -6,20 +6,44 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from msgspec.structs import replace
 
 from hangwatch.coordinator.core.pace import Pace
+from hangwatch.coordinator.core.worlds import World, Worlds
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import RankHeartbeat, Stall
 from hangwatch.model.settings import Settings
 
-MAX_STRETCH = 5
+MAX_STRETCH = 5  # Activity without progress stretches a timeout to at most this many times.
 _MAX_WORK = 2**18
 
 
 def timeout_of(beat: RankHeartbeat, settings: Settings, pace: Pace) -> tuple[float, bool]:
-    """A rank's timeout in seconds, and whether the user has set it."""
+    """Return a rank's timeout in seconds, and whether the user has set it."""
     timeout = beat.timeout_s or settings.timeout_for(beat.phase)
     if timeout == "auto":
         return pace.timeout_s(beat.phase, beat.compiling), False
     return (math.inf if timeout == "off" else float(timeout)), True
+
+
+def exemption(
+    world: World, worlds: Worlds, beats: Mapping[int, RankHeartbeat], now: float
+) -> str | None:
+    """Return why no deadline applies to the world at present, or None if deadlines do apply."""
+    if now < world.healing_until:
+        return "a lost node is back, and the job's own connections need time to follow"
+    others = [other for other in worlds.all if other is not world and other.alive]
+    world.beside_others |= any(other.joined or other.stepped for other in others)
+    same_launch = any(other.key == world.key and other.joined for other in others)
+    if same_launch and not any(beat.epoch for beat in beats.values()):
+        return "its missing ranks are still running the previous script"
+    return None
+
+
+def may_idle(world: World, worlds: Worlds, beats: Mapping[int, RankHeartbeat]) -> bool:
+    """Return whether the world may idle for ever: it is a server, or a helper like tensorboard."""
+    live = [beat for beat in beats.values() if not beat.dead]
+    helper = not world.joined and (world.beside_others or all(beat.aside for beat in live))
+    initialised = any(beat.epoch for beat in beats.values())
+    server = initialised and bool(worlds.stepped_keys - {world.key})
+    return (helper or server) and not (world.stepped or any(beat.communicating for beat in live))
 
 
 def assess(
@@ -29,9 +53,10 @@ def assess(
     pace: Pace,
     idle_is_fine: bool,
 ) -> tuple[Stall | None, float]:
-    """The stall, and the time until the next deadline if nothing moves.
+    """Return the stall if there is one, and the time until the next deadline if nothing moves.
 
-    Each wait is judged with all that it depends on; without one, the world as a whole.
+    Each wait is judged together with every rank that it depends on, so ranks that progress
+    elsewhere cannot hide it. If nobody waits, the world is judged as a whole.
     """
     stalls: list[Stall] = []
     stalled: set[int] = set()
@@ -55,13 +80,13 @@ def assess(
 
 
 def _waits(graph: Graph) -> Iterator[tuple[set[int], set[int]]]:
-    """Each wait's ranks, and those of them on which it hangs."""
+    """Yield the ranks involved in each wait, and those of them at the end of the chain."""
     work = 0
     for wait in sorted(graph.waits, key=lambda wait: len(wait.laggards)):
         awaited = graph.downstream(wait.laggards)
         yield awaited.union(wait.waiters), graph.roots(awaited) or awaited
         work += len(awaited)
-        if work > _MAX_WORK:  # Thousands of waits that all lead through the whole job.
+        if work > _MAX_WORK:  # Thousands of waits all lead through the whole job, so merge them.
             awaited = graph.downstream(graph.of)
             yield awaited, graph.roots(awaited) or awaited
             return
@@ -81,7 +106,10 @@ def _judge(
     ends: Collection[int],
     timeout: Callable[[RankHeartbeat], tuple[float, bool]],
 ) -> tuple[Stall | None, float]:
-    """The phase and the activity of `ends` count. The stall is yet without its ranks."""
+    """Judge one wait, by the phase and the activity of the ranks at its `ends`.
+
+    The caller fills in the ranks of the stall.
+    """
     involved = [beats[rank] for rank in ranks if rank in beats]
     live = [beat for beat in involved if not beat.dead]
     deciding = [beats[rank] for rank in ends if rank in beats and not beats[rank].dead] or live
@@ -100,7 +128,11 @@ def _judge(
 
 
 def _still_s(beat: RankHeartbeat, timeout_s: float) -> float:
-    """A collective restarts the clock, but in a training step not for ever."""
+    """Return how long the rank counts as stalled.
+
+    A collective restarts the clock. In a training step it cannot do so for ever, or an endless
+    loop of collectives would never be reported.
+    """
     if beat.phase == "train" and not beat.shadowing:
         return max(beat.quiet_s, beat.progress_age_s - (MAX_STRETCH - 1) * timeout_s)
     return beat.quiet_s

@@ -1,4 +1,8 @@
-"""Chooses the ranks of a large world whose histories a verdict may need. No I/O and no clock."""
+"""Chooses the ranks of a large world whose full call histories a verdict may need.
+
+Fetching every rank's journal would take minutes. The odd ranks are fetched in full, along with
+enough ordinary ones to outvote them, and of the rest only the last call is fetched.
+"""
 
 from collections.abc import Iterable, Mapping
 from itertools import islice
@@ -6,25 +10,25 @@ from itertools import islice
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import RankHeartbeat
 
-WHOLE_WORLD = 256  # Of up to this many ranks, all are heard out.
+SMALL_WORLD = 256  # In a world of up to this many ranks, every rank is fetched in full.
 _FEW = 32
 _SMALL_GROUP = 16
 
 
 def choose(beats: Mapping[int, RankHeartbeat], graph: Graph, late: list[int]) -> set[int]:
-    """`late` are the ranks that hold the others back."""
+    """Return the ranks to fetch in full. `late` are the stragglers, if there are any."""
     ended = (rank for rank, beat in beats.items() if beat.dead or beat.left)
     first_ended = sorted(ended, key=lambda rank: -beats[rank].quiet_s)[:_FEW]
     roots = sorted(graph.roots(rank for wait in graph.waits for rank in wait.laggards))[:_FEW]
     dissenters, majority = _by_digest(graph)
-    rare, usual = _by_standing(beats)
+    rare, usual = _by_position(beats)
     odd = [
         rank for rank in (*late[:_FEW], *dissenters, *first_ended, *roots, *rare) if rank in beats
     ]
     chosen = {*odd, *majority, *usual}
     chosen.update(wait.waiters[0] for wait in graph.on(odd)[:_FEW])
     chosen.update(wait.waiters[0] for wait in graph.waits[:_FEW])
-    for rank in odd[:4]:  # A small group has no majority unless all of it is heard.
+    for rank in odd[:4]:  # A small group has no majority unless all of it is fetched.
         for count in beats[rank].counts[:_SMALL_GROUP]:
             if count.channel.size <= _SMALL_GROUP:
                 chosen.update(count.channel.members)
@@ -32,7 +36,7 @@ def choose(beats: Mapping[int, RankHeartbeat], graph: Graph, late: list[int]) ->
 
 
 def may_prove(graph: Graph) -> bool:
-    """Whether the heartbeats alone show enough to be worth a look at a large world's journals."""
+    """Return whether the heartbeats show enough to be worth reading a large world's journals."""
     beats = graph.beats
     gone = [rank for rank, beat in beats.items() if beat.dead or beat.failed]
     creating = (beat.last_call and beat.last_call[1] == "new_group" for beat in beats.values())
@@ -40,7 +44,7 @@ def may_prove(graph: Graph) -> bool:
 
 
 def _by_digest(graph: Graph) -> tuple[list[int], list[int]]:
-    """Ranks whose calls have differed from most in a group, and more of those that agree."""
+    """Return some ranks whose calls differ from their group's, and more that agree with it."""
     dissenters: list[int] = []
     majority: list[int] = []
     for counts in graph.counts.values():
@@ -58,16 +62,16 @@ def _by_digest(graph: Graph) -> tuple[list[int], list[int]]:
     return dissenters, majority
 
 
-def _by_standing(beats: Mapping[int, RankHeartbeat]) -> tuple[list[int], list[int]]:
+def _by_position(beats: Mapping[int, RankHeartbeat]) -> tuple[list[int], list[int]]:
     alike: dict[object, list[int]] = {}
     for rank, beat in beats.items():
-        standing = (beat.step, beat.phase, beat.place, *[count.issued for count in beat.counts])
-        alike.setdefault(standing, []).append(rank)
+        position = (beat.step, beat.phase, beat.place, *[count.issued for count in beat.counts])
+        alike.setdefault(position, []).append(rank)
     return _split(alike.values())
 
 
 def _split(sides: Iterable[list[int]]) -> tuple[list[int], list[int]]:
-    """Some of each smaller side, the smallest first, and enough of the largest to outvote them."""
+    """Return some ranks of each smaller side, and enough of the largest side to outvote them."""
     *smaller, largest = sorted(sides, key=len) or [[]]
     few = list(islice((rank for side in smaller for rank in side[: _FEW // 4]), _FEW))
     return few, largest[: 2 * len(few) + 2]

@@ -1,95 +1,92 @@
-"""An open incident: what it was when found, and how it develops."""
+"""The core's view of each incident: which ranks it holds up, and how it has developed."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 
-from msgspec.structs import asdict, replace
-
-from hangwatch.coordinator.output import Filing, Output
-from hangwatch.model import INCIDENT_FORMAT, Incident, RankHeartbeat, Snapshot, Verdict
-from hangwatch.runtime import words
-from hangwatch.runtime.clock import timestamp
+from hangwatch.coordinator.core.effects import AddNote, Effect, SaveIncident
+from hangwatch.model import RankHeartbeat, Snapshot, Verdict
+from hangwatch.model.notices import HandedOver, HangResolved, IncidentNote, TrendResolved
 
 
-def gist(verdict: Verdict) -> tuple[str, list[int]]:
-    """What must be the same for two verdicts to tell of the same fault."""
+def fault_key(verdict: Verdict) -> tuple[str, list[int]]:
+    """Return what two verdicts have in common if they describe the same fault."""
     return verdict.kind, sorted({suspect.rank or 0 for suspect in verdict.suspects})
 
 
-class Case:
-    def __init__(self, output: Output) -> None:
-        self._output = output
-        self.filing = Filing()
-        self.incident: Incident | None = None
-        self.ranks: set[int] = set()  # the live ranks that it holds up
-        self.struck = False  # the action has been taken, or noted
-        self._looping = False
-        self._live: set[int] = set()
-        self._found_at = 0.0
-        self._began_at = 0.0
+class OpenIncident:
+    """One fault, from its first verdict to its end. Later verdicts update the same files."""
 
-    @property
-    def kind(self) -> str | None:
-        return self.incident.kind if self.incident else None
+    def __init__(
+        self,
+        id: int,
+        emit: Callable[[Effect], None],
+        verdict: Verdict,
+        snapshot: Snapshot,
+        taken_at: float,
+    ) -> None:
+        self.id = id
+        self.revision = 0
+        self.acted = False  # The `--on-hang` action has been taken, or noted as due.
+        self.world_ended = False
+        self._emit = emit
+        self._stalled_for_s = 0.0
+        self._adopt(verdict, snapshot, taken_at)
+        self._began_at = taken_at - self._stalled_for_s
+        self._save(snapshot, announce=True)
 
-    def record(self, verdict: Verdict, snapshot: Snapshot, taken_at: float) -> None:
-        """Write the verdict down, and show it if it is news."""
-        beats, stall, before = snapshot.beats, snapshot.stall, self.incident
+    def update(self, verdict: Verdict, snapshot: Snapshot, taken_at: float) -> None:
+        """Replace the verdict by a newer one, which is announced only if it says something new."""
+        before, stalled_for_s = self.verdict, self._stalled_for_s
+        self._adopt(verdict, snapshot, taken_at)
+        same_fault = fault_key(before) == fault_key(verdict)
+        if same_fault and before.proven and _is_hang(before) and round(stalled_for_s, 1):
+            self._stalled_for_s = round(stalled_for_s, 1)  # It says how soon the proof was found.
+        self._save(snapshot, announce=not same_fault or before.advisory != verdict.advisory)
+
+    def _adopt(self, verdict: Verdict, snapshot: Snapshot, taken_at: float) -> None:
+        beats, stall = snapshot.beats, snapshot.stall
+        named = {*verdict.waiting, *(suspect.rank for suspect in verdict.suspects)}
+        named.update(stall.ranks if stall else ())
+        self.verdict = verdict
+        self.world = snapshot.world
+        self.resolved = False
         self._live = {rank for rank, beat in beats.items() if not beat.dead}
-        named = {
-            *verdict.waiting,
-            *(s.rank for s in verdict.suspects),
-            *(stall.ranks if stall else ()),
-        }
-        self.ranks = (self._live & named) or self._live
+        self.ranks = (self._live & named) or self._live  # the live ranks that it holds up
         self._looping = stall is not None and stall.looping
-        stalled_for_s = stall.stalled_for_s if stall else self.quiet_s(beats)
-        if before and before.proven and before.stalled_for_s and gist(before) == gist(verdict):
-            stalled_for_s = before.stalled_for_s  # It says how soon the fault was found.
         self._found_at = taken_at
-        self._began_at = self._began_at if before else taken_at - stalled_for_s
-        hangs = not (verdict.crashed or verdict.advisory)
-        timing = [] if not hangs else [_timing(snapshot, verdict, stalled_for_s)]
-        self.incident = Incident(
-            **{**asdict(verdict), "evidence": [*verdict.evidence, *timing]},
-            format=INCIDENT_FORMAT,
-            world=snapshot.world,
-            time=before.time if before else timestamp(),
-            stalled_for_s=round(stalled_for_s, 1) if hangs else None,
-            notes=before.notes if before else [],
-        )
-        news = (
-            before is None or gist(before) != gist(verdict) or before.advisory != verdict.advisory
-        )
-        self._output.file(self.filing, self.incident, snapshot, show=news)
+        self._stalled_for_s = stall.stalled_for_s if stall else self.quiet_s(beats)
 
-    def note(self, line: str, resolved: bool = False) -> None:
-        if self.incident is not None:
-            notes = [*self.incident.notes, words.sentence(line)]
-            self.incident = replace(self.incident, notes=notes, resolved=resolved)
-            self._output.file(self.filing, self.incident, None, show=False)
-            self._output.say(line)
-            self._output.echo(line)
+    def _save(self, snapshot: Snapshot, announce: bool) -> None:
+        self.revision += 1
+        self._emit(
+            SaveIncident(
+                self.id, self.revision, self.verdict, snapshot, self._stalled_for_s, announce
+            )
+        )
 
-    def hand_over(self) -> None:
-        """This node's own incident ends when the head node's coordinator takes over."""
-        self.note("the incident is resolved here: the head node is watching again", True)
+    def note(self, note: IncidentNote) -> None:
+        """Add a line to the incident. Some notes also mark it as resolved."""
+        self.revision += 1
+        self.resolved = isinstance(note, (HangResolved, TrendResolved, HandedOver))
+        self._emit(AddNote(self.id, self.revision, note, self.resolved))
 
     def resolve(self, now: float) -> None:
-        self.note(f"the hang is resolved, after {words.duration(now - self._began_at)}", True)
+        self.note(HangResolved(now - self._began_at))
 
     def quiet_s(self, beats: Mapping[int, RankHeartbeat]) -> float:
+        """Return the time since any rank that it holds up last made progress or a call."""
         return min((beats[rank].quiet_s for rank in self.ranks if rank in beats), default=0.0)
 
-    def collapsing(self, beats: Mapping[int, RankHeartbeat]) -> bool:
-        """Whether a rank has failed since. A later snapshot would then show less, not more."""
-        was_sound = (
-            self._live - {s.rank for s in self.incident.suspects} if self.incident else set()
-        )
+    def is_collapsing(self, beats: Mapping[int, RankHeartbeat]) -> bool:
+        """Return whether a rank has failed since the verdict.
+
+        The job is then falling apart, and a newer snapshot would show less than the saved one.
+        """
+        bystanders = self._live - {suspect.rank for suspect in self.verdict.suspects}
         died = any(beats[rank].dead and beats[rank].failed for rank in self._live & beats.keys())
-        return died or any(beats[rank].failed for rank in was_sound & beats.keys())
+        return died or any(beats[rank].failed for rank in bystanders & beats.keys())
 
     def has_moved(self, beats: Mapping[int, RankHeartbeat], now: float) -> bool:
-        """Whether every rank that it held up has since gone on, or finished."""
+        """Return whether every rank that it held up has since made progress, or finished."""
         since_s = now - self._found_at
 
         def moved(beat: RankHeartbeat) -> bool:
@@ -99,10 +96,28 @@ class Case:
         return all(moved(beats[rank]) for rank in self.ranks & beats.keys())
 
 
-def _timing(snapshot: Snapshot, verdict: Verdict, stalled_for_s: float) -> str:
-    stall, age = snapshot.stall, words.duration(stalled_for_s)
-    if stall is None or verdict.proven:
-        return f"Found {age} after the last progress."
-    limit = words.duration(stall.timeout_s) + ("" if stall.explicit else " (auto)")
-    stretched = ", stretched by activity" if stalled_for_s > stall.timeout_s + 3 else ""
-    return f"Not proven: no progress for {age}, and the timeout is {limit}{stretched}."
+def _is_hang(verdict: Verdict) -> bool:
+    return not (verdict.crashed or verdict.advisory)
+
+
+class Incidents:
+    """All incidents of a job, in the order in which they were found."""
+
+    def __init__(self, emit: Callable[[Effect], None]) -> None:
+        self.all: list[OpenIncident] = []
+        self._emit = emit
+
+    def report(
+        self, earlier: OpenIncident | None, verdict: Verdict, snapshot: Snapshot, taken_at: float
+    ) -> OpenIncident:
+        """Save the verdict in the `earlier` incident of the same fault, or else in a new one."""
+        if earlier is not None:
+            earlier.update(verdict, snapshot, taken_at)
+            return earlier
+        self.all.append(OpenIncident(len(self.all), self._emit, verdict, snapshot, taken_at))
+        return self.all[-1]
+
+    def note_end(self, worlds: Collection[int]) -> None:
+        """Note that the worlds with these numbers have ended, which closes their incidents."""
+        for incident in self.all:
+            incident.world_ended |= incident.world in worlds

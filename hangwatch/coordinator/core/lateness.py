@@ -1,4 +1,4 @@
-"""Finds who the ranks wait for, from when each came to the same collective. No I/O and no clock."""
+"""Finds stragglers, by comparing the times at which the ranks reach the same collective."""
 
 from collections import Counter, deque
 from collections.abc import Callable
@@ -9,8 +9,8 @@ from statistics import fmean, median, median_low
 from hangwatch.coordinator.core.slowdown import LEAST_S, LEAST_STEPS, round_of
 from hangwatch.model import Lag, Step
 
-_SETTLE_S = 2.5  # for every node's heartbeat to come
-_LEAST_COST_S = 0.02  # below this, the clocks and the scheduler are not to be trusted
+_SETTLE_S = 2.5  # how long a step waits for every node's heartbeat
+_LEAST_COST_S = 0.02  # Smaller delays are within the noise of clocks and scheduling.
 _FIXED_SHARE, _ROTATING_SHARE = 0.2, 0.5
 _ALWAYS = 0.8
 _KEPT_ROWS = 512
@@ -22,7 +22,7 @@ class _Pending:
     heard_at: float
     round: int
     ranks: int = 0
-    total_s: float = 0.0  # A delay after the step's last collective lengthens one rank's alone.
+    total_s: float = 0.0  # Ranks' steps differ by any delay after the last collective.
     arrivals: dict[int, dict[int, float]] = field(default_factory=dict)  # by call, then rank
 
     @property
@@ -34,14 +34,16 @@ class _Pending:
 class _Row:
     step: int
     length_s: float
-    cost_s: float  # how much later than most the last rank came
+    cost_s: float  # how much later than the median the last rank arrived
     late: frozenset[int]
-    late_now: frozenset[int]  # in this very step, where the others are averages over a round
+    late_now: frozenset[int]  # in this step alone; the other fields average a loader's round
 
 
 class LatenessTracker:
+    """Records, for each recent step, which ranks arrived late and what that cost."""
+
     def __init__(self, waited: Callable[[int, float], None] = lambda step, seconds: None) -> None:
-        """`waited` is told how long an average rank has waited in each step."""
+        """`waited` is called with each step, and the time that an average rank waited in it."""
         self._waited = waited
         self._pending: dict[int, _Pending] = {}
         self._rows: deque[_Row] = deque(maxlen=_KEPT_ROWS)
@@ -50,10 +52,11 @@ class LatenessTracker:
 
     @property
     def waiting_share(self) -> float | None:
-        """Of an average rank's time in steps, over the whole run."""
+        """The share of its time in steps that an average rank has spent waiting for others."""
         return self._waited_s / self._compared_s if self._compared_s else None
 
     def note(self, rank: int, step: Step, clock_offset_s: float, now: float) -> None:
+        """Take one rank's step. The offset converts its node's clock to the coordinator's."""
         pending = self._pending.get(step.number)
         if pending is None and step.arrivals and len(self._pending) < _MAX_PENDING:
             pending = self._pending[step.number] = _Pending(now, round_of(step))
@@ -63,6 +66,7 @@ class LatenessTracker:
                 pending.arrivals.setdefault(call, {})[rank] = at + clock_offset_s
 
     def settle(self, now: float, closing: bool = False) -> None:
+        """Evaluate the steps that all nodes have had time to report."""
         for number, pending in list(self._pending.items()):
             if closing or now - pending.heard_at >= _SETTLE_S:
                 self._add(number, self._pending.pop(number))
@@ -93,7 +97,11 @@ class LatenessTracker:
         self._rows.append(_Row(number, length_s, cost_s, late, late_now))
 
     def lag(self, growth_s: float | None = None) -> Lag | None:
-        """`growth_s` is what a slowdown has added to a step. A lag then counts if it is why."""
+        """Return the lasting delay that late ranks cause, if there is one.
+
+        `growth_s` is the time that a slowdown has added to a step. If it is given, a delay counts
+        only if it explains at least half of that.
+        """
         rows: list[_Row] = []
         seconds = 0.0
         for row in reversed(self._rows):
@@ -106,15 +114,15 @@ class LatenessTracker:
             return None
         cost_s = median(row.cost_s for row in rows)
         shares = sorted(row.cost_s / max(row.length_s, 1e-6) for row in rows)
-        # Who came last by a hair, as in the steps before the lag began, says nothing.
+        # A rank that was only just last, as in the steps before the delay began, is not late.
         held = [row for row in rows if row.cost_s >= cost_s / 2]
         times_late = Counter(rank for row in held for rank in row.late)
         fixed = sorted(rank for rank, count in times_late.items() if count >= _ALWAYS * len(held))
-        # Among noisy ranks one is always the last, so a laggard that rotates must be late by much.
-        telling = shares[len(rows) // 4] >= (_FIXED_SHARE if fixed else _ROTATING_SHARE)
+        # Among noisy ranks one is always the last, so a rotating straggler must be much later.
+        significant = shares[len(rows) // 4] >= (_FIXED_SHARE if fixed else _ROTATING_SHARE)
         if growth_s is not None:
-            telling = cost_s - self._earlier_cost_s(rows[-1].step) >= growth_s / 2
-        if cost_s < _LEAST_COST_S or not telling:
+            significant = cost_s - self._earlier_cost_s(rows[-1].step) >= growth_s / 2
+        if cost_s < _LEAST_COST_S or not significant:
             return None
         ranks = fixed or sorted(times_late)
         share = sum(row.cost_s for row in rows) / seconds

@@ -1,4 +1,4 @@
-"""The nodes of a job, as their relays are heard and fall silent."""
+"""The table of a job's nodes: what each relay last said, and which have stopped answering."""
 
 import math
 from collections import deque
@@ -6,26 +6,29 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from hangwatch.coordinator.sockets import Route
+from hangwatch.coordinator.core.events import Peer
 from hangwatch.model import Lost
 from hangwatch.transport import wire
 
 _STALE_S = 3.0
-_DETAILED = 4
-_STRANGER_S = 15.0  # A relay that is refused tries again sooner than this.
+_DETAILED_NODES = 4
+_WRONG_KEY_S = 15.0  # A relay that is refused tries again sooner than this.
 
 
 @dataclass
 class Node:
-    route: Route
+    """One relay, and the last that was heard from it."""
+
+    peer: Peer
     heartbeat: wire.Heartbeat
     heard_at: float
-    pulse: wire.Keepalive | None = None  # the last since that heartbeat
+    keepalive: wire.Keepalive | None = None  # the last one since that heartbeat
     acked_at: float = -math.inf
-    told_every_s: float = 1.0
+    acked_heartbeat_s: float = 1.0  # the interval that it was last told to use
     lost: bool = False
-    dismissed: bool = False
-    # From the node's clock to this one's, with the time under way. The least is nearly without.
+    released: bool = False  # Its command has ended, and nothing more is asked of it.
+    # The offset from the node's clock to this one's, plus each message's time under way. The
+    # smallest of them is nearly the offset alone.
     delays_s: deque[float] = field(default_factory=lambda: deque(maxlen=32))
 
     @property
@@ -34,81 +37,89 @@ class Node:
 
 
 class Nodes:
+    """Every node that has sent a heartbeat. The sets and `all` use the nodes' ids."""
+
     def __init__(self) -> None:
         self.all: dict[str, Node] = {}
-        self.home: Node | None = None  # the coordinator's own
-        self.deaf = False  # it cannot listen for the others
-        self.rhythm = wire.SendPolicy()
+        self.home: Node | None = None  # the node on which the coordinator runs
+        self.cannot_listen = False
+        self.policy = wire.SendPolicy()
         self.quiet: set[str] = set()  # those with a rank that makes no progress
-        self.mustering: set[str] = set()  # those whose launcher waits for other nodes
-        self.detailed: set[str] = set()  # those that send everything, however large the job
-        self._refused_at = -_STRANGER_S
+        self.in_rendezvous: set[str] = set()  # those whose launcher waits for other nodes
+        self._detailed: set[str] = set()  # those that send everything, however large the job
+        self._refused_at = -_WRONG_KEY_S
 
-    def hear(self, route: Route, heartbeat: wire.Heartbeat, now: float, at_home: bool) -> Node:
-        node = self.all.get(heartbeat.node) or Node(route, heartbeat, now)
+    def update(self, peer: Peer, heartbeat: wire.Heartbeat, now: float) -> Node:
+        """Store a heartbeat, and return the node that sent it."""
+        node = self.all.get(heartbeat.node) or Node(peer, heartbeat, now)
         self.all[heartbeat.node] = node
-        node.route, node.heartbeat, node.heard_at, node.pulse = route, heartbeat, now, None
-        node.dismissed &= heartbeat.last
-        self.home = node if at_home else self.home
+        node.peer, node.heartbeat, node.heard_at, node.keepalive = peer, heartbeat, now, None
+        node.released &= heartbeat.last
+        self.home = node if peer.local else self.home
         if heartbeat.launcher is not None and heartbeat.launcher.waiting:
-            self.mustering.add(heartbeat.node)
+            self.in_rendezvous.add(heartbeat.node)
         else:
-            self.mustering.discard(heartbeat.node)
-        if at_home or (heartbeat.beats and len(self.detailed) < _DETAILED):
-            self.detailed.add(heartbeat.node)
+            self.in_rendezvous.discard(heartbeat.node)
+        if peer.local or (heartbeat.beats and len(self._detailed) < _DETAILED_NODES):
+            self._detailed.add(heartbeat.node)
         elif not heartbeat.beats:
-            self.detailed.discard(heartbeat.node)
+            self._detailed.discard(heartbeat.node)
         return node
 
-    def rhythm_of(self, node: str) -> wire.SendPolicy:
-        return (
-            replace(self.rhythm, heartbeat_s=1.0, stride=1, keepalive_s=1.0)
-            if node in self.detailed
-            else self.rhythm
-        )
+    def policy_of(self, node: str) -> wire.SendPolicy:
+        """Return how much the node is to send. A few always send all, so steps can be timed."""
+        if node in self._detailed:
+            return replace(self.policy, heartbeat_s=1.0, stride=1, keepalive_s=1.0)
+        return self.policy
 
     @property
     def stale_s(self) -> float:
-        """After this silence the ages in a node's heartbeats mean nothing."""
-        return _STALE_S + self.rhythm.extra_timeout_s / 2
-
-    def note_refusal(self, now: float) -> None:
-        self._refused_at = now
+        """The silence after which the ages in a node's last heartbeat can no longer be trusted."""
+        return _STALE_S + self.policy.extra_timeout_s / 2
 
     def present(self) -> list[Node]:
-        return [node for node in self.all.values() if not node.dismissed]
+        """Return the nodes that have not been released."""
+        return [node for node in self.all.values() if not node.released]
 
-    def others(self) -> list[Node]:
+    def remote(self) -> list[Node]:
+        """Return the present nodes other than the coordinator's own."""
         return [node for node in self.present() if node is not self.home]
 
     def answers(self, node: str, now: float) -> bool:
-        return not self.all[node].dismissed and now - self.all[node].heard_at < self.stale_s
+        return not self.all[node].released and now - self.all[node].heard_at < self.stale_s
 
     def silent(self, now: float) -> list[Node]:
+        """Return the present nodes whose last message is stale."""
         since = now - self.stale_s
-        return [node for node in self.all.values() if node.heard_at <= since and not node.dismissed]
+        return [node for node in self.all.values() if node.heard_at <= since and not node.released]
 
-    def newly_lost(self, silent: list[Node], now: float) -> list[Node]:
-        since = now - wire.LOST_S - self.rhythm.extra_timeout_s
+    def mark_lost(self, silent: list[Node], now: float) -> list[Node]:
+        """Mark the nodes that have been silent for too long, and return the newly lost ones."""
+        since = now - wire.LOST_S - self.policy.extra_timeout_s
         found = [node for node in silent if not node.lost and node.heard_at <= since]
         for node in found:
             node.lost = True
         return found
 
     @property
-    def apart(self) -> wire.Isolation | None:
+    def isolation(self) -> wire.Isolation | None:
+        """Why this node is cut off from the head node, if it is."""
         return self.home.heartbeat.isolation if self.home else None
 
     @property
     def lost_head(self) -> list[Lost]:
-        apart = self.apart
-        return [Lost(apart.head, apart.silent_s)] if apart and apart.reason == "silent" else []
+        """The head node, if this is another node and the head has stopped answering it."""
+        cut = self.isolation
+        return [Lost(cut.head, cut.silent_s)] if cut and cut.reason == "silent" else []
 
-    def strangers(self, now: float) -> bool:
-        """Whether a relay has just come with another key."""
-        return now - self._refused_at < _STRANGER_S
+    def note_wrong_key(self, now: float) -> None:
+        self._refused_at = now
 
-    def blind(self, now: float) -> bool:
-        """Whether nodes are known to be there that cannot be heard."""
-        apart = self.apart
-        return self.deaf or self.strangers(now) or (apart is not None and apart.reason != "unheard")
+    def has_wrong_key(self, now: float) -> bool:
+        """Return whether a relay has recently tried to connect with another key."""
+        return now - self._refused_at < _WRONG_KEY_S
+
+    def has_unreachable(self, now: float) -> bool:
+        """Return whether some nodes are known to be running, but cannot report here."""
+        cut_off = self.isolation is not None and self.isolation.reason != "unheard"
+        return self.cannot_listen or self.has_wrong_key(now) or cut_off

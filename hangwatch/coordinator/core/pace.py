@@ -1,32 +1,35 @@
-"""Learns a world's own pace, from which the `auto` timeouts follow."""
+"""Learns how long a world's steps and pauses take, which sets the `auto` timeouts."""
 
 from collections import deque
 from dataclasses import dataclass
 
 from hangwatch.model import RankHeartbeat
 
-UNTIMED_S = 300.0
+UNTIMED_S = 300.0  # the timeout of a phase that has not been timed
 FACTOR = 10
-# The other phases happen once, so they are never timed.
+# The shortest timeout of each phase that is timed. The other phases happen only once.
 _LEAST_S = {"train": 30.0, "eval": 60.0, "checkpoint": 60.0}
-_RECENT = 1000
+_RECENT = 1000  # steps
 
 
 @dataclass(slots=True)
 class _Track:
     step: int
     phase: str
-    since: float  # the last step, or the beginning of another phase
-    timing: bool = False
+    since: float  # when the last step was made
+    timing: bool = False  # The present step has been plain training since then.
 
 
 class Pace:
+    """The longest recent step of a world, and its longest pause in each other phase."""
+
     def __init__(self) -> None:
         self._tracks: dict[str, _Track] = {}
         self._seen: dict[str, deque[tuple[int, float]]] = {phase: deque() for phase in _LEAST_S}
         self._pauses: dict[str, float] = {}
 
     def note(self, beat: RankHeartbeat, now: float) -> None:
+        """Learn from a heartbeat. `now` is on the clock of the rank's own node."""
         track = self._tracks.get(beat.id)
         if track is None:
             track = self._tracks[beat.id] = _Track(beat.step, beat.phase, now)
@@ -38,9 +41,8 @@ class Pace:
         elif beat.phase != "train":
             self._pauses[beat.id] = max(self._pauses.get(beat.id, 0.0), beat.quiet_s)
         if beat.step != track.step:
-            if (
-                track.timing and beat.step > track.step and now >= track.since
-            ):  # or the relay is new
+            # The clock of a relay that has been restarted begins again at 0.
+            if track.timing and beat.step > track.step and now >= track.since:
                 self._learn("train", beat.step, (now - track.since) / (beat.step - track.step))
             track.since, track.timing = now, beat.phase == "train"
         track.timing &= not beat.compiling
@@ -51,7 +53,7 @@ class Pace:
         self._pauses.pop(member, None)
 
     def _learn(self, phase: str, step: int, length_s: float) -> None:
-        """Keeps only what may yet be the longest: the first entry always is."""
+        """Add a length to a sliding maximum, in which the first entry is always the longest."""
         seen = self._seen[phase]
         while seen and seen[-1][1] <= length_s:
             seen.pop()
@@ -64,6 +66,7 @@ class Pace:
         return self._seen["train"][0][1] if self._seen["train"] else 0.0
 
     def timeout_s(self, phase: str, compiling: bool) -> float:
+        """Return the `auto` timeout of a phase."""
         seen = self._seen.get(phase)
         learned = max(FACTOR * seen[0][1], _LEAST_S[phase]) if seen else UNTIMED_S
         return max(learned, UNTIMED_S) if compiling else learned

@@ -1,76 +1,82 @@
-"""Counts the nodes that a launcher waits for. Until all have come, there is no rank to watch."""
+"""Detects nodes that never arrive. Until all have come, a launcher starts no rank to watch."""
 
-from hangwatch.coordinator.core.incidents import Case
+from hangwatch.coordinator.core import policy
+from hangwatch.coordinator.core.incidents import OpenIncident
 from hangwatch.coordinator.core.job import Job
 from hangwatch.coordinator.core.pace import UNTIMED_S
-from hangwatch.coordinator.policy import may_strike
 from hangwatch.diagnosis import diagnose
 from hangwatch.model import Absence, Snapshot, Stall, hostlist
 from hangwatch.transport.wire import LauncherInfo
 
+_WORKING_S = 2.0
+_GAVE_UP_S = 3.0  # A launcher that fails sooner than this has not failed for lack of a node.
 
-class Muster:
+
+class RendezvousMonitor:
+    """Counts the nodes whose launchers wait for each other, against the start-up timeout."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
-        self.case: Case | None = None
+        self.incident: OpenIncident | None = None
         self._absence: Absence | None = None
         self._since = 0.0
 
     def tick(self, now: float) -> None:
         job = self._job
-        absence = self._count(now) if job.nodes.mustering else None
-        if absence is None and self.case is not None and not job.ending:
-            self.case.resolve(now)
-            self.case = None
-        changed = absence != self._absence
-        self._absence = absence
+        absence = self._find_absence(now) if job.nodes.in_rendezvous else None
+        if absence is None and self.incident is not None and not job.is_finishing:
+            self.incident.resolve(now)
+            self.incident = None
+        changed, self._absence = absence != self._absence, absence
+        if changed:
+            job.log("rendezvous", "the nodes that are waited for have changed", absence=absence)
         if absence is None:
             return
         # A node that prepares data before it starts its launcher is on its way.
         beats = (beat for world in job.worlds.all for beat in world.beats(now).values())
-        if changed or any(not beat.dead and beat.quiet_s < 2 for beat in beats):
+        if changed or any(not beat.dead and beat.quiet_s < _WORKING_S for beat in beats):
             self._since = now
-        timeout = job.settings.timeout_for("startup")
         if job.interrupted:
             return
+        timeout = job.settings.timeout_for("startup")
         timeout_s = timeout if isinstance(timeout, float) else UNTIMED_S
         stall = Stall((), now - self._since, timeout_s, explicit=timeout != "auto")
         overdue = timeout != "off" and stall.stalled_for_s >= timeout_s
-        gave_up = job.ending and job.failed and stall.stalled_for_s > 3
-        if (self.case is None and (overdue or gave_up)) or (self.case and changed):
-            snapshot = Snapshot(0, 0, {}, stall, absence=absence, over=job.ending)
+        gave_up = job.is_finishing and job.failed and stall.stalled_for_s > _GAVE_UP_S
+        if changed if self.incident else (overdue or gave_up):
+            snapshot = Snapshot(0, 0, {}, stall, absence=absence, over=job.is_finishing)
             if verdict := diagnose(snapshot):
-                self.case = self.case or Case(job.output)
-                self.case.record(verdict, snapshot, now)
-        if self.case and overdue and not job.ending and may_strike(False, 0, stall, False):
-            job.strike(self.case)
+                self.incident = job.incidents.report(self.incident, verdict, snapshot, now)
+        if self.incident and overdue and not job.is_finishing and policy.allows_for_stall(stall):
+            job.act(self.incident, now)
 
-    def _count(self, now: float) -> Absence | None:
+    def _find_absence(self, now: float) -> Absence | None:
         nodes = self._job.nodes
-        launches = [
-            (node.name, launch)
+        launchers = [
+            (node.name, launcher)
             for node in nodes.all.values()
-            if (launch := node.heartbeat.launcher) and (self._job.ending or not launch.ended)
+            if (launcher := node.heartbeat.launcher)
+            and (self._job.is_finishing or not launcher.ended)
         ]
-        waiting = next((launch for _, launch in launches if launch.waiting), None)
-        if waiting is None or waiting.min_nodes < 2 or nodes.blind(now):
+        waiting = next((launcher for _, launcher in launchers if launcher.waiting), None)
+        if waiting is None or waiting.min_nodes < 2 or nodes.has_unreachable(now):
             return None
-        arrived = [(name, launch) for name, launch in launches if launch.id == waiting.id]
-        if len(arrived) >= waiting.min_nodes or not all(launch.waiting for _, launch in arrived):
+        arrived = [(name, launcher) for name, launcher in launchers if launcher.id == waiting.id]
+        if len(arrived) >= waiting.min_nodes or not all(other.waiting for _, other in arrived):
             return None
         names = sorted(name for name, _ in arrived)
-        if nodes.apart is not None:
-            return Absence([nodes.apart.head], names)
-        return Absence(_missing(waiting, arrived), names, waiting.min_nodes)
+        if nodes.isolation is not None:
+            return Absence([nodes.isolation.head], names)
+        return Absence(_missing_nodes(waiting, arrived), names, waiting.min_nodes)
 
 
-def _missing(launch: LauncherInfo, arrived: list[tuple[str, LauncherInfo]]) -> list[str]:
-    listed = hostlist.expand(launch.hostlist)
+def _missing_nodes(launcher: LauncherInfo, arrived: list[tuple[str, LauncherInfo]]) -> list[str]:
+    listed = hostlist.expand(launcher.hostlist)
     names = {name for name, _ in arrived}
-    if len(listed) == launch.min_nodes and names <= set(listed) and len(names) == len(arrived):
+    if len(listed) == launcher.min_nodes and names <= set(listed) and len(names) == len(arrived):
         return [name for name in listed if name not in names]
-    if launch.node_rank is None:
+    if launcher.node_rank is None:
         return []
-    indexes = {other.node_rank for _, other in arrived}
-    count = min(launch.min_nodes, hostlist.MAX_NODES)
-    return [f"with --node-rank {index}" for index in range(count) if index not in indexes]
+    present = {other.node_rank for _, other in arrived}
+    count = min(launcher.min_nodes, hostlist.MAX_NODES)
+    return [f"with --node-rank {index}" for index in range(count) if index not in present]

@@ -1,89 +1,104 @@
-"""When to look at a world, and what is kept from one look to the next.
+"""Decides when a world is checked, and keeps the wait-for graph from one check to the next.
 
-A look at a small world costs next to nothing. One at a very large world takes seconds, so there
-they are spaced out, and the stacks are sent for before the deadline.
+A check of a small world costs almost nothing, and happens on every tick. A check of a very large
+world takes seconds, so there checks are spaced out, and stacks are requested before the deadline.
 """
 
 import math
 from collections.abc import Iterable, Mapping
 
-from hangwatch.coordinator.core.focus import WHOLE_WORLD
+from hangwatch.coordinator.core.focus import SMALL_WORLD
 from hangwatch.coordinator.core.nodes import Nodes
+from hangwatch.coordinator.core.states import AwaitingDeadline, Hung, Recovering, WorldState
 from hangwatch.coordinator.core.worlds import World
 from hangwatch.diagnosis.waits import Graph
-from hangwatch.model import RankHeartbeat, Snapshot, Verdict
+from hangwatch.model import RankHeartbeat
 
-# A look is followed by a pause of this many times what it cost.
-_HEALTHY_PAUSE, _STILL_PAUSE, _CHANGED_PAUSE = 100, 20, 3
-_LEAD_S_A_RANK = 20 / 2**17
+# A check is followed by a pause of this many times its cost.
+_HEALTHY_PAUSE, _UNCHANGED_PAUSE, _URGENT_PAUSE = 100, 20, 3
+_LEAD_S_PER_RANK = 20 / 2**17
 _LEAST_LEAD_S, _LONGEST_LEAD_S = 1.0, 20.0
-_SETTLED_S, _NEEDED_S = 10.0, 30.0
+_ONE_SNAPSHOT_QUIET_S, _PRIORITY_S = 10.0, 30.0
 
 
-class Looks:
+class CheckSchedule:
+    """The times and the cost of one world's checks."""
+
     def __init__(self, world: World, nodes: Nodes) -> None:
         self._world, self._nodes = world, nodes
-        self.large = world.size > WHOLE_WORLD
-        lead_s = min(_LEAD_S_A_RANK * world.size, _LONGEST_LEAD_S)
+        self.large = world.size > SMALL_WORLD
+        lead_s = min(_LEAD_S_PER_RANK * world.size, _LONGEST_LEAD_S)
+        # How long before a deadline the stacks are requested. It is 0 unless the world is huge.
         self.lead_s = lead_s if lead_s >= _LEAST_LEAD_S else 0.0
-        self.at = self.cost_s = 0.0  # of the last
-        self.hung_at = math.inf  # if nothing moves
+        self.checked_at = self.cost_s = 0.0
+        self.deadline_at = math.inf  # if nothing moves until then
         self.graph: Graph | None = None
-        self.prepared: tuple[Verdict, Snapshot] | None = None  # for that deadline
-        self._needed_since = math.inf
+        self._priority_since = math.inf
 
-    def is_due(self, now: float, hung: bool, on_a_lead: bool) -> bool:
-        if self.large and not (self._nodes.quiet or hung):
-            return now >= self.at + _HEALTHY_PAUSE * self.cost_s
-        if self.prepared is not None:
-            return now >= self.hung_at or self._world.changed
-        pause = _CHANGED_PAUSE if self._world.changed or on_a_lead else _STILL_PAUSE
-        moments = (self.hung_at - self.lead_s, self.hung_at)
-        return now >= self.at + pause * self.cost_s or any(self.at < at <= now for at in moments)
+    def is_due(self, state: WorldState, proving: bool, now: float) -> bool:
+        """Return whether to check the world now. `proving` means that a proof is at hand."""
+        if self.large and not (self._nodes.quiet or isinstance(state, (Hung, Recovering))):
+            return now >= self.checked_at + _HEALTHY_PAUSE * self.cost_s
+        if isinstance(state, AwaitingDeadline):
+            return now >= self.deadline_at or self._world.changed
+        pause = _URGENT_PAUSE if self._world.changed or proving else _UNCHANGED_PAUSE
+        moments = (self.deadline_at - self.lead_s, self.deadline_at)
+        passed = any(self.checked_at < moment <= now for moment in moments)
+        return passed or now >= self.checked_at + pause * self.cost_s
 
     def begin(self, now: float) -> None:
-        self.at, self.cost_s = now, 0.0
-        if self.kept_graph is None:
-            self.graph = self.prepared = None
+        """Start a check, and drop the graph if it may be out of date."""
+        self.checked_at, self.cost_s = now, 0.0
+        self.graph = self.reusable_graph
         self._world.changed = False
 
     @property
-    def kept_graph(self) -> Graph | None:
-        """That of the last look, in a large world in which no count has changed since."""
+    def reusable_graph(self) -> Graph | None:
+        """The graph of the last check, if the world is large and no count has changed since."""
         return self.graph if self.large and not self._world.changed else None
 
-    def are_needed(self, now: float) -> bool:
-        """Whether a very large world has just come to a stand, so that all else must wait.
+    def has_priority(self, now: float) -> bool:
+        """Return whether a very large world has just gone quiet, so that audits must wait.
 
-        Not for long: an idle helper on each node makes them all quiet too.
+        The priority is limited in time, since one idle process on each node looks the same.
         """
         if not (self.lead_s and len(self._nodes.quiet) > len(self._nodes.all) / 2):
-            self._needed_since = math.inf
+            self._priority_since = math.inf
             return False
-        self._needed_since = min(self._needed_since, now)
-        return now - self._needed_since < _NEEDED_S
+        self._priority_since = min(self._priority_since, now)
+        return now - self._priority_since < _PRIORITY_S
 
-    def have_settled(
+    def one_snapshot_proves(
         self, beats: Mapping[int, RankHeartbeat], ranks: Iterable[int], now: float
     ) -> bool:
-        """These have stood since before the snapshot was asked for, and another would be dear."""
-        least_s = max(_SETTLED_S, now - self.at + self._nodes.rhythm.keepalive_s)
-        quiet_s = min((beats[rank].quiet_s for rank in ranks if rank in beats), default=0.0)
-        return bool(self.lead_s) and quiet_s >= least_s
+        """Return whether one snapshot is proof enough.
 
-    def is_imminent(self, beats: Mapping[int, RankHeartbeat], now: float) -> bool:
-        """Under a short timeout a deadline is always near, so the ranks must be quiet too."""
-        left_s, rhythm = self.hung_at - now, self._nodes.rhythm
+        It is if the world is very large, and these ranks stalled well before the request.
+        """
+        since_request_s = now - self.checked_at + self._nodes.policy.keepalive_s
+        quiet_s = min((beats[rank].quiet_s for rank in ranks if rank in beats), default=0.0)
+        return bool(self.lead_s) and quiet_s >= max(_ONE_SNAPSHOT_QUIET_S, since_request_s)
+
+    def is_deadline_near(self, beats: Mapping[int, RankHeartbeat], now: float) -> bool:
+        """Return whether to request the stacks ahead of the deadline.
+
+        Under a short timeout the deadline is always near, so some rank must also be quiet.
+        """
+        left_s, policy = self.deadline_at - now, self._nodes.policy
         if left_s > self.lead_s or not self.lead_s:
             return False
-        least_s = max(left_s / 3, rhythm.quiet_s + rhythm.keepalive_s)
+        least_s = max(left_s / 3, policy.quiet_s + policy.keepalive_s)
         return any(beat.progress_age_s > least_s for beat in beats.values())
 
     def quiet_ranks(self, aged: Mapping[int, RankHeartbeat]) -> list[int]:
-        """A relay without pulses tells at once of a quiet rank. An aged beat only seems quiet."""
-        rhythm = self._nodes.rhythm
-        beats = (
-            aged if rhythm.heartbeat_s > 1 else {r: m.beat for r, m in self._world.seats().items()}
-        )
-        quiet = (beat for beat in beats.values() if beat.quiet_s >= rhythm.quiet_s)
+        """Return the live ranks that have made collective calls, and have now stopped.
+
+        In a small job a relay reports a quiet rank at once, so its last heartbeat decides. The
+        `aged` heartbeat of a healthy rank would only seem quiet until the next one arrives.
+        """
+        policy = self._nodes.policy
+        beats = aged
+        if policy.heartbeat_s <= 1:
+            beats = {rank: member.beat for rank, member in self._world.ranks().items()}
+        quiet = (beat for beat in beats.values() if beat.quiet_s >= policy.quiet_s)
         return [beat.rank for beat in quiet if beat.counts and not beat.dead]

@@ -1,4 +1,4 @@
-"""Notices a lasting rise in a series of step times. No I/O and no clock.
+"""Notices a lasting rise in a series of step times.
 
 The test is Page's CUSUM on the logarithm of the step time, against a trimmed mean of the job's
 early steps. Each step's contribution is clipped, as in Huber's robust test, so that no single
@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from hangwatch.model import Step
 
 LEAST_RATIO = 1.3
-LEAST_STEPS, LEAST_S = 25, 8.0  # how long it must have lasted
+LEAST_STEPS, LEAST_S = 25, 8.0  # how long a rise must have lasted
 _LEAST_GROWTH_S = 0.02  # Shorter steps vary as much with whatever else the machine does.
 _WARM_UP = 5
 _LEAST_BASELINE, _BASELINE = 10, 300
@@ -27,7 +27,9 @@ _RECOVERED = _SAME_PACE = 1.15
 
 
 @dataclass
-class Change:
+class Rise:
+    """A lasting rise in the step time, with the steps before it and the latest ones."""
+
     since: Step
     before: list[Step]
     now: list[Step]
@@ -38,21 +40,28 @@ class Change:
 
 
 def typical(steps: list[Step]) -> float:
+    """Return the typical length of these steps, in seconds."""
     return _middle([step.length_s for step in steps])
 
 
 def _middle(values: list[float]) -> float:
-    """A trimmed mean. A median would leap between two kinds of step that take turns."""
+    """Return a trimmed mean. A median would jump between two kinds of step that alternate."""
     cut = len(values) // 4
     return fmean(sorted(values)[cut : len(values) - cut])
 
 
 def round_of(step: Step) -> int:
-    """Workers that cannot keep up deliver together, so one step of a round waits for all."""
+    """Return the number of steps over which to average the wait for data.
+
+    Loader workers that cannot keep up deliver their batches together. One step then waits for all
+    of them, and the following steps do not wait at all.
+    """
     return max(1, min(step.workers, _MAX_ROUND))
 
 
 class SlowdownDetector:
+    """Takes one rank's steps in order, and says when they have become slower."""
+
     def __init__(self) -> None:
         self.baseline: list[Step] = []
         self.recent: deque[Step] = deque(maxlen=_RECENT)
@@ -64,8 +73,8 @@ class SlowdownDetector:
         self._run, self._run_s = 0, 0.0
         self._since: Step | None = None
 
-    def add(self, step: Step) -> Change | None:
-        """Returns the change for as long as it lasts."""
+    def add(self, step: Step) -> Rise | None:
+        """Take the next step, and return the rise for as long as there is one."""
         self._seen += 1
         if self._seen <= _WARM_UP:
             return None
@@ -92,13 +101,13 @@ class SlowdownDetector:
         self._since = self._since or step
         if self._sum < threshold or self._run < self._least or self._run_s < LEAST_S:
             return None
-        change = Change(self._since, self.baseline, self.latest())
-        growth_s = typical(change.now) - typical(change.before)
-        least_s = _LEAST_GROWTH_S / (4 if change.ratio >= 3 else 1)
-        return change if change.ratio >= LEAST_RATIO and growth_s >= least_s else None
+        rise = Rise(self._since, self.baseline, self.latest())
+        growth_s = typical(rise.now) - typical(rise.before)
+        least_s = _LEAST_GROWTH_S / (4 if rise.ratio >= 3 else 1)
+        return rise if rise.ratio >= LEAST_RATIO and growth_s >= least_s else None
 
     def _learn(self) -> None:
-        """A step joins the baseline only if no rise has followed, so a drift is not learned."""
+        """Extend the baseline by steps that no rise has followed, so a drift is not learned."""
         count = len(self.baseline)
         known = self._seen - _WARM_UP
         if count < _LEAST_BASELINE:
@@ -119,16 +128,17 @@ class SlowdownDetector:
         self._spread = (logs[-len(logs) // 4] - logs[len(logs) // 4]) / 1.35
 
     def _jitter(self) -> float:
-        """The spread, from neighbours' differences: a drift that began with the job is no noise."""
+        """Estimate the noise from neighbouring steps, so that an early drift is left out."""
         logs = (math.log(max(step.length_s, 1e-6)) for step in self.latest())
         gaps = sorted(abs(b - a) for a, b in pairwise(logs))
         return gaps[len(gaps) * 3 // 4] / 1.63
 
     def latest(self) -> list[Step]:
+        """Return the last steps, as many as a rise needs."""
         return [self.recent[-index] for index in range(min(self._least, len(self.recent)), 0, -1)]
 
-    def lasted_since(self) -> int:
-        """The step since which the latest pace has lasted, up to about LEAST_S ago."""
+    def steady_since(self) -> int:
+        """Return the step at which the present step time began, at most about LEAST_S ago."""
         steps, latest = list(self.recent), self.latest()
         pace_s, count = typical(latest), len(latest)
         while count < len(steps) and count * pace_s < LEAST_S:

@@ -1,4 +1,4 @@
-"""A world's step times and GPU use over the whole run, in bounded memory. No I/O and no clock."""
+"""Keeps a world's step times and GPU use over the whole run, for the plots on the report page."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -23,13 +23,15 @@ class _Span:
 
 
 class StepHistory:
+    """Averages over spans of steps. The spans double in length whenever there are too many."""
+
     def __init__(self) -> None:
         self._spans: list[_Span] = []
         self._width = 1  # steps in a span
 
     def add(self, step: Step) -> None:
         if self._spans and step.number <= self._spans[-1].last_step:
-            self._spans, self._width = [], 1  # Something else counts the steps now.
+            self._spans, self._width = [], 1  # The numbers restart if another hook counts steps.
         if len(self._spans) == MAX_POINTS and self._spans[-1].counts["length"] >= self._width:
             self._halve()
         if not self._spans or self._spans[-1].counts["length"] >= self._width:

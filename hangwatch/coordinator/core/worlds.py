@@ -1,4 +1,4 @@
-"""Sorts the processes that relays report into worlds, and keeps each one's last heartbeat."""
+"""Sorts the processes that relays report into worlds, and keeps their last heartbeats."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -7,41 +7,43 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from hangwatch.agent.layout import runs
-from hangwatch.coordinator.core.audit import Audit
+from hangwatch.coordinator.core.audit import AuditMonitor
 from hangwatch.coordinator.core.pace import Pace
-from hangwatch.coordinator.core.trends import Trends
+from hangwatch.coordinator.core.trends import TrendMonitor
 from hangwatch.model import MAX_RANKS, Channel, RankHeartbeat, RankState, Step
 from hangwatch.transport import wire
 
-# All of a beat that the wait-for graph or a deadline's length rests on.
+# The fields of a heartbeat on which the wait-for graph and the length of a timeout depend.
 _facts = attrgetter("counts", "phase", "dead", "left", "epoch", "broken", "replaceable", "rank")
 
 MAX_WORLDS = 4096
-_MAX_SIGNS, _MAX_CHANNELS = 1024, 2**17
+_MAX_MOVEMENTS, _MAX_CHANNELS = 1024, 2**17
 _LONGEST_RETRY_S = 120.0  # of TCP on Linux
 
 
-# When a node's pulses last had each combination of signs, since its last heartbeat.
-Signs = dict[tuple[int, int, int], float]
+# For each value of `Keepalive.moved` since a node's last heartbeat, when it was last sent.
+Movements = dict[tuple[int, int, int], float]
 
 
 @dataclass(slots=True)
-class Member:
+class WorldMember:
+    """One process that is a rank of a world, or may turn out to be one."""
+
     node: str
     beat: RankHeartbeat
     heard_at: float
-    signs: Signs
-    bit: int = 0  # its own, in the signs
-    lost: bool = False  # its node has stopped answering, so it is out of sight
-    testament: tuple[RankState, float] | None = None  # how it ended, and when that was told
+    movements: Movements  # shared by the members on one node
+    bit: int = 0  # the bit that stands for this member in them
+    lost: bool = False  # Its node has stopped answering.
+    final_state: tuple[RankState, float] | None = None  # how it ended, and when that arrived
 
     def ages_at(self, now: float) -> tuple[float, float | None, float | None]:
-        """Since its last progress, call and activity, if nothing more has happened."""
+        """Return the time since its last known progress, call and activity."""
         beat, gone_s, bit = self.beat, now - self.heard_at, self.bit
         progress_s = beat.progress_age_s + gone_s
         call_s = None if beat.call_age_s is None else beat.call_age_s + gone_s
         active_s = None if beat.active_age_s is None else beat.active_age_s + gone_s
-        for (progressed, called, worked), at in self.signs.items():
+        for (progressed, called, worked), at in self.movements.items():
             age_s = now - at
             if progressed & bit and age_s < progress_s:
                 progress_s = age_s
@@ -52,7 +54,7 @@ class Member:
         return progress_s, call_s, active_s
 
     def beat_at(self, now: float, beat: RankHeartbeat | None = None) -> RankHeartbeat:
-        """The last heartbeat, or the given one, with the present ages."""
+        """Return its last heartbeat, or the given one, with the ages brought up to `now`."""
         progress_s, call_s, active_s = self.ages_at(now)
         return replace(
             beat or self.beat, progress_age_s=progress_s, call_age_s=call_s, active_age_s=active_s
@@ -61,35 +63,40 @@ class Member:
 
 @dataclass(eq=False)
 class World:
-    """The ranks of one launch. Each default group that they make gets a number of its own."""
+    """The ranks of one launch. Each default group that they create gets its own world number."""
 
     key: str
     size: int
-    members: dict[str, Member] = field(default_factory=dict)
+    members: dict[str, WorldMember] = field(default_factory=dict)
     pace: Pace = field(default_factory=Pace)
-    audit: Audit = field(default_factory=Audit)
-    trends: Trends = field(default_factory=Trends)
-    by_rank: dict[int, list[str]] = field(default_factory=dict)  # members that have had it
-    hosts: dict[int, str] = field(default_factory=dict)  # by rank; it outlasts the members
-    layout: dict[str, list[tuple[int, int, int]]] | None = None  # the same by host, once made
-    epoch: int = 1
-    changed: bool = True  # since it was last looked at
+    audit: AuditMonitor = field(default_factory=AuditMonitor)
+    trends: TrendMonitor = field(default_factory=TrendMonitor)
+    by_rank: dict[int, list[str]] = field(default_factory=dict)  # ids that have had the rank
+    hosts: dict[int, str] = field(default_factory=dict)  # by rank, kept after members end
+    layout: dict[str, list[tuple[int, int, int]]] | None = None  # cache of `ranks_by_host`
+    epoch: int = 1  # how many default groups its ranks have created
+    changed: bool = True  # Counts or members have changed since the last check.
     numbers: dict[int, int] = field(default_factory=dict)  # by epoch
-    beside_others: bool = False  # has run at the same time as a world that is a real job
-    interrupted: bool = False  # Slurm has told its step to stop
-    healing_until: float = 0.0  # A lost node is back, and the job's own connections lag behind.
+    beside_others: bool = False  # It has run at the same time as a world that trains.
+    interrupted: bool = False  # The scheduler has told its ranks to stop.
+    healing_until: float = 0.0  # After a lost node returns, no deadline applies until then.
 
-    def seats(self, among: Iterable[Member] | None = None) -> dict[int, Member]:
-        """One process a rank. Under a shell, several may carry the same RANK."""
+    def ranks(self, among: Iterable[WorldMember] | None = None) -> dict[int, WorldMember]:
+        """Return the one process that stands for each rank.
+
+        Under a shell, several processes can have the same RANK. One that has joined the process
+        group is preferred, and then one that is alive.
+        """
         members = self.members.values() if among is None else among
         present = [m for m in members if not (m.beat.replaceable or m.lost)]
-        seats = {member.beat.rank: member for member in present}
-        if len(seats) < len(present):
+        by_rank = {member.beat.rank: member for member in present}
+        if len(by_rank) < len(present):
             present.sort(key=lambda member: (member.beat.asked is not None, not member.beat.dead))
-            seats = {member.beat.rank: member for member in present}
-        return seats
+            by_rank = {member.beat.rank: member for member in present}
+        return by_rank
 
     def ranks_by_host(self) -> dict[str, list[tuple[int, int, int]]]:
+        """Return each host's ranks, as arguments for `range`."""
         if self.layout is None:
             homes: dict[str, list[int]] = {}
             for rank, host in self.hosts.items():
@@ -97,23 +104,31 @@ class World:
             self.layout = {host: runs(ranks) for host, ranks in homes.items()}
         return self.layout
 
+    def last_beat(self, member: str) -> RankHeartbeat | None:
+        """Return the last heartbeat of the member with this id, as it was sent."""
+        found = self.members.get(member)
+        return None if found is None else found.beat
+
     def by_node(self) -> dict[str, list[str]]:
+        """Return the ids of the members on each node."""
         ids: dict[str, list[str]] = {}
         for name, member in self.members.items():
             ids.setdefault(member.node, []).append(name)
         return ids
 
-    def lost_members(self) -> list[Member]:
+    def lost_members(self) -> list[WorldMember]:
         return [member for member in self.members.values() if member.lost]
 
     def beats(self, now: float) -> dict[int, RankHeartbeat]:
-        return {rank: member.beat_at(now) for rank, member in self.seats().items()}
+        """Return each rank's heartbeat, with the ages brought up to `now`."""
+        return {rank: member.beat_at(now) for rank, member in self.ranks().items()}
 
     def _any(self, test: Callable[[RankHeartbeat], object]) -> bool:
         return any(test(member.beat) for member in self.members.values())
 
     @property
     def joined(self) -> bool:
+        """Whether any member has called `init_process_group`."""
         return self._any(lambda beat: beat.asked)
 
     @property
@@ -126,15 +141,17 @@ class World:
 
     @property
     def over(self) -> bool:
-        """All are dead, and it is not just that the first rank left before the second began."""
+        """Whether all ranks have ended, and not just the first before the second has started."""
         if self.alive or self._any(lambda beat: beat.replaceable):
             return False
         if self.joined or self.lost_members() or self._any(lambda beat: beat.failed):
             return True
-        return len(self.seats()) >= self.size
+        return len(self.ranks()) >= self.size
 
 
 class Worlds:
+    """All worlds of a job. A process is known by the id in its heartbeat."""
+
     def __init__(self) -> None:
         self.all: list[World] = []
         self.furthest_step = 0
@@ -143,20 +160,21 @@ class Worlds:
         self._by_node: dict[str, set[str]] = {}
         self._retired: set[str] = set()
         self._channels: dict[Channel, Channel] = {}
-        self._signs: dict[str, Signs] = {}
+        self._movements: dict[str, Movements] = {}
         self._numbered = 0
 
-    def hear(
+    def update(
         self, node: str, beats: Iterable[RankHeartbeat], now: float, clock_s: float | None = None
     ) -> None:
-        """These are all of the node's ranks, so any other is none any more.
+        """Store the heartbeats of all of a node's ranks, and drop any that it no longer reports.
 
-        Their pace is learned only if the node's own clock is given: heartbeats may be held up.
+        Steps are timed only if `clock_s`, the node's own clock, is given. The coordinator's clock
+        would not do, because a heartbeat can be delayed on its way.
         """
         heard = set()
-        signs = self._signs.setdefault(node, {})
-        signs.clear()
-        # Known processes first: a world must be seen to be over before its successor arrives.
+        movements = self._movements.setdefault(node, {})
+        movements.clear()
+        # Known processes come first, so that a world is over before its successor's ranks arrive.
         for index, beat in sorted(enumerate(beats), key=lambda item: item[1].id not in self._of):
             heard.add(beat.id)
             if beat.id not in self._retired and (beat.id in self._of or self._may_admit()):
@@ -167,12 +185,12 @@ class Worlds:
                     world.by_rank.setdefault(beat.rank, []).append(beat.id)
                     world.hosts[beat.rank], world.layout = beat.host, None
                 if member is None:
-                    member = world.members[beat.id] = Member(node, beat, now, signs)
+                    member = world.members[beat.id] = WorldMember(node, beat, now, movements)
                 world.changed = world.changed or _differ(member.beat, beat) or member.lost
                 member.beat, member.heard_at, member.lost = beat, now, False
                 member.bit, world.epoch = wire.rank_bit(index), max(world.epoch, beat.epoch)
                 if beat.gpu is not None and beat.gpu[1] is not None:
-                    world.trends.course.note_gpu(beat.gpu[1])
+                    world.trends.history.note_gpu(beat.gpu[1])
                 if clock_s is not None:
                     world.pace.note(beat, clock_s)
                 world.audit.note(beat)
@@ -185,7 +203,7 @@ class Worlds:
         self._by_node[node] = heard
 
     def _share_channels(self, beat: RankHeartbeat) -> None:
-        """Each rank's own copies would be most of a large job's memory."""
+        """Make equal channels one object. A copy per rank would be most of a large job's memory."""
         if len(self._channels) > _MAX_CHANNELS:
             self._channels.clear()
         for count in beat.counts:
@@ -194,41 +212,44 @@ class Worlds:
     def _may_admit(self) -> bool:
         return len(self._of) < MAX_RANKS and len(self.all) < MAX_WORLDS
 
-    def hear_pulse(self, pulse: wire.Keepalive, now: float) -> None:
-        signs = self._signs[pulse.node]
-        if len(signs) >= _MAX_SIGNS:
-            signs.clear()
-            signs[-1, -1, -1] = now  # As if all had moved, which raises no alarm.
-        signs[pulse.moved] = now
+    def note_movement(self, keepalive: wire.Keepalive, now: float) -> None:
+        """Note which of a node's ranks have moved since its last message."""
+        movements = self._movements[keepalive.node]
+        if len(movements) >= _MAX_MOVEMENTS:
+            movements.clear()
+            movements[-1, -1, -1] = now  # As if all had moved, which raises no alarm.
+        movements[keepalive.moved] = now
 
-    def hear_steps(
-        self, steps: dict[str, list[Step]], clock_offset_s: float, every: bool, now: float
+    def note_steps(
+        self, steps: dict[str, list[Step]], clock_offset_s: float, complete: bool, now: float
     ) -> None:
-        """`every`: the node leaves no step out."""
+        """Pass new steps to their worlds. They are `complete` if the node leaves none out."""
         for one, made in steps.items():
             if world := self._of.get(one):
-                world.trends.note(world.members[one].beat.rank, made, clock_offset_s, every, now)
+                world.trends.note(world.members[one].beat.rank, made, clock_offset_s, complete, now)
 
-    def _members(self, ids: Iterable[str]) -> list[Member]:
+    def _members(self, ids: Iterable[str]) -> list[WorldMember]:
         return [self._of[one].members[one] for one in ids if one in self._of]
 
     def refresh(self, beats: list[RankHeartbeat], read_at: float) -> None:
-        """Stacks take a while, so a heartbeat may have overtaken the beats that come with them."""
+        """Store the heartbeats that came with a snapshot, unless newer ones have arrived since."""
         for beat in beats:
             for member in self._members([beat.id]):
                 if member.heard_at <= read_at and member.beat.key == beat.key:
                     self._of[beat.id].changed |= _differ(member.beat, beat)
                     member.beat, member.heard_at = beat, read_at
 
-    def keep_testaments(self, states: list[RankState], now: float) -> None:
+    def keep_final_states(self, states: list[RankState], now: float) -> None:
+        """Keep the states of ranks that have just ended, in case their relay ends too."""
         for state in states:
             for member in self._members([state.beat.id]):
-                member.testament = (state, now)
+                member.final_state = (state, now)
 
-    def on_node(self, node: str) -> list[Member]:
+    def on_node(self, node: str) -> list[WorldMember]:
         return self._members(self._by_node.get(node, ()))
 
     def living_on(self, nodes: Iterable[str]) -> set[World]:
+        """Return the worlds that have a live rank on any of these nodes."""
         members = (member for node in nodes for member in self.on_node(node))
         return {self._of[m.beat.id] for m in members if not (m.lost or m.beat.dead)}
 
@@ -236,7 +257,7 @@ class Worlds:
         return {self._of[one] for one in self._by_node.get(node, ()) if one in self._of}
 
     def lose(self, node: str) -> bool:
-        """Nothing more comes from the node. Returns whether that leaves a world half seen."""
+        """Mark a node's ranks as lost, and return whether their world runs on elsewhere."""
         for member in self.on_node(node):
             self._of[member.beat.id].changed = True
             if member.beat.dead or member.beat.left:
@@ -246,7 +267,10 @@ class Worlds:
         return any(m.lost and self._of[m.beat.id].alive for m in self.on_node(node))
 
     def regain(self, node: str, silent_s: float, now: float) -> bool:
-        """Returns whether the node has ranks. TCP waits up to twice as long again to retry."""
+        """Suspend the deadlines of a node that is back, and return whether it has ranks.
+
+        After an outage, TCP can wait twice as long again before it retries the job's connections.
+        """
         worlds = self.of_node(node)
         for world in worlds:
             world.healing_until = now + min(2 * silent_s, _LONGEST_RETRY_S)
@@ -279,13 +303,14 @@ class Worlds:
                 self.all.remove(world)
 
     def retire(self, world: World) -> None:
+        """Drop a closed world, and ignore its members until their relays drop them too."""
         for name, member in list(world.members.items()):
             if not member.lost:  # It may be heard again.
                 self._retired.add(name)
             self._remove(name)
 
     def number(self, world: World) -> int:
-        """Counts rendezvous in the order of their appearance, from 0."""
+        """Return the world's number. Rendezvous are numbered from 0, as they appear."""
         if world.epoch not in world.numbers:
             world.numbers[world.epoch] = self._numbered
             self._numbered += 1
@@ -293,12 +318,12 @@ class Worlds:
 
 
 def _differ(one: RankHeartbeat, other: RankHeartbeat) -> bool:
-    """A new member is compared with itself."""
+    """Return whether a check could turn out differently. A new member is passed twice."""
     return one is other or _facts(one) != _facts(other)
 
 
 def _has_room(world: World, node: str, beat: RankHeartbeat) -> bool:
-    """A second process in the seat of one that has joined begins a new world: a restart."""
-    seated = (world.members.get(other) for other in world.by_rank.get(beat.rank, ()))
-    rivals = (member for member in seated if member and member.beat.rank == beat.rank)
+    """Return whether the process fits into the world. If its rank is taken, it is a restart."""
+    holders = (world.members.get(other) for other in world.by_rank.get(beat.rank, ()))
+    rivals = (member for member in holders if member and member.beat.rank == beat.rank)
     return not any(member.beat.asked or member.node != node for member in rivals)

@@ -1,0 +1,163 @@
+"""Turns the core's verdicts into incidents: their files, their text on stderr, notifications."""
+
+import contextlib
+import logging
+import os
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from hangwatch.coordinator.core.effects import AddNote, SaveIncident
+from hangwatch.coordinator.notify import Notifier
+from hangwatch.coordinator.output import OutputThread, write_now
+from hangwatch.model import INCIDENT_FORMAT, Incident, Snapshot
+from hangwatch.model.plan import JobPlan
+from hangwatch.model.record import Record
+from hangwatch.report import files, notices, standing, text
+from hangwatch.runtime import words
+from hangwatch.runtime.clock import timestamp
+
+log = logging.getLogger(__name__)
+
+_WHOLE_PAGE_RANKS = 2**14  # Drawing more ranks than this would take seconds.
+
+
+@dataclass
+class StoredIncident:
+    """The latest form of an incident, and where it is once the output thread has written it."""
+
+    incident: Incident
+    number: int | None = None
+    folder: Path | None = None
+    snapshot: Snapshot | None = None  # kept for redrawing the page
+
+    @property
+    def path(self) -> str | None:
+        """The absolute path of its text file."""
+        return str(self.folder / f"incident-{self.number:04}.txt") if self.folder else None
+
+    @property
+    def short_path(self) -> str | None:
+        return self.path and words.near(self.path)
+
+
+class IncidentStore:
+    """Keeps the job's folder up to date. All writing is done by the output thread."""
+
+    def __init__(
+        self,
+        plan: JobPlan,
+        output: OutputThread,
+        echo: Callable[[str], None],
+        record: Callable[[], Record],
+    ) -> None:
+        """`echo` passes a line to the nodes with their own log. `record` reads the job's record."""
+        self.stored: dict[int, StoredIncident] = {}  # by the core's id
+        self._plan, self._output, self._echo, self._record = plan, output, echo, record
+        self._folder = Path(plan.out)
+        self._started = timestamp()
+        job_id = plan.scheduler.job_id
+        job = f"job {job_id} on {plan.node}" if job_id else f"on {plan.node}"
+        self.notifier = Notifier(plan.settings, job, output.say)
+
+    def save(self, effect: SaveIncident) -> None:
+        stored = self.stored.get(effect.incident)
+        incident = replace(
+            incident_of(effect),
+            time=stored.incident.time if stored else timestamp(),
+            notes=stored.incident.notes if stored else [],
+        )
+        stored = self.stored.setdefault(effect.incident, StoredIncident(incident))
+        self._write(stored, incident, effect.snapshot, effect.announce)
+        log.info("%s: %s", "reported" if effect.announce else "updated", incident.headline)
+
+    def add_note(self, effect: AddNote) -> None:
+        stored, line = self.stored[effect.incident], notices.note_line(effect.note)
+        notes = [*stored.incident.notes, words.sentence(line)]
+        self._write(stored, replace(stored.incident, notes=notes, resolved=effect.resolved))
+        self._output.say(line)
+        self._echo(line)
+
+    def _write(
+        self,
+        stored: StoredIncident,
+        incident: Incident,
+        snapshot: Snapshot | None = None,
+        announce: bool = False,
+    ) -> None:
+        """Queue the files, the most urgent first: the page can take seconds to draw."""
+        submit = self._output.submit
+        stored.incident = incident
+        submit(lambda: self._write_files(stored, incident, snapshot))
+        if announce:
+            submit(lambda: self.notifier.send(incident, stored.short_path))
+            submit(lambda: _show(incident, stored.short_path))
+            folder = words.near(str(self._folder))
+            self._echo(notices.headline_for_other_nodes(incident, self._plan.node, folder))
+        record = self.record()
+        submit(lambda: _write_page(stored, incident, snapshot, record))
+        self.save_record(record)
+
+    def _write_files(
+        self, stored: StoredIncident, incident: Incident, snapshot: Snapshot | None
+    ) -> None:
+        folder = stored.folder or self._folder
+        try:
+            stored.number = files.save(folder, stored.number, incident, snapshot)
+        except OSError as error:
+            write_now(f"hangwatch: cannot write to {words.plain(str(folder))}: {error.strerror}\n")
+            folder = self._folder = Path(tempfile.mkdtemp(prefix="hangwatch-logs-"))
+            stored.number = files.save(folder, None, incident, snapshot)
+        stored.folder = folder
+
+    def record(self) -> Record:
+        """Return the job's record as of now."""
+        slurm = self._plan.scheduler.name == "slurm"
+        return replace(self._record(), started=self._started, slurm=slurm)
+
+    def save_record(self, record: Record) -> None:
+        """Write `job.json`. A healthy job leaves no folder, unless `--out` has asked for one."""
+
+        def save() -> None:
+            stored = list(self.stored.values())
+            record.incidents = [one.number for one in stored if one.number is not None]
+            self._folder.mkdir(parents=True, exist_ok=True)
+            files.write(self._folder / files.RECORD, msgspec.json.encode(record))
+
+        if self._plan.settings.out is not None or self.stored:
+            self._output.submit(save)
+
+    def save_positions(self, snapshot: Snapshot) -> None:
+        def save() -> None:
+            path = None
+            with contextlib.suppress(OSError):
+                path = words.near(str(files.save_standing(self._folder, snapshot)))
+            write_now("\n" + standing.render(snapshot, path))
+
+        self._output.submit(save)
+
+
+def incident_of(effect: SaveIncident) -> Incident:
+    """Word the effect's verdict, with how long the job had been stalled."""
+    snapshot = effect.snapshot
+    incident = Incident(**asdict(effect.verdict), format=INCIDENT_FORMAT, world=snapshot.world)
+    return notices.with_timing(incident, snapshot.stall, effect.stalled_for_s)
+
+
+def _show(incident: Incident, path: str | None) -> None:
+    # Start on a new line, since a progress bar may have left the cursor at the end of one.
+    write_now("\n" + text.coloured(text.render(incident, path), os.isatty(2)) + "\n")
+
+
+def _write_page(
+    stored: StoredIncident, incident: Incident, snapshot: Snapshot | None, record: Record
+) -> None:
+    if snapshot is not None:
+        whole = snapshot.size <= _WHOLE_PAGE_RANKS
+        stored.snapshot = snapshot if whole else files.trimmed(snapshot)
+    if stored.path is not None and incident is stored.incident:  # No later revision is queued.
+        files.save_page(Path(stored.path).with_suffix(".html"), incident, stored.snapshot, record)

@@ -1,0 +1,96 @@
+"""What the coordinator tells the user apart from verdicts. `report/notices.py` words these."""
+
+from msgspec import Struct
+
+from hangwatch.model import Bar, Kind
+
+
+class NodesSilent(Struct, frozen=True):
+    """Nodes that run ranks have stopped answering."""
+
+    names: list[str]
+    silent_s: float
+
+
+class NodeReturned(Struct, frozen=True):
+    """A node that had stopped answering answers again."""
+
+    name: str
+
+
+class TooManyNodes(Struct, frozen=True):
+    """Further nodes are refused."""
+
+    limit: int
+
+
+class RanksUnwatched(Struct, frozen=True):
+    """Ranks have joined the process group, but no relay reports them."""
+
+    ranks: set[int]
+    wrong_key: bool  # A relay has tried to connect with another key.
+
+
+class RerunFromStart(Struct, frozen=True):
+    """A job that was restarted after a hang is training without having loaded a checkpoint."""
+
+    last_step: int  # of the run before
+
+
+class GroupTimeoutAhead(Struct, frozen=True):
+    """A process group's own timeout is about to end a job in which a rank is still working."""
+
+    rank: int
+    bar: Bar | None  # the rank's progress bar, which shows that it will finish too late
+    waiters: tuple[int, ...]
+    left_s: float
+    timeout_s: float
+    default_group: bool
+    frameworks: list[str]
+
+
+JobWarning = (
+    NodesSilent | NodeReturned | TooManyNodes | RanksUnwatched | RerunFromStart | GroupTimeoutAhead
+)
+
+
+class HangResolved(Struct, frozen=True):
+    """Every rank that the hang held up has moved again."""
+
+    after_s: float
+
+
+class TrendResolved(Struct, frozen=True):
+    """The steps are as quick as they were before a slowdown or a straggler."""
+
+    kind: Kind
+
+
+class HandedOver(Struct, frozen=True):
+    """The head node's coordinator watches this node again, which ends the node's own incident."""
+
+
+class EndedUnresolved(Struct, frozen=True):
+    """The ranks ended while the hang was open."""
+
+
+class ActionDue(Struct, frozen=True):
+    """The hang is certain enough to end the job. With the action `report`, it is left to run."""
+
+    action: str
+
+
+IncidentNote = HangResolved | TrendResolved | HandedOver | EndedUnresolved | ActionDue
+
+
+class ClosingSummary(Struct, frozen=True):
+    """The figures that are printed when a job ends."""
+
+    steps: int
+    size: int
+    phases_s: dict[str, float]
+    incidents: list[Kind]
+    step_times_s: tuple[float, float] | None  # at the start and at the end
+    # These are shares of the time in steps. None means that nothing was measured.
+    data_share: float | None
+    waiting_share: float | None

@@ -1,0 +1,136 @@
+"""Words the coordinator's warnings, its notes on incidents, and the summary that closes a job."""
+
+from msgspec.structs import replace
+
+from hangwatch.diagnosis import advice
+from hangwatch.model import Incident, Stall
+from hangwatch.model.notices import (
+    ActionDue,
+    ClosingSummary,
+    EndedUnresolved,
+    GroupTimeoutAhead,
+    HandedOver,
+    HangResolved,
+    IncidentNote,
+    JobWarning,
+    NodeReturned,
+    NodesSilent,
+    RanksUnwatched,
+    RerunFromStart,
+    TooManyNodes,
+    TrendResolved,
+)
+from hangwatch.report import text
+from hangwatch.report.progress import bar_text
+from hangwatch.runtime import words
+from hangwatch.runtime.secret import HOW_TO_SHARE
+
+_STRETCHED_S = 3.0  # A verdict that comes this long after its timeout was put off by activity.
+
+
+def warning_line(warning: JobWarning) -> str:
+    """Return the warning as one line, without the `hangwatch:` prefix."""
+    match warning:
+        case NodesSilent(names, silent_s):
+            which = words.nodes(names, "has", "have")
+            return f"{which} not answered for {words.duration(silent_s)}"
+        case NodeReturned(name):
+            return f"node {name} answers again"
+        case TooManyNodes(limit):
+            return refusal_line(f"the job has over {limit} nodes")
+        case RanksUnwatched(ranks, wrong_key):
+            remedy = (
+                f"their node shares no secret with this one; {HOW_TO_SHARE}"
+                if wrong_key
+                else "start every node under hangwatch, and let it reach this one "
+                "(see --coordinator)"
+            )
+            return f"{words.ranks(ranks, 'is', 'are')} not watched from here: {remedy}"
+        case RerunFromStart(last_step):
+            return (
+                "WARNING: this rerun begins again at step 0: no rank was seen to load a "
+                f"checkpoint, and the last run had reached step {last_step}. "
+                "Make the script resume."
+            )
+        case GroupTimeoutAhead():
+            return _group_timeout(warning)
+
+
+def refusal_line(cause: str) -> str:
+    return f"messages are being refused: {cause}"
+
+
+def _group_timeout(warning: GroupTimeoutAhead) -> str:
+    doing = "is still at work"
+    if bar := warning.bar:
+        doing = f"needs about {words.duration(bar.left_s)} more ({bar_text(bar)})"
+    setting = "new_group(timeout=...)"
+    if warning.default_group:
+        setting = advice.setting(warning.frameworks, "timeout")
+    return (
+        f"WARNING: rank {warning.rank} {doing}, but {words.ranks(warning.waiters)} will give up "
+        f"waiting for it in {words.duration(warning.left_s)}, at the process group's timeout of "
+        f"{words.duration(warning.timeout_s)}. Raise {setting}."
+    )
+
+
+def note_line(note: IncidentNote) -> str:
+    """Return the note as one line, without the `hangwatch:` prefix."""
+    match note:
+        case HangResolved(after_s):
+            return f"the hang is resolved, after {words.duration(after_s)}"
+        case TrendResolved(kind):
+            return f"the {kind} is resolved"
+        case HandedOver():
+            return "the incident is resolved here: the head node is watching again"
+        case EndedUnresolved():
+            return "the job ended with the hang unresolved"
+        case ActionDue("report"):
+            return "--on-hang kill would have ended the job now"
+        case ActionDue():
+            return f"ending the job (--on-hang {note.action})"
+
+
+def with_timing(incident: Incident, stall: Stall | None, stalled_for_s: float) -> Incident:
+    """Add to a hang how long the job had been stalled. Other incidents stay as they are."""
+    if incident.crashed or incident.advisory:
+        return incident
+    age = words.duration(stalled_for_s)
+    line = f"Found {age} after the last progress."
+    if stall is not None and not incident.proven:
+        limit = words.duration(stall.timeout_s) + ("" if stall.explicit else " (auto)")
+        if stalled_for_s > stall.timeout_s + _STRETCHED_S:
+            limit += ", stretched by activity"
+        line = f"Not proven: no progress for {age}, and the timeout is {limit}."
+    evidence = [*incident.evidence, line]
+    return replace(incident, evidence=evidence, stalled_for_s=round(stalled_for_s, 1))
+
+
+def headline_for_other_nodes(incident: Incident, host: str, folder: str) -> str:
+    """Return the one line about an incident that goes into the other nodes' own logs."""
+    headline = text.headline(incident).removeprefix("hangwatch: ")
+    return f"{headline} (the report is on {host}, in {folder})"
+
+
+def kill_reason(incident: Incident, path: str | None, host: str | None) -> str:
+    """Say why the job is ended. `host` is where the report is, if the job has several nodes."""
+    if not path:
+        return incident.headline
+    return f"{incident.headline}; see {path}" + (f" on {host}" if host else "")
+
+
+def summary_text(summary: ClosingSummary) -> str:
+    """Return the lines that close a job's log."""
+    total = words.duration(sum(summary.phases_s.values()))
+    ranks = f"{summary.size} rank{'s' * (summary.size != 1)}"
+    found = ", ".join(summary.incidents) or "none"
+    lines = [f"hangwatch: summary: {summary.steps} steps on {ranks} in {total}; incidents: {found}"]
+    if spent := [f"{phase} {words.duration(s)}" for phase, s in summary.phases_s.items()]:
+        lines.append(f"  time: {', '.join(spent)}")
+    if summary.step_times_s:
+        start, end = map(words.brief_duration, summary.step_times_s)
+        lines.append(f"  a step: {start} at the start, {end} at the end")
+        shares = {"data": summary.data_share, "other ranks": summary.waiting_share}
+        if waits := [f"{part:.0%} for {what}" for what, part in shares.items() if part is not None]:
+            lines.append(f"  waiting, of the time in steps: {', '.join(waits)}")
+    return "\n".join(lines) + "\n"
