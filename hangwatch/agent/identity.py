@@ -1,4 +1,4 @@
-"""Works out what a process is: its role in the job, its rank, and the software that it runs.
+"""Works out what a process is: its role in the job, its rank, and its NCCL settings.
 
 The role and the rank are guessed from the command line and the environment. They are provisional
 until `init_process_group` confirms or corrects them.
@@ -11,7 +11,6 @@ import sys
 
 from . import discovery, layout
 from .frameworks import FRAMEWORKS
-from .safety import module_attribute
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -30,10 +29,9 @@ RANK_VARIABLES = (
     ("PMI_RANK", "PMI_SIZE", ("PMI_JOBID",)),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ("SLURM_JOB_ID", "SLURM_STEP_ID")),
 )
-# These limits keep each record within its slot in the journal.
+# These limits keep NCCL's variables within their slot in the journal.
 _MAX_VARIABLES = 32
 _MAX_VALUE = 200
-_MAX_VERSION = 40
 
 
 class RankIdentity:
@@ -114,36 +112,6 @@ def program() -> str:
     with open("/proc/self/cmdline", "rb") as file:
         words = file.read().split(b"\0")[:-1]
     return os.fsdecode(words[-len(argv)]).removeprefix("-m")
-
-
-def recovers() -> bool:
-    """Return whether the job can recover from a failed rank by itself."""
-    allowed = number("TORCHELASTIC_MAX_RESTARTS") or 0
-    if allowed > (number("TORCHELASTIC_RESTART_COUNT") or 0):
-        return True
-    return any(row.name in sys.modules for row in FRAMEWORKS if row.recovers)
-
-
-def imported_frameworks() -> list[str]:
-    """Return the names that the table asks to have reported, of those imported so far."""
-    names = [row.name for row in FRAMEWORKS if row.library]
-    names += [name for row in FRAMEWORKS for name in row.reported_modules]
-    return [name for name in names if name in sys.modules]
-
-
-def versions() -> dict[str, str]:
-    """Return the versions of Python and of the frameworks imported so far."""
-    names = [row.name for row in FRAMEWORKS if row.versioned]
-    found = {name: module_attribute(name, "__version__") for name in names}
-    found["cuda"] = module_attribute("torch.version", "cuda")
-    found["hip"] = module_attribute("torch.version", "hip")
-    # This returns a constant of the build, and does not touch a GPU.
-    nccl = module_attribute("torch._C", "_nccl_version")
-    if nccl is not None:
-        number = nccl()
-        found["nccl"] = f"{number >> 32}.{number >> 16 & 0xFFFF}.{number & 0xFFFF}"
-    known = {name: text[:_MAX_VERSION] for name, text in found.items() if isinstance(text, str)}
-    return {"python": sys.version.split()[0], **known}
 
 
 def nccl_variables(environment: Mapping[str, str]) -> dict[str, str]:

@@ -17,7 +17,7 @@ from .frameworks import FRAMEWORKS
 from .identity import RankIdentity
 from .journal import Journal
 from .layout import encode, runs
-from .safety import attempt
+from .safety import attempt, module_attribute
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
         def forget_groups(self) -> None: ...
 
 
+_MAX_VERSION = 40
 _USER, _LIBRARY, _SKIPPED = "user", "library", "passed over"
 # These files only pass a call on, so they are never part of a site.
 _PLUMBING = (
@@ -104,11 +105,11 @@ class RankAgent:
             "asked": self.asked,
             "epoch": self.epoch,
             "gpu": self.gpu or None,
-            "recovers": identity.recovers(),
+            "recovers": _recovers(),
             "user": self.code.user,
             "library": self.code.library,
-            "frameworks": identity.imported_frameworks(),
-            "versions": identity.versions(),
+            "frameworks": _imported_frameworks(),
+            "versions": _versions(),
         }
 
     def publish(self) -> None:
@@ -300,3 +301,33 @@ class GroupChannels:
                 channel = self._open("pair", f"{self.name}:{source}>{target}", [source, target])
             self._pairs[op, peer] = channel
         return channel
+
+
+def _recovers() -> bool:
+    """Return whether the job can recover from a failed rank by itself."""
+    allowed = identity.number("TORCHELASTIC_MAX_RESTARTS") or 0
+    if allowed > (identity.number("TORCHELASTIC_RESTART_COUNT") or 0):
+        return True
+    return any(row.name in sys.modules for row in FRAMEWORKS if row.recovers)
+
+
+def _imported_frameworks() -> list[str]:
+    """Return the names that the table asks to have reported, of those imported so far."""
+    names = [row.name for row in FRAMEWORKS if row.library]
+    names += [name for row in FRAMEWORKS for name in row.reported_modules]
+    return [name for name in names if name in sys.modules]
+
+
+def _versions() -> dict[str, str]:
+    """Return the versions of Python and of the frameworks imported so far."""
+    names = [row.name for row in FRAMEWORKS if row.versioned]
+    found = {name: module_attribute(name, "__version__") for name in names}
+    found["cuda"] = module_attribute("torch.version", "cuda")
+    found["hip"] = module_attribute("torch.version", "hip")
+    # This returns a constant of the build, and does not touch a GPU.
+    nccl = module_attribute("torch._C", "_nccl_version")
+    if nccl is not None:
+        number = nccl()
+        found["nccl"] = f"{number >> 32}.{number >> 16 & 0xFFFF}.{number & 0xFFFF}"
+    known = {name: text[:_MAX_VERSION] for name, text in found.items() if isinstance(text, str)}
+    return {"python": sys.version.split()[0], **known}
