@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from jobs import PATIENCE_S, blamed, details, needs, torchrun, until
+from jobs import WAIT_LIMIT_S, blamed, details, needs, torchrun, until
 
 from hangwatch.cli.unwatched import examine
 from hangwatch.probes import procfs, pyspy
@@ -110,7 +110,7 @@ def run(job, *args, **options):
         env=job.env,
         capture_output=True,
         text=True,
-        timeout=PATIENCE_S,
+        timeout=WAIT_LIMIT_S,
         **options,
     )
 

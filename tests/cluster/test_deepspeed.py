@@ -1,4 +1,4 @@
-"""`hangwatch deepspeed`, with DeepSpeed's real runner and launcher."""
+"""DeepSpeed's real runner on several hosts: over pdsh, without ssh, and under Slurm."""
 
 import pytest
 from jobs import KILL, ROOT, hosts, needs, summary

@@ -1,4 +1,4 @@
-"""`hangwatch doctor`, with real programs and stand-ins for what this machine lacks."""
+"""`hangwatch doctor` as root, on a sound machine and with a small /dev/shm."""
 
 import subprocess
 

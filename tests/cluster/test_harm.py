@@ -1,4 +1,4 @@
-"""Faults in the system around the ranks. The job must compute what it would have alone."""
+"""Failing disks, and failing helpers on two nodes, must not change what a job computes."""
 
 import os
 import re
@@ -21,7 +21,7 @@ from harm import (
     send,
     trains_on,
 )
-from jobs import PATIENCE_S, needs, until
+from jobs import WAIT_LIMIT_S, needs, until
 
 
 def hears_the_head(host):
@@ -80,7 +80,7 @@ def give_mounts(job, *commands):
 
 def change_mounts(job, *commands):
     enter = ["nsenter", f"--target={job.process.pid}", "--mount"]
-    subprocess.run([*enter, "sh", "-c", " && ".join(commands)], check=True, timeout=PATIENCE_S)
+    subprocess.run([*enter, "sh", "-c", " && ".join(commands)], check=True, timeout=WAIT_LIMIT_S)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_a_rank_that_has_no_prefix_and_no_room(job):
     (job.folder / "stop").touch()
     job.write("import hangwatch; hangwatch.start()\n", PLAIN).launch(ONE_RANK)
     assert_ends_unharmed(job, PLAIN)
-    until(lambda: not job.processes(), "the keeper to end")
+    until(lambda: not job.processes(), "the node daemon to end")
     assert {"runs unwatched" in line for line in job.stderr.splitlines()} == {True}
 
 
@@ -121,7 +121,7 @@ def test_disks_that_fail_while_the_job_runs(job):
     job.launch(["hangwatch", "run", "--out=disk/out", *REPORT, "--", *prepare(job, PLAIN)])
     trains_on(job)
 
-    def hangs_and_is_told(*commands):
+    def hang_and_find_report(*commands):
         change_mounts(job, *commands)
         trains_on(job, 4)
         before = job.stderr
@@ -133,8 +133,8 @@ def test_disks_that_fail_while_the_job_runs(job):
         assert f"train.py:{job.line()}" in news
         return news.partition("Full report: ")[2].split()[0]
 
-    assert hangs_and_is_told(fill("/dev/shm"), f"rm -r {disk}/out").startswith("disk/out/")
-    assert hangs_and_is_told(read_only("/dev/shm"), fill(disk)).startswith("spare/")
+    assert hang_and_find_report(fill("/dev/shm"), f"rm -r {disk}/out").startswith("disk/out/")
+    assert hang_and_find_report(read_only("/dev/shm"), fill(disk)).startswith("spare/")
     assert "failed" not in job.stderr and "Traceback" not in job.stderr
     change_mounts(job, full("/dev/shm"))  # which hides the job's folder
     job.until(lambda: "was removed" in job.stderr)

@@ -1,4 +1,4 @@
-"""Other launchers under `hangwatch run`, and jobs that the agent does not reach."""
+"""mpirun on two hosts, under `hangwatch run`."""
 
 from jobs import KILL, TRAINING, blamed, needs, summary
 from launchers import FROM_MPI, MPIRUN

@@ -1,4 +1,4 @@
-"""Real jobs that slow down, or that one rank holds back. Each runs until its verdict is in."""
+"""Real jobs on two nodes that slow down, or that one node holds back."""
 
 from jobs import KILL, WORLD, hosts, summary
 from launchers import static

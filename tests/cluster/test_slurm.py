@@ -208,7 +208,7 @@ def test_requeue_avoids_a_node_that_froze(job, slurm):
         os.kill(pid, signal.SIGSTOP)
     assert (slurm.wait(), slurm.field("NodeList")) == (0, "n[1,3]")
     assert [(i["kind"], i["bad_nodes"]) for i in job.incidents()] == [("node_lost", ["n2"])]
-    # Slurm has killed the ranks there. A keeper is beyond its reach, and leaves when it thaws.
+    # Slurm has killed the ranks there. A node daemon is beyond its reach, and leaves when it thaws.
     for pid in set(frozen) & set(job.processes()):
         os.kill(pid, signal.SIGCONT)
     until(lambda: not job.processes(), "the thawed node's helpers to end")
@@ -245,8 +245,8 @@ def test_a_step_that_was_told_to_stop_does_not_hide_the_next_ones_crash(job, slu
     slurm.submit("-N2", "--wrap", "srun python first.py; srun python train.py").printed("ready")
     # As Slurm does where it tracks processes by cgroup.
     until(lambda: job.stdout.count("ready") == 2)
-    keeper = until(lambda: job.find_helper("launch.node_daemon"))
-    os.kill(keeper, signal.SIGTERM)
+    daemon = until(lambda: job.find_helper("launch.node_daemon"))
+    os.kill(daemon, signal.SIGTERM)
     slurm.run("scancel", "--signal=TERM", f"{slurm.id}.0")
     slurm.wait()
     assert summary(job.incidents()[-1]) == ("rank_exited", "train", [(1, job.line())])

@@ -1,4 +1,4 @@
-"""Looking into a running job: status, dump, the metrics and the page."""
+"""`hangwatch status` and `dump` from another node of the job, and from a login node."""
 
 from commands import SOLO, ask, dump_shows, rows, status_when
 from jobs import TRAINING, needs

@@ -1,4 +1,4 @@
-"""Restarting a hung job, and telling somebody of it."""
+"""Restarting a hung job, and sending notifications about it."""
 
 import json
 import signal
@@ -7,7 +7,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from jobs import KILL, PATIENCE_S, QUICK, ROOT, WORLD, torchrun, until
+from jobs import KILL, QUICK, ROOT, WAIT_LIMIT_S, WORLD, torchrun, until
 
 from hangwatch.runtime import settings
 
@@ -119,7 +119,7 @@ def test_notifications_that_never_finish_hold_up_neither_the_kill_nor_the_exit(j
     command = "--notify-command=echo $$ > pid; sleep 999"
     options = [*KILL, command, f"--notify-url={webhook.url}slow"]
     job.write(HANGS).start(options=options, stderr=subprocess.PIPE)
-    job.process.communicate(timeout=PATIENCE_S)  # Nor do they keep the job's stderr open.
+    job.process.communicate(timeout=WAIT_LIMIT_S)  # Nor do they keep the job's stderr open.
     until(lambda: webhook.posts and (job.folder / "pid").exists())
     assert job.process.returncode == 124
     assert int(until((job.folder / "pid").read_text)) in job.processes()

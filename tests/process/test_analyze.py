@@ -1,4 +1,4 @@
-"""`hangwatch analyze`, on dumps that torch has written and on some made by hand."""
+"""The command `hangwatch analyze`, on dumps that torch has written and on other files."""
 
 import json
 import os

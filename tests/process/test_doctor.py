@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from commands import doctor
-from jobs import BIN, PATIENCE_S, drop_ptrace_capability
+from jobs import BIN, WAIT_LIMIT_S, drop_ptrace_capability
 
 from hangwatch.doctor import python
 from hangwatch.probes import pyspy
@@ -79,6 +79,6 @@ def test_an_nvml_that_blocks_does_not_hold_up_the_answer(job, driver):
     job.env |= {"LD_LIBRARY_PATH": str(driver), "FAKE_NVML": str(job.folder / "trouble")}
     code = "from hangwatch.doctor import machine as m; m._NVML_TIMEOUT_S = 1; print(*m.nvml())"
     said = subprocess.check_output(
-        [sys.executable, "-c", code], env=job.env, text=True, timeout=PATIENCE_S
+        [sys.executable, "-c", code], env=job.env, text=True, timeout=WAIT_LIMIT_S
     )
     assert said.startswith("limited NVML does not answer")

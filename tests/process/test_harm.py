@@ -118,7 +118,7 @@ def test_a_suspended_job_that_has_no_prefix(job):
     time.sleep(TIMEOUT_S + 1.5)
     os.killpg(job.process.pid, signal.SIGCONT)
     assert_ends_unharmed(job, PLAIN)
-    until(lambda: not job.processes(), "the keeper to end")
+    until(lambda: not job.processes(), "the node daemon to end")
     assert (faults(job), complaints(job)) == ([], [])
 
 

@@ -6,7 +6,7 @@ import subprocess
 import time
 
 import pytest
-from jobs import KILL, PATIENCE_S, WORLD, torchrun, until
+from jobs import KILL, WAIT_LIMIT_S, WORLD, torchrun, until
 
 from hangwatch.node.activity import ActivityMeter
 
@@ -204,7 +204,7 @@ def test_the_interpreter_looks_as_it_does_alone(job):
             cwd=job.folder,
             capture_output=True,
             text=True,
-            timeout=PATIENCE_S,
+            timeout=WAIT_LIMIT_S,
         )
         for prefix in ([], ["hangwatch", "run", "--"])
     )

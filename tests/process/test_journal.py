@@ -1,4 +1,4 @@
-"""What the agent writes is what the relay reads, and damage is never believed."""
+"""What a real rank writes into its journal about its versions and variables."""
 
 import platform
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Keys, and who may speak to a coordinator."""
+"""Two jobs on one host keep their connections apart."""
 
 import socket
 

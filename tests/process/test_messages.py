@@ -1,4 +1,4 @@
-"""Whatever comes to the coordinator is refused or taken, and it goes on watching."""
+"""A real coordinator goes on watching its job through malformed messages and a flood."""
 
 from pathlib import Path
 

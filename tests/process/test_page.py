@@ -1,4 +1,4 @@
-"""The report page: what it says, and how it behaves in a real browser."""
+"""How the report page behaves in a real browser, and that a wheel includes its templates."""
 
 import re
 import shutil
@@ -10,7 +10,7 @@ import msgspec
 import pages
 import pytest
 from jobs import ROOT, needs
-from pages import LIMIT, hang, mismatch, record_of, slowdown, spoilt, stuck_job
+from pages import LIMIT, hang, mismatch, record_of, slowdown, stuck_job, with_suffix
 from states import channel, snapshot, state
 
 from hangwatch.report import page
@@ -73,7 +73,7 @@ SPILLS = "document.documentElement.scrollWidth > innerWidth"
 def test_hostile_text_stays_text(show):
     for parts in (hang(stuck_job(256, 21)), slowdown()):
         tags = show(*parts).evaluate(TAGS)
-        tab = show(*spoilt(parts, HOSTILE))
+        tab = show(*with_suffix(parts, HOSTILE))
         tab.evaluate(OPEN_ALL)
         assert tab.evaluate(TAGS) == tags and "script" not in tags
         assert words.plain(HOSTILE) in tab.title()

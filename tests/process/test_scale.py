@@ -1,4 +1,4 @@
-"""Jobs of thousands of ranks, whose relays send pulses and merge their answers."""
+"""Jobs of thousands of ranks, whose relays send keepalives and merge their answers."""
 
 import json
 import os
@@ -19,12 +19,12 @@ from hangwatch.transport import link, wire
 
 
 @pytest.mark.parametrize("mismatch", [False, True], ids=["a stuck rank", "a mismatch"])
-def test_of_thousands_the_one_rank_is_named_and_few_are_heard_out(tmp_path, mismatch):
+def test_of_thousands_the_one_rank_is_named_and_few_send_their_full_state(tmp_path, mismatch):
     crowd = Crowd(2560, tmp_path, timeout="off" if mismatch else 15.0)
 
     def rows():
-        sight = link.query(crowd.run_dir, wire.Query("status"), 10)
-        worlds = sight.status.worlds if sight else []
+        reply = link.query(crowd.run_dir, wire.Query("status"), 10)
+        worlds = reply.status.worlds if reply else []
         return [(row.state, len(row.ranks)) for world in worlds for row in world.rows]
 
     try:
@@ -42,7 +42,7 @@ def test_of_thousands_the_one_rank_is_named_and_few_are_heard_out(tmp_path, mism
     assert 1 < sum(len(state["calls"]) > 1 for state in saved.values()) < 200
 
 
-def test_a_real_relay_sends_pulses_and_merges_ranks_that_stand_alike(job, tmp_path_factory):
+def test_a_real_relay_sends_keepalives_and_merges_ranks_in_the_same_state(job, tmp_path_factory):
     run_dir = RunDir(tmp_path_factory.mktemp("run"))
     plan = JobPlan(Settings(), "out", "n1", os.getpid(), wrapped=False)
     run_dir.write_plan(plan)
@@ -66,7 +66,7 @@ def test_a_real_relay_sends_pulses_and_merges_ranks_that_stand_alike(job, tmp_pa
             return until(found, kind.__name__)
 
         try:
-            hear(wire.Keepalive, lambda pulse: pulse.quiet and pulse.moved == (0, 0, 0))
+            hear(wire.Keepalive, lambda keepalive: keepalive.quiet and keepalive.moved == (0, 0, 0))
             last = hear(wire.Heartbeat, lambda sent: len(sent.beats) == 3)
             ids = [one.id for one in last.beats]
 

@@ -1,4 +1,4 @@
-"""Settings and the command line: what is accepted, and the one line for what is not."""
+"""The command line: what is accepted, and the one-line error for what is not."""
 
 import json
 

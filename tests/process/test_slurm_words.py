@@ -1,4 +1,4 @@
-"""Slurm's notations: lists of nodes, options, and the copy of a script."""
+"""A wrapped batch script on a node where hangwatch is not installed."""
 
 import subprocess
 import sys

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from commands import SOLO, ask, dump_shows, rows, status_when
-from jobs import PATIENCE_S, ROOT, WORLD, free_port, needs, torchrun, until
+from jobs import ROOT, WAIT_LIMIT_S, WORLD, free_port, needs, torchrun, until
 
 from hangwatch.client import local
 from hangwatch.transport import wire
@@ -25,7 +25,7 @@ def load():
 
 def scrape(port):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(f"http://127.0.0.1:{port}/metrics", timeout=PATIENCE_S) as answer:
+    with opener.open(f"http://127.0.0.1:{port}/metrics", timeout=WAIT_LIMIT_S) as answer:
         return answer.read().decode()
 
 

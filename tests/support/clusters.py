@@ -13,7 +13,7 @@ import tempfile
 import threading
 from pathlib import Path
 
-from jobs import PATIENCE_S, Job, lack, needs, until
+from jobs import WAIT_LIMIT_S, Job, needs, skip_or_fail, until
 
 # Reserved for documentation, and only ever seen inside the namespaces.
 ADDRESSES = {"alpha": ("192.0.2.1", "2001:db8::1"), "beta": ("192.0.2.2", "2001:db8::2")}
@@ -27,7 +27,10 @@ sys.exit(server.recv(1)[0])
 
 
 class Host(Job):
-    """Its own network, name, processes, /dev/shm and monotonic clock. The disk is shared."""
+    """A job on a host with its own network, name, processes, /dev/shm and monotonic clock.
+
+    The disk is shared with the test and the other host.
+    """
 
     def __init__(self, folder, name):
         super().__init__(folder / name)
@@ -37,6 +40,7 @@ class Host(Job):
         self.holder = None
 
     def boot(self, hosts_file, clock_s):
+        """Create the host's namespaces, with its monotonic clock ahead by `clock_s`."""
         script = (
             f"hostname {self.name} && mount -t tmpfs shm /dev/shm && "
             f"mount --bind {hosts_file} /etc/hosts && ip link set lo up && echo up && "
@@ -47,7 +51,7 @@ class Host(Job):
             ["unshare", *own, "--kill-child", "sh", "-c", script], stdout=subprocess.PIPE
         )
         if not self.holder.stdout.readline():
-            lack("the right to make namespaces")
+            skip_or_fail("the right to make namespaces")
         pid = self.holder.pid
         self.init = int(Path(f"/proc/{pid}/task/{pid}/children").read_text())
         self.enter = ["nsenter", f"--target={self.init}", "-n", "-u", "-m", "-p", "-T"]
@@ -57,7 +61,7 @@ class Host(Job):
         return subprocess.run([*self.enter, *command], check=True, capture_output=True, text=True)
 
     def running(self):
-        """The command lines of what runs on the host, but for its init."""
+        """Return the command line of each process on the host by its pid, except for its init."""
         own = os.readlink(f"/proc/{self.init}/ns/pid")
         found = {}
         for entry in Path("/proc").glob("[0-9]*"):
@@ -79,6 +83,8 @@ class Host(Job):
 
 
 class Network:
+    """The hosts `alpha` and `beta`, joined by a virtual cable that a test can cut."""
+
     def __init__(self, folder):
         self.folder = folder
         self.hosts = self.alpha, self.beta = [Host(folder, name) for name in ADDRESSES]
@@ -97,6 +103,7 @@ class Network:
             host.run("ip", "link", "set", "eth0", "up")
 
     def name_hosts(self, family):
+        """Write the hosts file, with IPv4 addresses for family 0 and IPv6 for family 1."""
         lines = [f"{ADDRESSES[name][family]} {name}\n" for name in ADDRESSES]
         (self.folder / "hosts").write_text("127.0.0.1 localhost\n" + "".join(lines))
 
@@ -115,7 +122,7 @@ class Network:
         return self
 
     def cut(self):
-        """Packets vanish on the way, so that neither side is told."""
+        """Drop all packets between the hosts silently, so that neither side gets an error."""
         for host, other in zip(self.hosts, reversed(self.hosts), strict=True):
             address = ADDRESSES[other.name][0]
             host.run(
@@ -127,12 +134,13 @@ class Network:
             host.run("ip", "neigh", "del", ADDRESSES[other.name][0], "dev", "eth0")
 
     def block_ports(self, ports, blocked=True):
+        """Drop or allow the TCP packets that beta sends to a range of ports."""
         change = "add" if blocked else "del"
         self.beta.run("ip", "rule", change, "ipproto", "tcp", "dport", ports, "blackhole")
 
     @contextlib.contextmanager
     def remote_shell(self):
-        """A program that acts as `ssh HOST COMMAND` does: the command outlives its caller."""
+        """Yield a program that acts as `ssh HOST COMMAND` does: the command outlives its caller."""
         path = self.folder / "login"
         path.write_text(f"#!{sys.executable} -IS\n{_SSH}")
         path.chmod(0o755)
@@ -169,7 +177,10 @@ class Network:
 
 
 class Slurm:
-    """Nodes n1, n2 and n3. A job's log goes where the test's job would write its stderr."""
+    """A private Slurm cluster with the nodes n1, n2 and n3.
+
+    A batch job's output goes to the files of `job`, so the test reads it in the usual way.
+    """
 
     script = Path(__file__).with_name("slurm-cluster")
 
@@ -199,13 +210,14 @@ class Slurm:
             env=self.job.env,
             capture_output=True,
             text=True,
-            timeout=PATIENCE_S,
+            timeout=WAIT_LIMIT_S,
             **options,
         )
         assert not (check and done.returncode), done.stderr
         return done
 
     def submit(self, *args, options=(), **run_options):
+        """Run `hangwatch OPTIONS sbatch ARGS`, and remember the job's id."""
         log = ["--output=stdout", "--error=stderr", "--open-mode=append"]
         for name in ("stdout", "stderr"):
             (self.job.folder / name).touch()
@@ -214,11 +226,12 @@ class Slurm:
         return self
 
     def field(self, name):
+        """Return a field of `scontrol show job` for the submitted job."""
         shown = self.run("scontrol", "show", "job", self.id).stdout
         return re.search(rf" {name}=(.*?)(?: \w+=|$)", shown, re.MULTILINE)[1].strip()
 
     def wait(self):
-        """The job's exit status."""
+        """Wait until the submitted job has left the queue, and return its exit status."""
         until(lambda: not self.run("squeue", "-h", "-j", self.id).stdout, "the job's end")
         return int(self.field("ExitCode").partition(":")[0])
 

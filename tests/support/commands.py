@@ -4,20 +4,20 @@ import json
 import re
 import subprocess
 
-from jobs import BIN, PATIENCE_S, until
+from jobs import BIN, WAIT_LIMIT_S, until
 
 NAMES = ["settings", "injection", "torch", "ptrace", "NVML", "key", "Slurm", "room"]
 
 
 def doctor(job, *args, path=BIN, **options):
-    """Its status, and by name each check's level and text. No real Slurm is on its PATH."""
+    """Run `doctor` with no real Slurm on its PATH. Return its status and its checks by name."""
     done = subprocess.run(
         [BIN / "hangwatch", "doctor", *args],
         cwd=job.folder,
         env=job.env | {"PATH": str(path)},
         capture_output=True,
         text=True,
-        timeout=PATIENCE_S,
+        timeout=WAIT_LIMIT_S,
         **options,
     )
     rows = [line.split(maxsplit=2) for line in done.stdout.splitlines()]
@@ -32,7 +32,7 @@ def hangwatch(job, *args):
         env=job.env,
         capture_output=True,
         text=True,
-        timeout=PATIENCE_S,
+        timeout=WAIT_LIMIT_S,
     )
 
 
@@ -52,11 +52,13 @@ def ask(job, *args, prefix=()):
         env=job.env,
         capture_output=True,
         text=True,
-        timeout=PATIENCE_S,
+        timeout=WAIT_LIMIT_S,
     )
 
 
 def status_when(job, condition, name="out", prefix=()):
+    """Poll `hangwatch status --json` until the status meets the condition, and return it."""
+
     def met():
         done = ask(job, "status", name, "--json", prefix=prefix)
         print(done.stdout, done.stderr)  # pytest shows it if the test has failed
@@ -67,9 +69,10 @@ def status_when(job, condition, name="out", prefix=()):
 
 
 def dump_shows(job, pattern, name="out", prefix=()):
-    """On a busy machine a rank may not answer in time."""
+    """Repeat `hangwatch dump` until it matches, since a busy rank may not answer in time."""
     until(lambda: re.search(pattern, ask(job, "dump", name, prefix=prefix).stdout), pattern)
 
 
 def rows(status):
+    """Return the state and the ranks of each row of the first world in a status."""
     return [(row["state"], row["ranks"]) for row in status["worlds"][0]["rows"]]

@@ -2,7 +2,7 @@
 
 Each node has 8 ranks in a tensor-parallel group, and each rank is in one of 8 data-parallel groups,
 all on NCCL. A step takes a second. The ranks' states are made up; what a relay sends of them is
-decided by its own code, but for the pulses and the answers that are alike on thousands of nodes.
+decided by its own code, except for keepalives and the answers that are alike on thousands of nodes.
 """
 
 import contextlib
@@ -62,22 +62,25 @@ _SYNC = _line(60, "train_epoch", "losses.append(loss.item())")
 
 
 class _Relay:
-    """`fault` has when it happens, at which step, to which rank, and whether it is a mismatch."""
+    """A simulated relay with its 8 ranks.
+
+    `fault` holds the time of the fault, its step, its rank, and whether it is a mismatch.
+    """
 
     def __init__(self, index, size, fault):
         self.name, self.size, self.fault = f"n{index:05}", size, fault
         self.ranks = range(index * PER_NODE, (index + 1) * PER_NODE)
         self.spread = index * 0.618 % 1
-        self.cadence = HeartbeatPacer(self.spread)
+        self.pacer = HeartbeatPacer(self.spread)
         self.socket, self.serial, self.round = None, 0, None
-        self.turn, self.told_step, self.told_stop = index, 0, False
+        self.turn, self.sent_step, self.sent_quiet = index, 0, False
 
     def _channel(self, name, label, members, kind="group"):
         runs = ((members.start, members.stop, members.step),)
         return Channel(f"1/{kind}/{name}/nccl/0badc0de", kind, label, "nccl", runs, 1, 600.0)
 
-    def _standing(self, rank, step, stopped):
-        """Its groups, each with its calls so far; its last call; and its place."""
+    def _position(self, rank, step, stopped):
+        """Return a rank's call count by channel, the channel of its last call, and its place."""
         tensor = self._channel(f"t{self.name}", "mesh_tp", self.ranks)
         data = self._channel(f"d{rank % 8}", "mesh_dp", range(rank % 8, self.size, 8))
         _, _, culprit, mismatch = self.fault
@@ -88,7 +91,7 @@ class _Relay:
         return {tensor: step + 1, data: step + 1}, data, _SYNC
 
     def _beat(self, rank, step, age_s, stopped):
-        issued, last, place = self._standing(rank, step, stopped)
+        issued, last, place = self._position(rank, step, stopped)
         odd = stopped and bool(self.fault[3]) and rank == self.fault[2]
         world = range(self.size)
         counts = [Count(self._channel("", "default", world, "init"), 1, True)]
@@ -118,7 +121,7 @@ class _Relay:
         )
 
     def _clock(self, now):
-        """The step, the time since the last progress, and whether the fault has happened."""
+        """Return the step, the time since the last progress, and whether the fault has happened."""
         fault_at, fault_step, _, _ = self.fault
         if fault_at and now >= fault_at:
             return int(fault_step), now - fault_at, True
@@ -126,32 +129,32 @@ class _Relay:
 
     def heartbeat(self, now):
         step, age_s, stopped = self._clock(now)
-        rhythm, made = self.cadence.policy, range(self.told_step + 1, step + 1)
-        made = [number for number in made if not number % rhythm.stride]
-        self.told_step, quiet = step, age_s >= rhythm.quiet_s
-        this_round = int(now / rhythm.heartbeat_s + self.spread)
+        policy, made = self.pacer.policy, range(self.sent_step + 1, step + 1)
+        made = [number for number in made if not number % policy.stride]
+        self.sent_step, quiet = step, age_s >= policy.quiet_s
+        this_round = int(now / policy.heartbeat_s + self.spread)
         steps = {
             f"{self.name}/{1000 + rank % 8}-4711000000000": [
                 Step(n, 0, 1.0, 0.01, 0, [(rank % 8 << 20 ^ n, self.began + n)]) for n in made
             ]
             for rank in (self.ranks if made else ())
         }
-        if this_round == self.round and quiet == self.told_stop and rhythm.heartbeat_s > 1:
-            signs = (0, 0, 0xFF) if age_s > rhythm.keepalive_s else (0xFF, 0xFF, 0)
-            if age_s > rhythm.keepalive_s and self.fault[2] in self.ranks:
+        if this_round == self.round and quiet == self.sent_quiet and policy.heartbeat_s > 1:
+            signs = (0, 0, 0xFF) if age_s > policy.keepalive_s else (0xFF, 0xFF, 0)
+            if age_s > policy.keepalive_s and self.fault[2] in self.ranks:
                 signs = (0, 0, 0xFF ^ wire.rank_bit(int(self.fault[2]) % 8))
             return wire.Keepalive(self.name, self.serial, signs, quiet, step, "train", now, steps)
         beats = [self._beat(rank, step, age_s, stopped) for rank in self.ranks]
         whole = wire.Heartbeat(self.name, self.name, beats, steps=steps, sent_at=now, clock_s=now)
-        message = self.cadence.choose(whole, True, now)
-        self.serial, self.round, self.told_stop = message.serial, this_round, quiet
+        message = self.pacer.choose(whole, True, now)
+        self.serial, self.round, self.sent_quiet = message.serial, this_round, quiet
         return message
 
-    def _state(self, rank, now, ask):
+    def _state(self, rank, now, request):
         step, age_s, stopped = self._clock(now)
         beat = self._beat(rank, step, age_s, stopped)
-        issued, last, place = self._standing(rank, step, stopped)
-        depth = ask.calls if ask.full_ids is None or beat.id in ask.full_ids else 1
+        issued, last, place = self._position(rank, step, stopped)
+        depth = request.calls if request.full_ids is None or beat.id in request.full_ids else 1
         calls = [
             Call(channel.key, seq, "all_reduce", seq - 1, (site,), 4096, "bfloat16")
             for seq in range(max(1, step - depth), step + 2)
@@ -161,40 +164,44 @@ class _Relay:
         if beat.last_call[1] == "broadcast":
             calls[-1] = replace(calls[-1], op="broadcast", root=rank % 8, site=(ODD,))
         state = RankState(beat, Process(beat.pid), calls)
-        if ask.stacks:
+        if request.stacks:
             main = Thread("MainThread", (*_OUTER, *_LIBRARY, place), main=True)
             state.process = Process(beat.pid, "python", source="agent", threads=[main])
             state.outstanding = {c.key: int(place is _SYNC and c is last) for c in issued}
         return state
 
-    def answer(self, ask, now, ready):
-        """`ready` keeps the likeness of the ordinary nodes."""
+    def answer(self, request, now, cache):
+        """Answer a request for states. `cache` keeps the state that all ordinary nodes share."""
         step, _, stopped = self._clock(now)
-        ordinary = ask.full_ids == [] and self.told_stop and stopped and ask.stacks
+        ordinary = request.full_ids == [] and self.sent_quiet and stopped and request.stacks
         ordinary = ordinary and self.fault[2] not in self.ranks
-        if ordinary and "likeness" in ready:
-            glances = []
-            for one in ask.ids:
-                tensor, data = (c.channel.key for c in self.cadence.last_sent[one].counts[2:])
-                glances.append(wire.RankDelta(one, None, (data, step + 1), {tensor: 0, data: 1}))
+        if ordinary and "shared" in cache:
+            deltas = []
+            for one in request.ids:
+                tensor, data = (c.channel.key for c in self.pacer.last_sent[one].counts[2:])
+                deltas.append(wire.RankDelta(one, None, (data, step + 1), {tensor: 0, data: 1}))
             gpus = evidence.pack([_gpu(rank, 100) for rank in self.ranks])
             return wire.StateReply(
-                self.name, ask.request_id, [], [wire.SimilarRanks(ready["likeness"], glances)], gpus
+                self.name,
+                request.request_id,
+                [],
+                [wire.SimilarRanks(cache["shared"], deltas)],
+                gpus,
             )
-        ranks = [self.ranks[int(one.partition("/")[2][:4]) - 1000] for one in ask.ids]
+        ranks = [self.ranks[int(one.partition("/")[2][:4]) - 1000] for one in request.ids]
         answer = wire.StateReply(
-            self.name, ask.request_id, [self._state(r, now, ask) for r in ranks]
+            self.name, request.request_id, [self._state(r, now, request) for r in ranks]
         )
-        if ask.stacks:
+        if request.stacks:
             answer.evidence = evidence.pack(
                 [_gpu(s.beat.rank, s.beat.gpu[1]) for s in answer.states]
             )
-        if ask.full_ids is not None:
+        if request.full_ids is not None:
             answer.states, answer.similar = abridge(
-                answer.states, ask.full_ids, self.cadence.last_sent
+                answer.states, request.full_ids, self.pacer.last_sent
             )
         if ordinary:
-            ready["likeness"] = answer.similar[0].shared
+            cache["shared"] = answer.similar[0].shared
         return answer
 
 
@@ -218,49 +225,51 @@ def _connect(relays, key, port):
 
 
 def _simulate(indexes, size, key, port, began, shared_fault, connected, messages):
-    """Each relay has a turn once a second, in which it reads what has come, and speaks."""
-    fault, ready, parent = [0.0] * 4, {}, os.getppid()
+    """Run these relays in one process. Once a second, each reads its messages and sends one."""
+    fault, cache, parent = [0.0] * 4, {}, os.getppid()
     relays = [_Relay(index, size, fault) for index in indexes]
     _Relay.began = began
     _connect(relays, key, port)
-    heard = set()
+    acked = set()
     while os.getppid() == parent:
         round_at, sent = time.monotonic(), 0
         fault[:] = shared_fault[:]
         for turn, relay in enumerate(relays):
             if (early_s := round_at + turn / len(relays) - time.monotonic()) > 0.002:
                 time.sleep(early_s)
-            sent += _serve(relay, time.monotonic(), ready, heard, connected)
+            sent += _serve(relay, time.monotonic(), cache, acked, connected)
         with messages.get_lock():
             messages.value += sent
         time.sleep(max(0.0, round_at + 1 - time.monotonic()))
 
 
-def _serve(relay, now, ready, heard, connected):
+def _serve(relay, now, cache, acked, connected):
     peer = relay.socket
     with contextlib.suppress(zmq.Again):
         while peer.get(zmq.EVENTS) & 1:
             message = wire.decode(peer.recv())
             if isinstance(message, wire.StateRequest):
-                peer.send_multipart(wire.frames(relay.answer(message, now, ready)))
+                peer.send_multipart(wire.frames(relay.answer(message, now, cache)))
             elif isinstance(message, wire.Ack):
-                relay.cadence.on_ack(message)
+                relay.pacer.on_ack(message)
                 relay.round = None if message.resend else relay.round
-                if relay.name not in heard:
-                    heard.add(relay.name)
+                if relay.name not in acked:
+                    acked.add(relay.name)
                     with connected.get_lock():
                         connected.value += 1
         relay.turn += 1
-        if relay.name in heard and not relay.turn % relay.cadence.policy.keepalive_s:
+        if relay.name in acked and not relay.turn % relay.pacer.policy.keepalive_s:
             peer.send(wire.encode(relay.heartbeat(now)), 1)
             return 1
-        if relay.name not in heard and peer.get(zmq.EVENTS) & 2 and relay.round is None:
+        if relay.name not in acked and peer.get(zmq.EVENTS) & 2 and relay.round is None:
             peer.send(wire.encode(wire.Hello(relay.name)), 1)
             relay.round = -1
     return 0
 
 
 class Crowd:
+    """A real coordinator process, and the processes that simulate the relays of `size` ranks."""
+
     def __init__(self, size, out, timeout=None):
         self.size, self.nodes = size, size // PER_NODE
         folder = tempfile.mkdtemp(prefix=f"hangwatch-{os.getuid()}-", dir=scratch_root())
@@ -286,7 +295,7 @@ class Crowd:
         command = helper_command("hangwatch.coordinator.server", str(self.run_dir.path))
         self.coordinator = subprocess.Popen(command, stderr=stderr)
         self.began = time.monotonic()
-        self._start(_keep_home, self.run_dir.endpoint, meeting)
+        self._start(_head_relay, self.run_dir.endpoint, meeting)
         for first in range(0, self.nodes, _NODES_A_PROCESS):
             indexes = range(first, min(first + _NODES_A_PROCESS, self.nodes))
             shared = (self.began, self._fault, self.connected, self.messages)
@@ -298,7 +307,7 @@ class Crowd:
         self.workers[-1].start()
 
     def hang(self, rank, mismatch=False):
-        """Returns when it will happen: once every relay has been told."""
+        """Schedule a fault 3 s ahead, so that every relay learns of it first. Return its time."""
         at = time.monotonic() + 3
         self._fault[1:] = [int(at - self.began), rank, mismatch]
         self._fault[0] = at
@@ -313,12 +322,12 @@ class Crowd:
         shutil.rmtree(self.run_dir.path)
 
 
-def _keep_home(endpoint, meeting):
-    """The head node's own relay, which has no rank."""
-    home, parent = link.dealer(), os.getppid()
-    home.connect(endpoint)
+def _head_relay(endpoint, meeting):
+    """Act as the head node's relay, which has no rank."""
+    peer, parent = link.dealer(), os.getppid()
+    peer.connect(endpoint)
     while os.getppid() == parent:
         setup = {"script": "train.py", "torch": "2.13.0"}
-        link.send(home, wire.Heartbeat("head", "head", [], listen_at=meeting, setup=setup))
-        link.receive(home)
+        link.send(peer, wire.Heartbeat("head", "head", [], listen_at=meeting, setup=setup))
+        link.receive(peer)
         time.sleep(0.5)

@@ -2,6 +2,7 @@
 
 
 def entry(name, seq, state="completed", group="0", given=(4,), taken=None, message=0):
+    """Return the entry for one call. `given` and `taken` are its input and output shapes."""
     return {
         "profiling_name": f"nccl:{name}",
         "process_group": (group, "default_pg" if group == "0" else f"mesh_{group}"),
@@ -16,6 +17,7 @@ def entry(name, seq, state="completed", group="0", given=(4,), taken=None, messa
 
 
 def dump(entries, size=4, first=0, **groups):
+    """Return one rank's dump. Each further keyword names a group and lists its ranks."""
     config = {
         name: {"ranks": str(ranks)} for name, ranks in {"0": [*range(size)], **groups}.items()
     }

@@ -71,7 +71,7 @@ TWO_RANKS = (
 
 
 def prepare(job, trainer):
-    """Returns the command."""
+    """Write the script TORCH or PLAIN, and return the command that runs it."""
     job.write(trainer)
     if trainer is not TORCH:
         return ONE_RANK
@@ -80,12 +80,13 @@ def prepare(job, trainer):
 
 
 def rounds(job):
-    """For each, a digest of its weights and the job's wall clock."""
+    """Return a digest of the weights and the job's wall clock for each finished round."""
     return [line.split() for line in job.stdout.split("\n")[:-1]]
 
 
 @functools.cache
 def unwatched_weights(trainer):
+    """Return the digest of the weights that the script computes without hangwatch."""
     with tempfile.TemporaryDirectory() as folder:
         job = Job(Path(folder))
         try:
@@ -97,12 +98,13 @@ def unwatched_weights(trainer):
 
 
 def trains_on(job, count=2):
+    """Wait until the job has finished `count` more rounds."""
     since = len(rounds(job))
     job.until(lambda: len(rounds(job)) >= since + count, "more training")
 
 
 def faults(job):
-    """A busy machine may truly slow a job down."""
+    """Return the incidents except those of speed, since a busy machine does slow a job down."""
     return [i for i in job.incidents() if i["kind"] not in ("slowdown", "straggler")]
 
 
@@ -111,26 +113,28 @@ def assert_same_weights(job, trainer):
 
 
 def assert_ends_unharmed(job, trainer):
+    """Tell the job to stop, and check its exit status and the weights of every round."""
     (job.folder / "stop").touch()
     assert job.wait() == OWN_STATUS, job.stderr
     assert_same_weights(job, trainer)
 
 
 def send(pids, number):
+    """Send a signal to those of the processes that still exist."""
     for pid in pids:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, number)
 
 
 def kill_helper(job, module):
-    """Returns when another has taken its place."""
+    """Kill a helper, and wait until another has replaced it."""
     old = job.helper(module)
     os.kill(old, signal.SIGKILL)
     job.until(lambda: job.find_helper(module) not in (old, None), f"a new {module}")
 
 
 def batch_script(job, padding=0):
-    """What `hangwatch sbatch` submits, to be run here as Slurm would run it."""
+    """Write what `hangwatch sbatch` submits, and return the command with which Slurm runs it."""
     text = f"#!/bin/sh\n{'#' * padding}\n{ONE_RANK[2]}\n".encode()
     (job.folder / "copy").write_bytes(script.wrap(text, "job.sh", Settings(out="out", quiet=True)))
     (job.folder / "scratch").mkdir()

@@ -19,7 +19,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
-PATIENCE_S = int(os.environ.get("TEST_PATIENCE_S", "240"))
+WAIT_LIMIT_S = int(os.environ.get("TEST_WAIT_LIMIT_S", "240"))
 _INHERITED = re.compile("HANGWATCH_|^SLURM|^S(BATCH|RUN)_|(?i:_proxy$)")
 # Start-up is slow on a busy machine, and no test is about that unless it says so.
 QUICK = ("--timeout", "3s", "--timeout", "startup=2m")
@@ -51,19 +51,21 @@ dist.destroy_process_group()
 
 
 def needs(*programs, root=False):
-    """Skips a test that this machine cannot run. In CI nothing may be skipped."""
+    """Skip the test unless the programs are installed and, if asked for, the user is root."""
     path = f"{os.environ['PATH']}:/usr/sbin:/sbin"
     lacking = [program for program in programs if not shutil.which(program, path=path)]
     lacking += ["root"] if root and os.geteuid() != 0 else []
     if lacking:
-        lack(", ".join(lacking))
+        skip_or_fail(", ".join(lacking))
 
 
-def lack(what):
+def skip_or_fail(what):
+    """Skip the test for lack of `what`, or fail it if TEST_EVERYTHING is set, as it is in CI."""
     (pytest.fail if os.environ.get("TEST_EVERYTHING") else pytest.skip)(f"needs {what}")
 
 
-def until(condition, what="a condition", limit_s=PATIENCE_S):
+def until(condition, what="a condition", limit_s=WAIT_LIMIT_S):
+    """Poll `condition` and return its first true value. Fail after `limit_s` seconds."""
     deadline = time.monotonic() + limit_s
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
@@ -78,22 +80,30 @@ def free_port():
 
 
 def training_python():
+    """Return the Python that runs the ranks. `scripts/other-versions` chooses another one."""
     return os.environ.get("TEST_TORCH_PYTHON", sys.executable)
 
 
 @functools.cache
 def torch_release():
+    """Return the major and minor version of the torch that the ranks use."""
     code = "from importlib.metadata import version; print(version('torch'))"
     version = subprocess.check_output([training_python(), "-c", code], text=True)
     return tuple(map(int, version.split(".")[:2]))
 
 
 def torchrun(ranks, *options):
+    """Return the command that runs train.py on this many ranks of one node."""
     program = str(Path(training_python()).with_name("torchrun"))
     return [program, "--standalone", f"--nproc-per-node={ranks}", *options, "train.py"]
 
 
 class Job:
+    """A folder, an environment and one command that runs in them, with its output in files.
+
+    Every process of the job inherits TEST_JOB, by which the test finds it, also as an orphan.
+    """
+
     def __init__(self, folder):
         self.folder = folder
         self.process = None
@@ -111,6 +121,7 @@ class Job:
         }
 
     def write(self, *parts, name="train.py"):
+        """Write the dedented parts as one file in the job's folder."""
         source = "".join(textwrap.dedent(part) for part in parts)
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         (self.folder / name).write_text(source)
@@ -119,6 +130,7 @@ class Job:
         return self
 
     def launch(self, argv, **popen):
+        """Start the command as it is given. Use `start` to put it under `hangwatch run`."""
         with open(self.folder / "stdout", "w") as out, open(self.folder / "stderr", "w") as err:
             options = {"stdin": subprocess.PIPE, "stdout": out, "stderr": err, **popen}
             self.process = subprocess.Popen(
@@ -131,10 +143,12 @@ class Job:
         return self
 
     def start(self, command=("python", "train.py"), options=QUICK, **popen):
+        """Start the command under `hangwatch run`, with its reports going to the folder `out`."""
         return self.launch(["hangwatch", "run", "--out", "out", *options, "--", *command], **popen)
 
     def wait(self):
-        return self.process.wait(PATIENCE_S)
+        """Wait for the command to end, and return its exit status."""
+        return self.process.wait(WAIT_LIMIT_S)
 
     @property
     def stdout(self):
@@ -146,14 +160,14 @@ class Job:
 
     @property
     def said(self):
-        """hangwatch's own lines on stderr."""
+        """The lines of stderr that hangwatch wrote."""
         return [line for line in self.stderr.splitlines() if line.startswith("hangwatch:")]
 
     def incidents(self):
         return [json.loads(p.read_text()) for p in sorted(self.folder.glob("out/incident-*.json"))]
 
     def until(self, condition, what="a condition"):
-        """Waits while the job runs, and fails at once with its log if it has ended."""
+        """Poll `condition` while the job runs. Fail at once, with its log, if the job ends."""
 
         def met():
             ended = self.process.poll() is not None
@@ -164,21 +178,26 @@ class Job:
         return until(met, what)
 
     def printed(self, text):
+        """Wait until the text is in the job's stdout."""
         return self.until(lambda: text in self.stdout, repr(text))
 
     def verdict(self):
+        """Wait until a verdict is saved and printed, and return the job's only incident."""
         self.until(lambda: self.incidents() and "Full report" in self.stderr, "a verdict")
         [incident] = self.incidents()
         return incident
 
     def assert_healthy(self):
+        """Check that the job ends with status 0, no incident and no line from hangwatch."""
         assert (self.wait(), self.incidents(), self.said) == (0, [], []), self.stderr
 
     def line(self, mark="here"):
+        """Return the number of the line in train.py that ends with the comment `# MARK`."""
         [number] = [n for n, text in enumerate(self.source, 1) if text.endswith(f"# {mark}")]
         return number
 
     def processes(self):
+        """Return the pids of the job's live processes, hangwatch's helpers included."""
         marker = f"TEST_JOB={self.folder}".encode()
         found = []
         for entry in Path("/proc").glob("[0-9]*"):
@@ -188,6 +207,7 @@ class Job:
         return found
 
     def find_helper(self, module):
+        """Return the pid of the helper that runs a module such as "node.relay", or None."""
         for pid in self.processes():
             with contextlib.suppress(OSError):
                 if f"import hangwatch.{module}" in Path(f"/proc/{pid}/cmdline").read_text():
@@ -195,20 +215,21 @@ class Job:
         return None
 
     def helper(self, module):
+        """Wait until the helper that runs this module exists, and return its pid."""
         return self.until(lambda: self.find_helper(module), module)
 
     def end(self):
-        """The job's own processes first, so that hangwatch tidies up as it always does."""
+        """Kill what is left: the job's own processes first, so that hangwatch can clean up."""
         if self.process is None:
             return
-        for patience_s in (10, 0):
+        for grace_s in (10, 0):
             for pid in self.processes():
                 with contextlib.suppress(OSError):
                     own = b"_HANGWATCH_HELPER" in Path(f"/proc/{pid}/environ").read_bytes()
-                    if not (patience_s and (own or pid == self.process.pid)):
+                    if not (grace_s and (own or pid == self.process.pid)):
                         os.kill(pid, signal.SIGKILL)
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self.process.wait(patience_s)
+                self.process.wait(grace_s)
         self.process.wait()
         if self.process.stdin is not None:
             self.process.stdin.close()
@@ -216,22 +237,26 @@ class Job:
 
 
 def blamed(incident):
-    """Each suspect's rank and line."""
+    """Return each suspect's rank and line."""
     return [(suspect["rank"], suspect["line"]) for suspect in incident["suspects"]]
 
 
 def hosts(incident):
+    """Return each suspect's host."""
     return [suspect["host"] for suspect in incident["suspects"]]
 
 
 def summary(incident):
+    """Return the incident's kind and phase, and each suspect's rank and line."""
     return incident["kind"], incident["phase"], blamed(incident)
 
 
 def details(incident, index=0):
+    """Return a suspect's details as one text."""
     return "\n".join(incident["suspects"][index]["details"])
 
 
 def drop_ptrace_capability():
+    """Take from root the right to trace any process. Pass this as a child's `preexec_fn`."""
     if os.geteuid() == 0:
         assert ctypes.CDLL(None).prctl(24, 19, 0, 0, 0) == 0  # PR_CAPBSET_DROP, CAP_SYS_PTRACE

@@ -22,6 +22,8 @@ _CODE = CodeMap(["/app"], [])
 
 
 class Rank:
+    """A simulated rank with a clock of its own, whose stack samples go into a real history."""
+
     def __init__(self, dice):
         self.history = SampleHistory(Path("/nowhere"), os.getpid())
         self.now = 0.0
@@ -29,9 +31,11 @@ class Rank:
         self._sample_at = dice.uniform(0, 0.2)
 
     def work(self, line, seconds, done):
+        """Spend about this many seconds at a line, with `done` steps finished."""
         self.stay(line, self.now + seconds * self._dice.uniform(0.95, 1.05), done)
 
     def stay(self, line, until, done):
+        """Remain at a line until the given time, and record the samples that fall in between."""
         self.now = until
         while self._sample_at < until:
             flags = [phases.COMMUNICATING] if line == COLLECTIVE else []
@@ -42,9 +46,11 @@ class Rank:
 
 
 def play(dice, size, work_s, delay, stride=1, trailing=False, wait=COLLECTIVE):
-    """`delay(rank, step)` is a line and the seconds lost there. Steps count in strides.
+    """Run steps until a trend is due, and return its verdict, or None after 2000 steps.
 
-    A `trailing` delay comes after the step's collective. `work_s` may be a function of the step.
+    `delay(rank, step)` returns a line and the seconds lost there. A `trailing` delay comes after
+    the step's collective. `work_s` holds the seconds spent at lines 1, 2 and so on, and may be a
+    function of the step. The step counter advances by `stride`.
     """
     ranks, trends = [Rank(dice) for _ in range(size)], TrendMonitor()
     for step in range(2000):
@@ -79,7 +85,7 @@ def _judge(ranks, trend):
 
 
 def play_a_fault(dice, kind, longest_s=2.0):
-    """Some or all ranks lose time at CAUSE, from the start or from step 100."""
+    """Return the verdict on a job whose ranks lose time at CAUSE, from step 0 or step 100."""
     size = dice.choice([2, 3, 4, 8, 16])
     step_s = math.exp(dice.uniform(math.log(0.08), math.log(longest_s)))
     weights = [dice.expovariate(1) for _ in range(3)]

@@ -31,6 +31,7 @@ MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none
 
 
 def static(index, address="alpha", nodes=2, ranks=1):
+    """Return the torchrun command for node `index` of a job with a static rendezvous."""
     return [
         *("torchrun", f"--nnodes={nodes}", f"--node-rank={index}", f"--nproc-per-node={ranks}"),
         *(f"--master-addr={address}", "train.py"),

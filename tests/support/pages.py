@@ -57,6 +57,7 @@ def chromium():
 
 
 def incident_of(snapshot, **fields):
+    """Diagnose the snapshot and return its incident, with these fields replaced."""
     return Incident(**{**asdict(diagnose(snapshot)), **fields}, format=INCIDENT_FORMAT, world=0)
 
 
@@ -65,6 +66,7 @@ def node(rank):
 
 
 def record_of(size, steps=412, gpu=True, slow_from=None, **fields):
+    """Return the record of a job of this size, whose input slows down from step `slow_from`."""
     dice, points = random.Random(0), []
     every = math.ceil(steps / 512)
     for step in range(every, steps + 1, every):
@@ -155,6 +157,7 @@ LIMIT = 5_000_000
 
 
 def mismatch():
+    """Return the snapshot of three ranks, the last of which calls barrier for all_reduce."""
     world = channel(range(3))
     usual = [(world, "all_reduce", 10)] * 9
     ends = [(world, "all_reduce", 10), (world, "all_reduce", 10), (world, "barrier", 20)]
@@ -162,6 +165,7 @@ def mismatch():
 
 
 def slowdown():
+    """Return the incident, snapshot and record of a job whose steps have grown longer."""
     trend = Trend(Parts(90, 110, 1.0, 0.8), Parts(5, 25, 0.4, 0.1), 30, None)
     gpu = Gpu("GPU-1", 2, clock_mhz=1410, xids=[79], throttled=["heat"])
     found = msgspec.structs.replace(mismatch(), trend=trend, evidence=(GpuReading(2, gpu),))
@@ -185,18 +189,21 @@ def slowdown():
 
 
 def hang(found):
+    """Return the incident, snapshot and record for the snapshot of a hang."""
     return incident_of(found), found, record_of(found.size)
 
 
-def spoilt(value, text):
-    """With `text` added to every string that is the user's to choose."""
+def with_suffix(value, text):
+    """Return a copy with `text` added to every string that a user can choose."""
     if isinstance(value, msgspec.Struct):
         kept = ("kind", "backend", "state", "key", "source", "columns", "who", "rows", "title")
         fields = msgspec.structs.asdict(value)
         kept += ("channel",) if isinstance(fields.get("channel"), str) else ()
-        return replace(value, **{k: spoilt(v, text) for k, v in fields.items() if k not in kept})
+        return replace(
+            value, **{k: with_suffix(v, text) for k, v in fields.items() if k not in kept}
+        )
     if isinstance(value, dict):
-        return {spoilt(k, text): spoilt(v, text) for k, v in value.items()}
+        return {with_suffix(k, text): with_suffix(v, text) for k, v in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(spoilt(item, text) for item in value)
+        return type(value)(with_suffix(item, text) for item in value)
     return value + text if isinstance(value, str) else value

@@ -7,7 +7,7 @@ from hangwatch.model import Step
 
 
 def healthy(dice):
-    """Without end: a warm-up, heavy tails, periodic pauses, and sequences of varying length."""
+    """Yield step times with a warm-up, heavy tails, periodic pauses and varying batch lengths."""
     usual_s = math.exp(dice.uniform(math.log(0.2), math.log(5)))
     warm_up, extra = dice.randint(1, 30), dice.uniform(0.5, 10)
     jitter, lengths = dice.uniform(0.01, 0.06), dice.choice([0, 0, 0.05, 0.1, 0.2])
@@ -25,13 +25,14 @@ def healthy(dice):
 
 
 def false_alarm(dice, steps):
+    """Return whether the detector reports a slowdown in this many healthy steps."""
     detector = SlowdownDetector()
     times = zip(range(steps), healthy(dice), strict=False)
     return any(detector.add(Step(number, 0, length_s)) for number, length_s in times)
 
 
 def delay(dice, ratio, limit=200):
-    """How many steps after a lasting slowdown it is caught. None if not within the limit."""
+    """Return how many steps the detector needs to find a lasting slowdown, or None at `limit`."""
     detector, start = SlowdownDetector(), dice.randint(100, 1000)
     for number, length_s in zip(range(start + limit), healthy(dice), strict=False):
         slowed = number >= start

@@ -32,6 +32,8 @@ STEPS = 4
 
 @dataclass(frozen=True)
 class Op:
+    """One call in a program."""
+
     channel: Channel
     op: str
     line: int
@@ -46,6 +48,8 @@ def site(line):
 
 
 class Layout:
+    """A random data, tensor and pipeline parallel layout, with a healthy program for each rank."""
+
     def __init__(self, dice, backend):
         while True:
             self.dp, self.tp, self.pp = (
@@ -73,7 +77,7 @@ class Layout:
         return self._channel("group", label, members)
 
     def _program(self, rank):
-        """Batches of calls, and the words "sync" and "step"."""
+        """Return a rank's program: a list of batches of calls, and the words "sync" and "step"."""
         stage, replica, _ = self.places[rank]
         tp, dp = self._along(rank, 2, "mesh_tp"), self._along(rank, 1, "mesh_dp")
         world = self._channel("group", "default", list(range(len(self.places))))
@@ -111,19 +115,20 @@ class Layout:
         ending = [[Op(world, "barrier", 70, None, None)], "sync"]
         return [item for item in step * STEPS + ending if item]
 
-    def spoil(self, dice):
-        """Puts one fault into one rank's program, after its first step. Returns both."""
+    def inject_fault(self, dice):
+        """Put a fault into one rank's program, after its first step. Return the fault and rank."""
         while True:
             fault, rank = dice.choice(FAULTS), dice.randrange(len(self.programs))
             program = self.programs[rank]
             index = dice.randrange(program.index("step") + 1, len(program) - 2)
-            spoilt = _spoilt(fault, program[index], program[index + 1])
-            if spoilt is not None:
-                program[index : index + 2] = spoilt
+            faulty = _with_fault(fault, program[index], program[index + 1])
+            if faulty is not None:
+                program[index : index + 2] = faulty
                 return fault, rank
 
 
-def _spoilt(fault, batch, following):
+def _with_fault(fault, batch, following):
+    """Return what replaces two items of a program, or None if the fault does not fit there."""
     if isinstance(batch, str):
         return None
     call, group = batch[0], batch[0].channel.kind == "group"
@@ -145,6 +150,8 @@ def _spoilt(fault, batch, following):
 
 
 class Rank:
+    """How far one simulated rank has come in its program."""
+
     def __init__(self, program):
         self.todo = deque(program)
         self.queue = deque()  # batches that are issued and not finished
@@ -155,6 +162,8 @@ class Rank:
 
 
 class Play:
+    """One run of a layout's programs, in which the ranks move in a random order."""
+
     def __init__(self, layout, dice):
         self._dice = dice
         self._blocking = layout.backend == "gloo"
@@ -164,7 +173,7 @@ class Play:
         self.crashed = False
 
     def run(self):
-        """Yields at every moment, until nothing can move."""
+        """Run until no rank can move, and yield after each move."""
         moved = True
         while moved and not self.crashed:
             moved = False
@@ -271,17 +280,20 @@ class Play:
         )
         state = RankState(beat, process, list(rank.calls), ending=rank.ending)
         if self._has_status and not (self._blocking or dead):
-            for channel, issued in rank.issued.items():  # It tells nothing of messages.
+            for channel, issued in rank.issued.items():  # The status omits messages.
                 left = issued - rank.finished.get(channel, 0)
                 state.outstanding[channel.key] = left if channel.kind == "group" else None
         return state
 
 
 def play_a_fault(seed):
-    """The layout, the fault, its rank, and the suspects: None if the fault changed nothing."""
+    """Run a program with a random fault. Return the layout, fault, faulty rank and suspects.
+
+    The suspects are None if the fault changed nothing.
+    """
     dice = random.Random(seed)
     layout = Layout(dice, dice.choice(["gloo", "nccl"]))
-    fault, rank = layout.spoil(dice)
+    fault, rank = layout.inject_fault(dice)
     play = Play(layout, dice)
     for _ in play.run():
         pass

@@ -2,6 +2,7 @@
 
 
 def lagging(late, work_s=0.05):
+    """Return an endless loop that loses 0.3 s in each step where the expression `late` is true."""
     return f"""\
         for step in range(99999):
             time.sleep({work_s})

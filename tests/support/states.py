@@ -17,12 +17,13 @@ C10D = "/venv/site-packages/torch/distributed/distributed_c10d.py"
 
 
 def channel(members, name="default", backend="gloo", kind="group"):
+    """Return the channel of a group, or of a pair of ranks that exchange messages."""
     runs = tuple((rank, rank + 1, 1) for rank in members)
     return Channel(f"1/{kind}/{name}", kind, name, backend, runs, 1, 600.0)
 
 
 def beat(rank, counts=(), **fields):
-    """`counts` pairs a channel with the number of calls issued on it."""
+    """Return a heartbeat. `counts` pairs each channel with the number of calls issued on it."""
     fields = {"phase": "train", "step": 5, "epoch": 1, "asked": ("a", rank), "key": "a", **fields}
     counts = [Count(on, issued) for on, issued in counts]
     return RankHeartbeat(
@@ -31,11 +32,15 @@ def beat(rank, counts=(), **fields):
 
 
 def at(line):
+    """Return a frame at this line of the user's script."""
     return Frame("/app/train.py", line, "main", user=True, code="pass")
 
 
 def state(rank, calls=(), blocked=True, line=99, in_flight=None, **fields):
-    """`calls` are a channel, an op, a line and optionally more of the call's fields."""
+    """Return a rank's state: blocked in its last call, or else at `line`.
+
+    Each of `calls` is a channel, an op, a line and optionally a dict of further fields.
+    """
     issued, made = {}, []
     for on, op, call_line, *more in calls:
         issued[on] = issued.get(on, 0) + 1
@@ -50,6 +55,7 @@ def state(rank, calls=(), blocked=True, line=99, in_flight=None, **fields):
 
 
 def snapshot(*states, overdue=False, **fields):
+    """Return a snapshot of these ranks. With `overdue`, all are past their deadline."""
     ranks = {state.beat.rank: state for state in states}
     return Snapshot(
         0, len(ranks), ranks, Stall(tuple(ranks), 31.0, 30.0) if overdue else None, **fields

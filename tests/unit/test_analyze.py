@@ -1,4 +1,4 @@
-"""`hangwatch analyze`, on dumps that torch has written and on some made by hand."""
+"""`hangwatch analyze` on dumps made by hand, both sound and damaged."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""Evidence from GPUs, through the real pynvml and a stand-in for the driver's library."""
+"""Which GPU belongs to a rank, and when a reading makes a rank a suspect."""
 
 import pytest
 from states import blamed, channel, snapshot, state

@@ -1,4 +1,4 @@
-"""The report page: what it says, and how it behaves in a real browser."""
+"""What the report page says."""
 
 import html
 import random
@@ -8,7 +8,7 @@ from itertools import product
 import msgspec
 import pytest
 from msgspec.structs import replace
-from pages import LIMIT, hang, incident_of, mismatch, record_of, slowdown, spoilt, stuck_job
+from pages import LIMIT, hang, incident_of, mismatch, record_of, slowdown, stuck_job, with_suffix
 from simulation import Layout, Play
 from states import at, channel, snapshot, state
 
@@ -177,7 +177,7 @@ def test_every_generated_fault_is_drawn_as_the_verdict_has_it():
     for seed in range(80):
         dice = random.Random(seed)
         layout = Layout(dice, dice.choice(["gloo", "nccl"]))
-        layout.spoil(dice)
+        layout.inject_fault(dice)
         play = Play(layout, dice)
         list(play.run())
         found = play.snapshot(overdue=play.hung)
@@ -195,7 +195,7 @@ def test_every_generated_fault_is_drawn_as_the_verdict_has_it():
 
 def test_the_size_is_bounded_whatever_the_texts():
     long = '"' * 3000  # The character that grows most when it is escaped.
-    incident, found, record = spoilt(hang(stuck_job(64, 21)), long)
+    incident, found, record = with_suffix(hang(stuck_job(64, 21)), long)
     frames = tuple(Frame(long, line, long, True, long) for line in range(1000))
     incident.stacks = [
         StackGroup(f"rank {n}", long, frames[n:], notable=n % 2 == 0) for n in range(500)

@@ -1,4 +1,4 @@
-"""Jobs of thousands of ranks, whose relays send pulses and merge their answers."""
+"""The parts that keep the messages, memory and text of a very large job small."""
 
 import random
 

@@ -1,4 +1,4 @@
-"""Settings and the command line: what is accepted, and the one line for what is not."""
+"""How settings are parsed, and which source wins."""
 
 import pytest
 from jobs import ROOT

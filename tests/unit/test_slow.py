@@ -1,4 +1,4 @@
-"""Real jobs that slow down, or that one rank holds back. Each runs until its verdict is in."""
+"""Finding slowdowns and late ranks in series of step times."""
 
 import os
 import random

@@ -1,4 +1,4 @@
-"""C frames, for which py-spy pauses a process."""
+"""How the C frames that py-spy prints are read."""
 
 import msgspec
 

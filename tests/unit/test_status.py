@@ -1,4 +1,4 @@
-"""Looking into a running job: status, dump, the metrics and the page."""
+"""The text of `hangwatch status`, and the help of each command."""
 
 import pytest
 from rich.cells import cell_len

@@ -1,4 +1,4 @@
-"""The wrapper as a process: statuses, signals, the kill, and its own helpers' failures."""
+"""Removing the run folders that earlier jobs left behind."""
 
 import os
 
