@@ -28,7 +28,6 @@ log = logging.getLogger(__name__)
 MAX_BYTES = 64 * 2**20  # A replay needs the beginning, so the recording stops at this size.
 _LENGTH_BYTES = 4  # Each entry is its length, then MessagePack. The first entry is the plan.
 _BATCH_S = 1.0
-_CLOSE_TIMEOUT_S = 0.5
 
 
 class EventRecorder:
@@ -48,23 +47,24 @@ class EventRecorder:
 
     def add(self, event: Event, now: float) -> None:
         """Record an event. Call this first, because the core changes the messages that it gets."""
-        if self._size >= MAX_BYTES:
+        if self._size > MAX_BYTES:
             return
         self._append((now, event))
-        if self._size >= MAX_BYTES:
+        if self._size > MAX_BYTES:
             log.info("%s is full, so later events are not recorded", self._path.name)
-        if self._size >= MAX_BYTES or now - self._written_at >= _BATCH_S:
+        if self._size > MAX_BYTES or now - self._written_at >= _BATCH_S:
             self._written_at = now
             self._submit_batch()
 
-    def close(self) -> None:
+    def close(self, timeout_s: float = 0.5) -> None:
         self._submit_batch()
-        self._thread.flush(_CLOSE_TIMEOUT_S)
+        self._thread.flush(timeout_s)
 
     def _append(self, entry: object) -> None:
         data = msgspec.msgpack.encode(entry)
-        self._batch += len(data).to_bytes(_LENGTH_BYTES, "big") + data
         self._size += _LENGTH_BYTES + len(data)
+        if self._size <= MAX_BYTES:
+            self._batch += len(data).to_bytes(_LENGTH_BYTES, "big") + data
 
     def _submit_batch(self) -> None:
         data, self._batch = bytes(self._batch), bytearray()
@@ -112,8 +112,7 @@ def describe(effect: effects.Effect) -> str | None:
             )
             return f"{effect.subject}: {effect.text}" + "".join(f", {fact}" for fact in facts)
         case effects.SaveIncident():
-            ranks = [suspect.rank for suspect in effect.verdict.suspects]
-            return f"incident {effect.incident}: {effect.verdict.kind}, suspects {ranks}"
+            return f"incident {effect.incident}: {effect.verdict.kind}"
         case effects.AddNote():
             return f"incident {effect.incident}: {effect.note}"
         case effects.Kill():

@@ -4,6 +4,8 @@ import os
 import re
 import signal
 import stat
+import subprocess
+import sys
 
 import pytest
 from jobs import KILL, until
@@ -111,3 +113,21 @@ def test_the_relay_logs_what_it_saw_and_did(job):
         r"the relay has finished",
     )
     assert re.search(".*".join(events), log_of(job, "relay"), re.DOTALL)
+
+
+def test_the_coordinator_logs_its_transitions_and_its_recording_repeats_them(job):
+    assert job.write(HANGS).start(options=[*KILL, "--debug"]).wait() == 124
+    logged = re.findall(r"server: (.* -> .*)", log_of(job, "coordinator"))
+    # A busy machine may add a detour, or be too slow to save the report in time.
+    changes = {line.split(": ", 1)[1] for line in logged}
+    assert changes >= {
+        "Standby -> Active: this node's relay reports",
+        "Running -> Checking: a deadline has passed",
+        "Checking -> Hung: all_stalled: a deadline has passed or a node is lost",
+        "Active -> Reporting: --on-hang kill is due",
+        "Killing -> Done: the job has been killed",
+    }
+    [path] = job.folder.glob("out/debug-events-*.msgpack")
+    command = [sys.executable, "-m", "hangwatch.coordinator.recording", path]
+    replayed = subprocess.check_output(command, text=True)
+    assert re.findall(r" s  (.* -> .*)", replayed) == logged and "kill order" in replayed

@@ -317,3 +317,12 @@ def test_the_debug_log_says_why_nothing_has_happened(options, fault, expected):
         job.stick(1, **fault)
         logs[debug] = [one.text for _, one in job.run(35).effects(effects.Observation)]
     assert any(expected in text for text in logs[True]) and not logs[False]
+
+
+def test_a_slowdown_is_asked_about_once_and_again_when_it_is_much_worse():
+    job = FakeJob(timeout=3, on_hang="kill").run(30)
+    for step_s, asked in ((0.4, 1), (0.5, 1), (0.8, 2)):
+        for rank in job.ranks:
+            rank.step_s = step_s
+        assert sum(bool(request.periods) for _, request in job.run(40).requests) == asked
+    assert not job.kills
