@@ -29,8 +29,8 @@ from hangwatch.coordinator.sockets import Sockets
 from hangwatch.coordinator.status import StatusReader
 from hangwatch.coordinator.store import IncidentStore
 from hangwatch.diagnosis import merged_stacks
-from hangwatch.model.status import Dump
 from hangwatch.report import notices
+from hangwatch.report.wording.stacks import describe_dump
 from hangwatch.runtime.clock import WatchClock, timestamp
 from hangwatch.runtime.errors import HangwatchError
 from hangwatch.runtime.rundir import RunDir, mark, run_helper
@@ -130,7 +130,10 @@ class Server:
             case effects.AnswerQuery():
                 self.sockets.send(effect.peer, wire.Reply(record=self._store.record()))
             case effects.AnswerStacks():
-                dumps = [Dump(s.size, *merged_stacks(s, effect.native)) for s in effect.snapshots]
+                dumps = [
+                    describe_dump(s.size, *merged_stacks(s, effect.native))
+                    for s in effect.snapshots
+                ]
                 for peer in effect.peers:
                     self.sockets.send(peer, wire.Reply(dumps=dumps))
             case effects.Exit():

@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from hangwatch.coordinator.core.effects import AddNote, SaveIncident
 from hangwatch.coordinator.notify import Notifier
 from hangwatch.coordinator.output import OutputThread, write_now
-from hangwatch.model import INCIDENT_FORMAT, Incident, Snapshot
+from hangwatch.model import Incident, Snapshot
 from hangwatch.model.plan import JobPlan
 from hangwatch.model.record import Record
-from hangwatch.report import files, notices, standing, text
+from hangwatch.report import files, notices, render, standing, text
 from hangwatch.runtime import words
 from hangwatch.runtime.clock import timestamp
 
@@ -144,7 +144,7 @@ class IncidentStore:
 def incident_of(effect: SaveIncident) -> Incident:
     """Word the effect's verdict, with how long the job had been stalled."""
     snapshot = effect.snapshot
-    incident = Incident(**asdict(effect.verdict), format=INCIDENT_FORMAT, world=snapshot.world)
+    incident = render(effect.verdict, snapshot)
     return notices.with_timing(incident, snapshot.stall, effect.stalled_for_s)
 
 

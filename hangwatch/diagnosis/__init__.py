@@ -1,4 +1,8 @@
-"""From a snapshot to a verdict, with no I/O and no clock, so a saved snapshot replays exactly."""
+"""Turns a snapshot into a verdict.
+
+There is no I/O and no clock here, so a saved snapshot gives the same verdict again. There are no
+sentences either: `hangwatch.report.render` words the verdict. Start reading at `rules/`.
+"""
 
 from hangwatch.diagnosis.verdict import (
     diagnose,

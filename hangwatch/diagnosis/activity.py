@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 
 from hangwatch.agent import frameworks
 from hangwatch.diagnosis import motion
+from hangwatch.diagnosis.processes import stuck_children
 from hangwatch.diagnosis.reading import is_blocked, library_frames, passes
-from hangwatch.diagnosis.suspects import stuck_children
 from hangwatch.model import Process, RankState, Snapshot, Stack
 from hangwatch.model.samples import ProcessSamples, Sampling
 

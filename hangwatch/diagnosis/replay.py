@@ -1,7 +1,7 @@
-"""Plays the enqueued calls out as NCCL would, to find the call that each GPU is stuck in.
+"""Replays the enqueued calls as NCCL would run them, to find the call that each GPU is stuck in.
 
 On NCCL every rank may have issued every call, and the job still hangs, since a stream runs them in
-order. Ranks may use several streams, so what follows from this is never a proof.
+order. Ranks may use several streams, so the result is never a proof.
 """
 
 from collections import deque
@@ -18,8 +18,11 @@ def uses_nccl(snapshot: Snapshot) -> bool:
     return any(count.channel.backend == "nccl" for count in counts)
 
 
-def played(snapshot: Snapshot) -> tuple[Snapshot, set[int]]:
-    """The snapshot with no call behind a rank's stuck one, and the ranks that have such a call."""
+def run_streams(snapshot: Snapshot) -> tuple[Snapshot, set[int]]:
+    """Return the snapshot with each rank's calls cut off after the one that it is stuck in.
+
+    Also return the ranks that are stuck in a call.
+    """
     channels = {
         count.channel.key: count.channel
         for state in snapshot.ranks.values()
@@ -36,14 +39,14 @@ def played(snapshot: Snapshot) -> tuple[Snapshot, set[int]]:
 
 
 def _queue(state: RankState, channels: dict[str, Channel]) -> deque[list[Call]]:
-    """What may still be to run. Messages from one line in a row are taken for one batch."""
+    """Return the calls that may not have run. Consecutive messages from one line are a batch."""
     calls = [call for call in state.calls if call.channel in channels]
     if state.in_flight is False or state.beat.broken:
         return deque()
     finished = [is_finished(state, call) for call in calls]
     unfinished = finished.index(False) if False in finished else len(calls)
     start = max((i + 1 for i in range(unfinished) if finished[i]), default=0)
-    # The oldest step in a journal is not whole, and one that is long past has run.
+    # The oldest step in a journal is incomplete, and a step long past has run.
     recent = state.beat.step - 1 if unfinished == len(calls) else calls[unfinished].step - 1
     open_calls = [c for c, done in zip(calls[start:], finished[start:], strict=True) if not done]
     batches = groupby(
@@ -54,6 +57,8 @@ def _queue(state: RankState, channels: dict[str, Channel]) -> deque[list[Call]]:
 
 
 class _Streams:
+    """One stream for each rank. `run` removes from the queues every call that can finish."""
+
     def __init__(
         self, snapshot: Snapshot, channels: dict[str, Channel], queues: dict[int, deque[list[Call]]]
     ) -> None:
@@ -72,9 +77,8 @@ class _Streams:
                     self._reached[call.channel][rank] = call.seq - 1
 
     def run(self) -> None:
-        arrived: dict[
-            tuple[str, int], int
-        ] = {}  # how many members are known to have come to a call
+        # By channel and number, how many members are known to have reached the call.
+        arrived: dict[tuple[str, int], int] = {}
         blocked: dict[tuple[str, int], set[int]] = {}  # by the channel and the member awaited
         pending = deque(self._queues)
         while pending:

@@ -3,14 +3,15 @@
 from collections.abc import Hashable, Mapping
 from functools import cached_property
 
-from hangwatch.diagnosis.reading import place, signature, where
-from hangwatch.model import Call, CallTable, Channel, Snapshot
-from hangwatch.runtime import words
+from hangwatch.model import Call, Channel, Snapshot
+from hangwatch.model.findings import CallComparison
 
-_MAX_COLUMNS = 3
+_MAX_SIDES = 3
 
 
 class Sequences:
+    """An index of a snapshot's calls. It leaves out the ranks whose recording failed."""
+
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
 
@@ -23,15 +24,28 @@ class Sequences:
         return calls
 
     def of(self, channel: Channel) -> list[tuple[int, dict[int, Call]]]:
-        """Each number in turn, with the call that each rank made as that number."""
+        """Return each number in order, with the call that each rank made under that number."""
         return sorted(self._calls.get(channel.key, {}).items())
 
     def at(self, channel: Channel, seq: int) -> dict[int, Call]:
+        """Return the call that each rank made under one number."""
         return self._calls.get(channel.key, {}).get(seq, {})
+
+    def compare(
+        self, channel: Channel, seq: int, found: list[list[int]], earlier: int
+    ) -> CallComparison:
+        """Set the largest sides' calls side by side: number `seq`, and `earlier` ones before it."""
+        shown = found[:_MAX_SIDES]
+        rows = tuple(
+            (number, tuple(calls.get(side[0]) for side in shown))
+            for number in range(seq - earlier, seq + 1)
+            if (calls := self.at(channel, number))
+        )
+        return CallComparison(channel, seq, tuple(map(tuple, shown)), rows)
 
 
 def sides(by_rank: Mapping[int, Hashable]) -> list[list[int]]:
-    """The ranks, sorted by what they have, the largest side first."""
+    """Group the ranks by equal values, the largest group first."""
     grouped: dict[Hashable, list[int]] = {}
     for rank, value in sorted(by_rank.items()):
         grouped.setdefault(value, []).append(rank)
@@ -39,32 +53,6 @@ def sides(by_rank: Mapping[int, Hashable]) -> list[list[int]]:
 
 
 def minority(found: list[list[int]]) -> list[int]:
-    """All sides but the largest; or every side, where none is the largest."""
+    """Return the ranks of all sides but the largest, or of all sides if none is the largest."""
     tied = len(found) == 1 or len(found[0]) == len(found[1])
     return sorted(rank for side in found[0 if tied else 1 :] for rank in side)
-
-
-def table(
-    title: str,
-    sequences: Sequences,
-    channel: Channel,
-    seq: int,
-    found: list[list[int]],
-    steps: bool = False,
-) -> CallTable:
-    """The sides' calls side by side, up to `seq`."""
-    shown = found[:_MAX_COLUMNS]
-    rows = [
-        [f"#{number}", *(_cell(calls.get(side[0]), steps) for side in shown)]
-        for number in range(seq - (1 if steps else 2), seq + 1)
-        if (calls := sequences.at(channel, number))
-    ]
-    return CallTable(title, ["call", *map(words.ranks, shown)], rows, marked=len(rows) - 1)
-
-
-def _cell(call: Call | None, steps: bool) -> str:
-    if call is None:
-        return "?"
-    frame = place(call.site)
-    facts = [*([where(frame)] if frame else []), *([f"step {call.step}"] if steps else [])]
-    return f"{signature(call)}\t{', '.join(facts)}" if facts else signature(call)

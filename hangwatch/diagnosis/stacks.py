@@ -1,69 +1,92 @@
-"""Merges the stacks of all ranks: those that stand alike become one."""
+"""Merges the stacks of all ranks, so that each distinct stack is shown once."""
 
 from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
 
+from hangwatch.diagnosis.endings import fate
+from hangwatch.diagnosis.processes import child_role, stuck_children
 from hangwatch.diagnosis.reading import is_blocked, own_frames, place
-from hangwatch.diagnosis.suspects import child_name, fate, stuck_children
-from hangwatch.model import Process, RankState, Snapshot, Stack, StackGroup
-from hangwatch.runtime import words
+from hangwatch.model import Process, RankState, Snapshot, Stack, as_runs
+from hangwatch.model.findings import MergedStack, StackOwner
 
-# What the stack is of, its state, its frames, and whether it is main and notable.
-_Entry = tuple[str, str, Stack, bool, bool]
+_Entry = tuple[StackOwner, Stack, bool]  # The last item says whether the stack is notable.
 
 
 def merge(
     snapshot: Snapshot, waiting: Collection[int], blamed: Collection[int] | None
-) -> list[StackGroup]:
-    """Without `blamed` there is no verdict: all are looked into, and the rarest come first."""
+) -> tuple[MergedStack, ...]:
+    """Return the distinct stacks, those of the `blamed` ranks first.
+
+    Without `blamed` there is no verdict. Then the threads and children of all ranks are examined,
+    and the rarest stacks come first.
+    """
     alike: dict[object, list[int]] = {}
     for rank in sorted(snapshot.ranks):
         state = snapshot.ranks[rank]
-        shared = state.abridged and not state.ending  # Thousands may have one and the same process.
+        # Thousands of abridged ranks can share one Process object, which is then read only once.
+        shared = state.abridged and not state.ending
         role = (rank in waiting or state.in_flight, blamed is None or rank in blamed)
         alike.setdefault((id(state.process), role) if shared else rank, []).append(rank)
     groups: dict[_Entry, list[int]] = {}
     for ranks in alike.values():
         first = ranks[0]
-        for entry in _entries(
-            snapshot.ranks[first], first in waiting, blamed is None or first in blamed
-        ):
+        is_blamed = blamed is None or first in blamed
+        for entry in _entries(snapshot.ranks[first], first in waiting, is_blamed):
             groups.setdefault(entry, []).extend(ranks)
 
     def order(item: tuple[_Entry, list[int]]) -> tuple[int, int]:
-        entry, ranks = item
+        (owner, _, _), ranks = item
+        is_main = owner.role == "rank" and owner.thread is None
         if blamed is None:
-            return not entry[3], len(ranks)
-        return ranks[0] not in blamed, not entry[3]
+            return not is_main, len(ranks)
+        return ranks[0] not in blamed, not is_main
 
-    return [
-        StackGroup(_who(ranks, of), state, stack, main, notable)
-        for (of, state, stack, main, notable), ranks in sorted(groups.items(), key=order)
-    ]
+    return tuple(
+        MergedStack(as_runs(ranks), len(ranks) if len(ranks) > len(set(ranks)) else None, *entry)
+        for entry, ranks in sorted(groups.items(), key=order)
+    )
 
 
 def _entries(state: RankState, waiting: bool, blamed: bool) -> Iterator[_Entry]:
     process = state.process
-    stack = process.stack
-    if state.ending is not None and (state.beat.dead or place(stack) is None):
-        stack = state.ending.stack or stack
-    yield "", _rank_state(state, waiting or is_blocked(_in_python(state))), stack, True, True
+    yield _main_entry(state, waiting)
     for thread in process.threads:
         if not thread.main:
             notable = blamed and place(thread.stack) is not None
-            yield f"thread {thread.name}", "", thread.stack, False, notable
+            yield StackOwner(thread=thread.name), thread.stack, notable
     stuck = stuck_children(state) if blamed else []
     for child in state.children:
-        name = child_name(child)
-        yield name, _process_state(child), own_frames(child), False, child in stuck
+        role, name = child_role(child)
+        yield replace(_owner(child), role=role, name=name), own_frames(child), child in stuck
         for thread in child.threads:
             if not thread.main:
-                yield f"{name}, thread {thread.name}", "", thread.stack, False, False
+                yield StackOwner(role, name, thread.name), thread.stack, False
 
 
-def _in_python(state: RankState) -> RankState:
-    """Without its C frames, which hide the call that it is in."""
+def _main_entry(state: RankState, waiting: bool) -> _Entry:
+    process, ending = state.process, state.ending
+    if ending is not None and (state.beat.dead or place(process.stack) is None):
+        # The stack shows the place, so the state leaves it out, along with what came after it.
+        how = fate(ending)
+        how = replace(how, at=None, signal=None if how.at and how.how == "called" else how.signal)
+        owner = StackOwner(state=how, stack="current" if ending.stack else "last seen")
+        return owner, ending.stack or process.stack, True
+    waiting = waiting or is_blocked(_without_c_frames(state))
+    if waiting and process.main is not None and process.state != "stopped":
+        return StackOwner(state="waiting"), process.stack, True
+    return _owner(process), process.stack, True
+
+
+def _owner(process: Process) -> StackOwner:
+    owner = StackOwner(state="gil" if process.holds_gil else process.state)
+    if process.main is None and process.python:
+        return replace(owner, stack="last seen" if process.last_place else "missing")
+    return owner
+
+
+def _without_c_frames(state: RankState) -> RankState:
+    """Remove the C frames, which would hide the Python call that a rank is blocked in."""
     if not state.process.native:
         return state
     threads = [
@@ -71,25 +94,3 @@ def _in_python(state: RankState) -> RankState:
         for thread in state.process.threads
     ]
     return replace(state, process=replace(state.process, threads=threads))
-
-
-def _who(ranks: list[int], of: str) -> str:
-    times = f" x{len(ranks)}" if len(ranks) > len(set(ranks)) else ""
-    return f"{words.ranks(ranks)} {of}{times}".rstrip()
-
-
-def _rank_state(state: RankState, waiting: bool) -> str:
-    ending = state.ending
-    if ending is not None and (state.beat.dead or place(state.process.stack) is None):
-        seen = "" if ending.stack else ", last seen here"
-        return fate(ending).partition(" at ")[0] + seen
-    if waiting and state.process.main is not None and state.process.state != "stopped":
-        return "waiting"
-    return _process_state(state.process)
-
-
-def _process_state(process: Process) -> str:
-    state = "holds the GIL" if process.holds_gil else process.state.replace("disk", "in the kernel")
-    if process.main is None and process.python:
-        return f"{state}, last seen here" if process.last_place else f"{state}, no stack"
-    return state

@@ -7,11 +7,17 @@ go through the channel, so the graph grows with the ranks and not with their squ
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
-from hangwatch.model import Channel, Count, RankHeartbeat
+from hangwatch.diagnosis.reading import call_at
+from hangwatch.model import Channel, Count, RankHeartbeat, Snapshot
+from hangwatch.model.reasons import PendingCall, WaitChain
+
+_MAX_LISTED = 4
 
 
 @dataclass(frozen=True, eq=False)
 class Wait:
+    """The members of a channel that are ahead, waiting for those that are furthest behind."""
+
     channel: Channel
     seq: int  # the first call that the laggards have not made
     waiters: tuple[int, ...]
@@ -19,6 +25,7 @@ class Wait:
 
 
 def counts_by_channel(beats: Mapping[int, RankHeartbeat]) -> dict[Channel, dict[int, Count]]:
+    """Return each channel with its members' counts, by rank."""
     channels: dict[str, Channel] = {}
     counts: dict[str, dict[int, Count]] = {}
     for rank in sorted(beats):
@@ -34,7 +41,7 @@ def counts_by_channel(beats: Mapping[int, RankHeartbeat]) -> dict[Channel, dict[
 def issued_by_member(
     channel: Channel, counts: Mapping[int, Count], beats: Mapping[int, RankHeartbeat]
 ) -> dict[int, int]:
-    """Leaves out the members of which nothing can be said."""
+    """Return how many calls each member has issued, leaving out those whose count is unsure."""
     issued, distrusted = {}, any(count.distrusted for count in counts.values())
     # Past the rendezvous, a member without a heartbeat exists, and is only unwatched.
     joining = channel.kind == "init" and not any(beat.epoch for beat in beats.values())
@@ -54,15 +61,17 @@ def issued_by_member(
 
 
 def _is_level(channel: Channel, counts: Mapping[int, Count]) -> bool:
-    """Whether every member has called, and as often. Most channels are told quickly so."""
+    """Return whether all members have issued equally many calls, as they usually have."""
     return len({count.issued for count in counts.values()}) == 1 and len(counts) >= channel.size
 
 
 class Graph:
+    """Who waits for whom. `of` has each waiting rank's waits, and `waits` has them all."""
+
     def __init__(
         self, beats: Mapping[int, RankHeartbeat], waiting: Collection[int] | None = None
     ) -> None:
-        """`waiting` are the ranks that count as waiters: by default those that live."""
+        """Only the ranks in `waiting` can be waiters. By default these are the live ones."""
         if waiting is None:
             waiting = {rank for rank, beat in beats.items() if not beat.dead}
         self.beats = beats
@@ -89,11 +98,11 @@ class Graph:
             self._on.setdefault(rank, []).append(wait)
 
     def downstream(self, ranks: Iterable[int]) -> set[int]:
-        """The ranks, and all that they wait for, however indirectly."""
+        """Return the ranks, and all that they wait for, however indirectly."""
         return self._spread(ranks, forward=True)
 
     def upstream(self, ranks: Iterable[int]) -> set[int]:
-        """The ranks, and all that wait for them, however indirectly."""
+        """Return the ranks, and all that wait for them, however indirectly."""
         return self._spread(ranks, forward=False)
 
     def _spread(self, ranks: Iterable[int], forward: bool) -> set[int]:
@@ -109,17 +118,17 @@ class Graph:
         return found
 
     def on(self, ranks: Iterable[int]) -> list[Wait]:
-        """The waits for any of these ranks."""
+        """Return the waits for any of these ranks."""
         return list(
             dict.fromkeys(wait for rank in sorted(ranks) for wait in self._on.get(rank, ()))
         )
 
     def roots(self, ranks: Iterable[int]) -> set[int]:
-        """Those of the ranks that are waited for, and do not wait."""
+        """Return those of the ranks that are waited for, and do not wait."""
         return {rank for rank in ranks if rank in self._on and rank not in self.of}
 
     def cycle(self, ranks: Iterable[int]) -> set[int]:
-        """Those of the ranks that wait for each other, and for nobody who is free to move."""
+        """Return those of the ranks that wait for each other, and for nobody who can move."""
         core = set(self.of) & set(ranks) - self.upstream(self.roots(self._on))
         while True:
             waits = {wait for rank in core for wait in self.of[rank]}
@@ -127,3 +136,29 @@ class Graph:
             if awaited == core:
                 return core
             core = awaited
+
+
+def pending_call(snapshot: Snapshot, wait: Wait) -> PendingCall:
+    """Look up the call of a wait in its waiters' journals."""
+    calls = (call_at(snapshot.ranks[rank], wait.channel.key, wait.seq) for rank in wait.waiters)
+    first = next(calls)
+    known = first or next(filter(None, calls), None)
+    op = known.op if known else None
+    return PendingCall(wait.channel, wait.seq, op, first, wait.waiters, wait.laggards)
+
+
+def wait_chain(snapshot: Snapshot, graph: Graph, awaited: Collection[int]) -> WaitChain:
+    """Return who waits for the `awaited` ranks, however indirectly, and in which calls."""
+    direct, upstream = graph.on(awaited), graph.upstream(awaited)
+    waiting = frozenset(upstream.difference(awaited))
+    waits = list(dict.fromkeys((*direct, *graph.on(upstream))))
+    calls = tuple(pending_call(snapshot, wait) for wait in waits[:_MAX_LISTED])
+    in_one_call = len(direct) == 1 and waiting == set(direct[0].waiters)
+    return WaitChain(
+        len(awaited),
+        waiting,
+        ended=all(snapshot.ranks[rank].beat.dead for rank in waiting),
+        only_call=calls[0] if in_one_call else None,
+        calls=calls,
+        more=len(waits) - len(calls),
+    )

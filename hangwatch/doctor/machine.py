@@ -10,9 +10,9 @@ from typing import Literal, NamedTuple
 
 from hangwatch.agent import layout
 from hangwatch.agent.discovery import helper_environment, scratch_root
-from hangwatch.diagnosis.gpus import faults
 from hangwatch.probes import pyspy
 from hangwatch.probes.nvml import NO_DRIVER, GpuPoller
+from hangwatch.report.wording.hardware import gpu_faults
 from hangwatch.runtime.errors import HangwatchError
 from hangwatch.runtime.secret import HOW_TO_SHARE, SECRET_FILE, SECRET_VARIABLE
 from hangwatch.schedulers.base import Scheduler
@@ -108,7 +108,7 @@ def nvml() -> CheckResult:
         return CheckResult("absent", f"{problem}, so verdicts say nothing of GPUs; {remedy}")
     if problem is not None:
         return CheckResult("limited", f"{problem}; try nvidia-smi, and see dmesg")
-    if faulty := [f"GPU {gpu.index} {fault}" for gpu in found for fault in faults(gpu)]:
+    if faulty := [f"GPU {gpu.index} {fault}" for gpu in found for fault in gpu_faults(gpu)]:
         return CheckResult(
             "limited", f"{', '.join(faulty[:3])}; see dmesg, and have the node checked"
         )

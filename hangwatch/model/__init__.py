@@ -6,11 +6,14 @@ from hangwatch.model.calls import (
     Channel,
     Count,
     Frame,
+    Location,
     Rank,
     Runs,
     Seconds,
     Size,
     Stack,
+    as_runs,
+    from_runs,
 )
 from hangwatch.model.evidence import Evidence, Gpu, GpuReading, Unavailable
 from hangwatch.model.incident import (
@@ -18,9 +21,8 @@ from hangwatch.model.incident import (
     CallTable,
     Incident,
     Kind,
+    ReportedSuspect,
     StackGroup,
-    Suspect,
-    Verdict,
 )
 from hangwatch.model.ranks import (
     Awaited,
@@ -68,6 +70,7 @@ __all__ = [
     "Incident",
     "Kind",
     "Lag",
+    "Location",
     "Lost",
     "Parts",
     "Period",
@@ -75,6 +78,7 @@ __all__ = [
     "Rank",
     "RankHeartbeat",
     "RankState",
+    "ReportedSuspect",
     "Runs",
     "Seconds",
     "Share",
@@ -86,9 +90,9 @@ __all__ = [
     "StackGroup",
     "Stall",
     "Step",
-    "Suspect",
     "Thread",
     "Trend",
     "Unavailable",
-    "Verdict",
+    "as_runs",
+    "from_runs",
 ]

@@ -1,9 +1,12 @@
 """Places in the code, and the communication calls that ranks make there."""
 
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice, starmap
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+
+from hangwatch.agent.layout import runs
 
 MAX_RANKS = 2**20
 
@@ -12,6 +15,17 @@ Rank = Annotated[int, Meta(ge=0, le=MAX_RANKS)]
 Size = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
 Seconds = Annotated[float, Meta(ge=-1e12, le=1e12)]
 Runs = tuple[tuple[Rank, Rank, Size], ...]  # a set of ranks, as arguments for `range`
+Location = tuple[str, int | None]  # a file's short name, and a line
+
+
+def as_runs(ranks: Iterable[int]) -> Runs:
+    """Compress a set of ranks. Most sets, however large, take only a few runs."""
+    return tuple(runs(list(ranks)))
+
+
+def from_runs(compressed: Runs) -> Iterator[int]:
+    """Yield the ranks in some runs, but no more than a job can have."""
+    return islice(chain.from_iterable(starmap(range, compressed)), MAX_RANKS)
 
 
 class Frame(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -22,6 +36,18 @@ class Frame(Struct, frozen=True, omit_defaults=True, gc=False):
     function: str
     user: bool = False
     code: str | None = None
+
+    @property
+    def location(self) -> Location:
+        """The line, and as much of the file's path as it takes to recognise the file."""
+        if not self.user:
+            for mark in ("/site-packages/", "/dist-packages/"):
+                if mark in self.file:
+                    return self.file.rpartition(mark)[2], self.line
+        folder, _, name = self.file.rpartition("/")
+        if name in ("__init__.py", "__main__.py") or "-packages/" in folder:
+            name = f"{folder.rpartition('/')[2]}/{name}"
+        return name, self.line
 
 
 Stack = tuple[Frame, ...]  # outermost first
@@ -42,7 +68,7 @@ class Channel(Struct, frozen=True, gc=False):
 
     @property
     def members(self) -> list[int]:
-        return list(islice(chain.from_iterable(starmap(range, self.runs)), MAX_RANKS))
+        return list(from_runs(self.runs))
 
     @property
     def size(self) -> int:

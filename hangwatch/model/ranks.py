@@ -68,6 +68,11 @@ class Error(Struct, frozen=True):
     stack: Stack = ()
     causes: tuple[str, ...] = ()
 
+    @property
+    def type_name(self) -> str:
+        """The exception's class, which Python prints before the first colon."""
+        return self.text.partition(":")[0]
+
 
 class Shortfall(Struct, frozen=True):
     """A training loop whose data ran out after `done` of the `total` planned steps."""
@@ -94,9 +99,11 @@ class Ending(Struct, omit_defaults=True):
 class Awaited(Struct, frozen=True):
     """What a blocked thread waits for, according to the kernel."""
 
-    text: str  # as in "it waits for ..."
+    text: str  # the probe's description, shown as it is after "waiting for"
     kind: Literal["lock", "build", "pipe", "socket", "stdin", "file", "child"]
     holders: tuple[int, ...] = ()  # pids on the same host
+    path: str | None = None  # of the lock file, for a lock or a build
+    builder: str | None = None  # the name of the first process that runs the build
 
 
 class Thread(Struct, omit_defaults=True):

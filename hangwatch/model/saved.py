@@ -1,12 +1,23 @@
 """Reads a saved snapshot of any format, and brings an older one up to the current format."""
 
+import re
+
 import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from hangwatch.model import evidence
 from hangwatch.model.evidence import Evidence, Gpu, GpuReading, Unavailable
-from hangwatch.model.snapshot import DUMP_COVERAGE, SNAPSHOT_FORMAT, Coverage, Snapshot
+from hangwatch.model.ranks import Awaited
+from hangwatch.model.snapshot import DUMP_COVERAGE, SNAPSHOT_FORMAT, Absence, Coverage, Snapshot
+
+# Format 0 holds these facts only as words.
+_LOCK = re.compile(
+    r"(?:the (?:file lock|stale lock file) (?P<path>.*?)|an extension build by (?P<builder>.*?))"
+    r"(?: \(|, held|$)",
+    re.DOTALL,
+)
+_NODE_RANK = re.compile(r"with --node-rank (\d{1,9})")
 
 
 class UnreadableSnapshotError(ValueError):
@@ -51,5 +62,23 @@ def _from_format_0(snapshot: Snapshot, old: _Format0) -> Snapshot:
             host = snapshot.ranks[rank].beat.host
             unread.setdefault((host, state.no_gpu_because), []).append(rank)
     found += (Unavailable("gpu", host, why, tuple(ranks)) for (host, why), ranks in unread.items())
-    coverage = DUMP_COVERAGE if old.offline else Coverage()
-    return replace(snapshot, coverage=coverage, evidence=tuple(found))
+    for process in (p for s in snapshot.ranks.values() for p in (s.process, *s.children)):
+        process.awaited = process.awaited and _awaited(process.awaited)
+        for thread in process.threads:
+            thread.awaited = thread.awaited and _awaited(thread.awaited)
+    return replace(
+        snapshot,
+        coverage=DUMP_COVERAGE if old.offline else Coverage(),
+        evidence=tuple(found),
+        absence=snapshot.absence and _absence(snapshot.absence),
+    )
+
+
+def _awaited(old: Awaited) -> Awaited:
+    match = _LOCK.match(old.text)
+    return replace(old, path=match["path"], builder=match["builder"]) if match else old
+
+
+def _absence(old: Absence) -> Absence:
+    numbers = [int(match[1]) for name in old.names if (match := _NODE_RANK.fullmatch(name))]
+    return replace(old, names=[], node_ranks=numbers) if numbers else old

@@ -67,9 +67,10 @@ class Lost(Struct, omit_defaults=True):
 class Absence(Struct, omit_defaults=True):
     """Nodes that the others wait for, and that have never reported."""
 
-    names: list[str]  # as far as a list names them
+    names: list[str]  # their host names, if the launcher was given a list of hosts
     arrived: list[str]
     expected: int | None = None  # None where only the head node could count them
+    node_ranks: list[int] = []  # their values of --node-rank, if their names are unknown
 
 
 class Snapshot(Struct, frozen=True, omit_defaults=True):

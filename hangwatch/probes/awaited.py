@@ -100,8 +100,9 @@ class WaitResolver:
             holders = sorted(self._openers.get(path, set()) - waiting)
         if not holders:
             unknown = "no process on this node is seen to hold it"
-            return Awaited(f"the file lock {path} ({unknown})", "lock")
-        return Awaited(f"the file lock {path}, held by {self._who(holders)}", "lock", (*holders,))
+            return Awaited(f"the file lock {path} ({unknown})", "lock", path=path)
+        text = f"the file lock {path}, held by {self._who(holders)}"
+        return Awaited(text, "lock", tuple(holders), path)
 
     def _build_lock(self, pid: int, path: str) -> Awaited:
         builders = sorted(self._openers.get(os.path.realpath(path), set()) - {pid})
@@ -109,19 +110,22 @@ class WaitResolver:
             text = f"an extension build by {self._who(builders)} (lock file {path})"
         else:
             text = f"the stale lock file {path} (no process on this node is building)"
-        return Awaited(text, "build", tuple(builders))
+        builder = (self._name(builders[0]) or f"pid {builders[0]}") if builders else None
+        return Awaited(text, "build", tuple(builders), path, builder)
 
     def _who(self, pids: list[int]) -> str:
-        names = []
-        for pid in pids[:3]:
-            found = procfs.stat(pid)
-            if pid in self._ranks:
-                names.append(f"rank {self._ranks[pid]} (pid {pid})")
-            elif found is not None and found.parent in self._ranks:
-                names.append(f"a child of rank {self._ranks[found.parent]} (pid {pid})")
-            else:
-                names.append(f"{found.name} (pid {pid})" if found else f"pid {pid}")
+        known = ((self._name(pid), pid) for pid in pids[:3])
+        names = [f"pid {pid}" if name is None else f"{name} (pid {pid})" for name, pid in known]
         return ", ".join(names) + (f" and {len(pids) - 3} more" if len(pids) > 3 else "")
+
+    def _name(self, pid: int) -> str | None:
+        """Name a process by its rank, its parent's rank or its command. None if it has gone."""
+        if pid in self._ranks:
+            return f"rank {self._ranks[pid]}"
+        found = procfs.stat(pid)
+        if found is not None and found.parent in self._ranks:
+            return f"a child of rank {self._ranks[found.parent]}"
+        return found.name if found else None
 
 
 def _inode(path: str) -> int | None:

@@ -1,1 +1,5 @@
-"""An incident as text and as files."""
+"""Everything that the user reads about a verdict: its wording, its text, its files and its page."""
+
+from hangwatch.report.wording import render
+
+__all__ = ["render"]

@@ -2,11 +2,12 @@
 
 from hangwatch.diagnosis import gpus
 from hangwatch.diagnosis.activity import SampledJob
-from hangwatch.diagnosis.finding import Finding
-from hangwatch.diagnosis.reading import place, where
+from hangwatch.diagnosis.reading import place
 from hangwatch.model import RankState, Snapshot
 from hangwatch.report import sampled
 from hangwatch.report.text import columns, wrapped
+from hangwatch.report.wording.hardware import gpu_lines
+from hangwatch.report.wording.phrases import where
 from hangwatch.runtime import words
 
 _MAX_ROWS = 16
@@ -55,8 +56,6 @@ def _headline(job: SampledJob) -> str:
 def _of_samples(job: SampledJob) -> str:
     sections = [[f"hangwatch: {_headline(job)}"]]
     if job.snapshot.ranks:
-        notes = Finding("all_stalled", "", [])
-        gpus.explain(job.snapshot, notes)
         unknown = sampled.unknown(job)
         if moving := job.ranks("moves"):
             endless = f"whether {words.ranks(moving)} will finish: an endless loop moves too"
@@ -64,7 +63,7 @@ def _of_samples(job: SampledJob) -> str:
         sections += [
             _table(job),
             [
-                *wrapped(notes.evidence),
+                *wrapped(gpu_lines(gpus.overview(job.snapshot, set()), job.snapshot)),
                 *wrapped([f"Unknown: {item}." for item in unknown]),
                 *wrapped([f"Try: {item}" for item in sampled.advice(job)]),
             ],

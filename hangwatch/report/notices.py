@@ -2,7 +2,6 @@
 
 from msgspec.structs import replace
 
-from hangwatch.diagnosis import advice
 from hangwatch.model import Incident, Stall
 from hangwatch.model.notices import (
     ActionDue,
@@ -22,6 +21,7 @@ from hangwatch.model.notices import (
 )
 from hangwatch.report import text
 from hangwatch.report.progress import bar_text
+from hangwatch.report.wording import advice
 from hangwatch.runtime import words
 from hangwatch.runtime.secret import HOW_TO_SHARE
 

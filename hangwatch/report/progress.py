@@ -1,8 +1,8 @@
 """Words the parts of a running job's status that the coordinator sends as sentences."""
 
-from hangwatch.diagnosis.reading import where
 from hangwatch.model import Bar, Frame
 from hangwatch.model.status import WorldStatus
+from hangwatch.report.wording.phrases import where
 from hangwatch.runtime import words
 
 

@@ -4,6 +4,7 @@ from hangwatch.diagnosis import gpus, motion
 from hangwatch.diagnosis.activity import SampledJob
 from hangwatch.model import RankState
 from hangwatch.model.samples import ProcessSamples
+from hangwatch.report.wording.gaps import describe_gaps
 from hangwatch.runtime import words
 
 _MAX_LINES = 6
@@ -63,7 +64,8 @@ def unknown(job: SampledJob) -> list[str]:
         pids = ", ".join(str(state.process.pid) for state in snapshot.ranks.values())
         found.append(f"the ranks' own numbers: here they are in the order of starting (pid {pids})")
     calls = ", and the collectives' groups and sequence numbers" if snapshot.size > 1 else ""
-    return [*found, f"the step, how long it has been so{calls}", *gpus.unknown(snapshot)]
+    found.append(f"the step, how long it has been so{calls}")
+    return found + describe_gaps(gpus.unread(snapshot))
 
 
 def advice(job: SampledJob) -> list[str]:

@@ -1,8 +1,9 @@
 """Where every rank stood when Slurm ended the job. This is no incident: nothing need be wrong."""
 
-from hangwatch.diagnosis.reading import place, signature, where
+from hangwatch.diagnosis.reading import place
 from hangwatch.model import Frame, RankHeartbeat, RankState, Snapshot
 from hangwatch.report.text import columns
+from hangwatch.report.wording.phrases import signature, where
 from hangwatch.runtime import words
 
 _MAX_ROWS = 8

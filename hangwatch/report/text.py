@@ -4,9 +4,10 @@ import os
 import textwrap
 from collections.abc import Iterator
 
-from hangwatch.diagnosis.reading import library_frames, where
-from hangwatch.model import CallTable, Frame, Incident, Stack, StackGroup, Suspect
+from hangwatch.diagnosis.reading import library_frames
+from hangwatch.model import CallTable, Frame, Incident, ReportedSuspect, Stack, StackGroup
 from hangwatch.model.status import Dump
+from hangwatch.report.wording.phrases import where
 from hangwatch.runtime import words
 
 WIDTH = 100
@@ -84,8 +85,8 @@ def wrapped(lines: list[str], indent: str = "  ") -> Iterator[str]:
         )
 
 
-def _suspects(suspects: list[Suspect], limit: int | None) -> Iterator[str]:
-    alike: dict[tuple[object, ...], list[Suspect]] = {}
+def _suspects(suspects: list[ReportedSuspect], limit: int | None) -> Iterator[str]:
+    alike: dict[tuple[object, ...], list[ReportedSuspect]] = {}
     for s in suspects:
         alike.setdefault(
             (s.rank is None, s.process, s.verb, s.file, s.line, *s.details), []
@@ -109,7 +110,7 @@ def _suspects(suspects: list[Suspect], limit: int | None) -> Iterator[str]:
         yield f"  and suspects at {len(alike) - limit} more places"
 
 
-def _names(group: list[Suspect]) -> str:
+def _names(group: list[ReportedSuspect]) -> str:
     first = group[0]
     if first.rank is None:
         return words.nodes(suspect.host or "?" for suspect in group)

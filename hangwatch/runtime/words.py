@@ -4,7 +4,7 @@ import contextlib
 import difflib
 import signal
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from hangwatch.agent.layout import runs
@@ -47,8 +47,13 @@ def nodes(names: Iterable[str], one: str = "", many: str = "") -> str:
     """Return `node n2 is` or `nodes n2, n3 are`, like `ranks`. A long list is cut short."""
     distinct = list(dict.fromkeys(names))
     noun, rest = ("node", one) if len(distinct) == 1 else ("nodes", many or one)
-    more = f" and {len(distinct) - _MAX_NODES} more" if len(distinct) > _MAX_NODES else ""
-    return f"{noun} {', '.join(distinct[:_MAX_NODES])}{more} {rest}".rstrip()
+    return f"{noun} {node_names(distinct)} {rest}".rstrip()
+
+
+def node_names(names: Sequence[str]) -> str:
+    """Return `n2, n3`. A long list is cut short, with a count of the rest."""
+    more = f" and {len(names) - _MAX_NODES} more" if len(names) > _MAX_NODES else ""
+    return ", ".join(names[:_MAX_NODES]) + more
 
 
 def sentence(text: str) -> str:

@@ -9,6 +9,7 @@ from jobs import KILL, QUICK, WORLD, blamed, details, summary, torchrun
 
 from hangwatch.diagnosis import diagnose
 from hangwatch.model import Snapshot
+from hangwatch.report import render
 
 DDP = """\
 import time, torch, torch.distributed as dist
@@ -52,7 +53,7 @@ def test_a_rank_that_skips_backward_is_proven_against_calls_from_cpp(job):
     assert job.processes() == []
 
     saved = msgspec.json.decode((job.folder / "out/snapshot-0001.json").read_bytes(), type=Snapshot)
-    replayed = json.loads(msgspec.json.encode(diagnose(saved)))
+    replayed = json.loads(msgspec.json.encode(render(diagnose(saved), saved)))
     assert (replayed["headline"], replayed["suspects"]) == (
         incident["headline"],
         incident["suspects"],

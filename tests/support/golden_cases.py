@@ -23,8 +23,8 @@ from hangwatch.coordinator.core.incidents import Incidents
 from hangwatch.model import ATTACH_COVERAGE, Kind, saved
 from hangwatch.model.record import Record
 from hangwatch.model.samples import ProcessSamples, Sampling, StackSample
-from hangwatch.model.status import Dump
 from hangwatch.report import files, page, pages, standing, text
+from hangwatch.report.wording.stacks import describe_dump
 from hangwatch.sources.dumps import folder as dump_folder
 
 KINDS = get_args(Kind)
@@ -99,7 +99,7 @@ def _stacks(folder):
     snapshot = read_snapshot(folder / "snapshot.json")
     return {
         name: text.render_dump(
-            "48211", Dump(snapshot.size, *diagnosis.merged_stacks(snapshot, native))
+            "48211", describe_dump(snapshot.size, *diagnosis.merged_stacks(snapshot, native))
         )
         for name, native in (("dump.txt", False), ("dump-native.txt", True))
     }

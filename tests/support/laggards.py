@@ -14,6 +14,7 @@ from hangwatch.model import Step
 from hangwatch.node.history import SampleHistory
 from hangwatch.probes import records
 from hangwatch.probes.frames import FrameBuilder
+from hangwatch.report import render
 
 KINDS = ("slowdown", "fixed", "rotating")
 # Lines. All ranks work at 1, 2 and 3. A wait at ITEM looks like work, as on a GPU.
@@ -81,7 +82,8 @@ def _judge(ranks, trend):
             rank.history.period(*steps, FrameBuilder(_CODE)) for steps in trend.periods
         ]
         state.sightings = rank.history.by_step.sightings(FrameBuilder(_CODE))
-    return explain_trend(snapshot)
+    verdict = explain_trend(snapshot)
+    return verdict and render(verdict, snapshot)
 
 
 def play_a_fault(dice, kind, longest_s=2.0):

@@ -6,12 +6,11 @@ import shutil
 from contextlib import contextmanager
 
 import msgspec
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 from states import C10D, at, channel, snapshot, state
 
 from hangwatch.diagnosis import diagnose
 from hangwatch.model import (
-    INCIDENT_FORMAT,
     Call,
     Channel,
     Count,
@@ -24,14 +23,15 @@ from hangwatch.model import (
     Process,
     RankHeartbeat,
     RankState,
+    ReportedSuspect,
     Share,
     Snapshot,
     Stall,
-    Suspect,
     Thread,
     Trend,
 )
 from hangwatch.model.record import Point, Record
+from hangwatch.report import render
 
 PER_NODE = 8
 FLAGS = [
@@ -58,7 +58,7 @@ def chromium():
 
 def incident_of(snapshot, **fields):
     """Diagnose the snapshot and return its incident, with these fields replaced."""
-    return Incident(**{**asdict(diagnose(snapshot)), **fields}, format=INCIDENT_FORMAT, world=0)
+    return replace(render(diagnose(snapshot), snapshot), **fields)
 
 
 def node(rank):
@@ -180,7 +180,7 @@ def slowdown():
         step=110,
         advisory=True,
         headline="steps have grown",
-        suspects=[Suspect(rank=2, host="n1", file="/app/train.py", line=7, code="pass")],
+        suspects=[ReportedSuspect(rank=2, host="n1", file="/app/train.py", line=7, code="pass")],
     )
     record = record_of(3, 120, slow_from=30)
     for point in record.points[40:60]:

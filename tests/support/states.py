@@ -1,5 +1,6 @@
 """Heartbeats and snapshots made by hand, for the parts that have no I/O."""
 
+from hangwatch.diagnosis import diagnose
 from hangwatch.model import (
     Call,
     Channel,
@@ -12,6 +13,7 @@ from hangwatch.model import (
     Stall,
     Thread,
 )
+from hangwatch.report import render
 
 C10D = "/venv/site-packages/torch/distributed/distributed_c10d.py"
 
@@ -60,6 +62,11 @@ def snapshot(*states, overdue=False, **fields):
     return Snapshot(
         0, len(ranks), ranks, Stall(tuple(ranks), 31.0, 30.0) if overdue else None, **fields
     )
+
+
+def reported(found):
+    """Diagnose a snapshot, and return the incident with its wording."""
+    return render(diagnose(found), found)
 
 
 def blamed(verdict):

@@ -1,14 +1,13 @@
 """From a snapshot to a verdict, in cases that are hard to stage with real processes."""
 
 import pytest
-from msgspec.structs import asdict
-from states import at, blamed, channel, snapshot, state
+from states import at, blamed, channel, reported, snapshot, state
 
 from hangwatch.agent import flight
 from hangwatch.diagnosis import diagnose
-from hangwatch.diagnosis.advice import setting
-from hangwatch.model import Count, Ending, Error, Incident, Process
+from hangwatch.model import Count, Ending, Error, Process
 from hangwatch.report import text
+from hangwatch.report.wording.advice import setting
 
 GLOO, NCCL = channel(range(3)), channel(range(3), backend="nccl")
 OPS = ("all_reduce", "all_gather", "all_reduce")
@@ -30,7 +29,7 @@ def test_the_minority_is_blamed_whichever_rank_it_is():
 
 def test_a_tie_names_both_sides_and_says_so():
     pair = channel(range(2))
-    verdict = diagnose(
+    verdict = reported(
         snapshot(state(0, [(pair, "all_reduce", 5)]), state(1, [(pair, "barrier", 7)]))
     )
     assert blamed(verdict) == [(0, 5), (1, 7)]
@@ -40,7 +39,7 @@ def test_a_tie_names_both_sides_and_says_so():
 def test_a_mismatch_waits_for_a_member_that_could_turn_the_majority():
     states = [state(0, [(GLOO, "all_reduce", 5)]), state(1, [(GLOO, "barrier", 7)]), state(2)]
     assert diagnose(snapshot(*states)) is None
-    verdict = diagnose(snapshot(*states, overdue=True))
+    verdict = reported(snapshot(*states, overdue=True))
     assert blamed(verdict) == [(0, 5), (1, 7)]
     assert "the call of rank 2, still to come" in verdict.unknown
 
@@ -48,7 +47,7 @@ def test_a_mismatch_waits_for_a_member_that_could_turn_the_majority():
 def test_a_rank_whose_recording_failed_is_not_blamed_for_its_count():
     states = [state(rank, [(GLOO, "all_reduce", 5)] * (1 if rank == 2 else 2)) for rank in range(3)]
     states[2].beat.broken = True
-    verdict = diagnose(snapshot(*states, overdue=True))
+    verdict = reported(snapshot(*states, overdue=True))
     assert verdict.suspects == []
     assert "some collectives of rank 2: not recorded" in verdict.unknown
 
@@ -79,7 +78,7 @@ def test_on_nccl_the_counts_decide_though_every_stack_is_in_user_code():
 
 
 def test_a_call_that_all_made_and_none_finished_blames_nobody():
-    verdict = diagnose(
+    verdict = reported(
         snapshot(*(state(r, [(GLOO, "all_reduce", 5)]) for r in range(3)), overdue=True)
     )
     assert (verdict.kind, verdict.suspects) == ("communication_stall", [])
@@ -104,7 +103,7 @@ def test_a_victim_that_was_noticed_first_is_still_a_victim():
         dead(state(1), Ending("signal", 0.9, "train", signal=9)),
         dead(state(2, [(GLOO, "all_reduce", 5)]), Ending("signal", 0.8, "train", signal=15)),
     ]
-    verdict = diagnose(snapshot(*states))
+    verdict = reported(snapshot(*states))
     assert (verdict.kind, verdict.crashed, blamed(verdict)) == ("rank_exited", True, [(1, None)])
     assert "out-of-memory" in verdict.advice[0]
 
@@ -131,9 +130,9 @@ def test_the_verdict_fits_a_screen_at_4000_ranks():
         state(rank, [] if rank % 7 == 3 else [(world, "all_reduce", 5)], line=rank)
         for rank in range(4000)
     ]
-    verdict = diagnose(snapshot(*states, overdue=True))
+    verdict = reported(snapshot(*states, overdue=True))
     assert len(verdict.suspects) == 571
-    lines = text.render(Incident(**asdict(verdict), format=1, world=0)).splitlines()
+    lines = text.render(verdict).splitlines()
     assert len(lines) <= 40 and max(map(len, lines[1:])) <= 100
 
 

@@ -1,9 +1,8 @@
 """Which GPU belongs to a rank, and when a reading makes a rank a suspect."""
 
 import pytest
-from states import blamed, channel, snapshot, state
+from states import blamed, channel, reported, snapshot, state
 
-from hangwatch.diagnosis import diagnose
 from hangwatch.model import Gpu, GpuReading
 from hangwatch.probes.gpus import find
 
@@ -33,7 +32,7 @@ def stalled(gpus, calls=2):
     for one in states:
         one.outstanding = {world.key: 1}
     evidence = tuple(GpuReading(rank, gpu) for rank, gpu in enumerate(gpus) if gpu)
-    return diagnose(snapshot(*states, overdue=True, evidence=evidence))
+    return reported(snapshot(*states, overdue=True, evidence=evidence))
 
 
 @pytest.mark.parametrize(

@@ -16,9 +16,9 @@ from hangwatch.diagnosis import diagnose
 from hangwatch.model import (
     Frame,
     Lost,
+    ReportedSuspect,
     StackGroup,
     Stall,
-    Suspect,
 )
 from hangwatch.model.record import Point
 from hangwatch.report import page
@@ -103,7 +103,7 @@ def test_a_lost_node_is_on_the_map():
 @pytest.mark.parametrize("ranks", [range(0, 40, 2), [2 * n * n for n in range(20)]])
 def test_a_list_that_is_cut_short_is_not_blamed_as_a_whole(ranks):
     incident = incident_of(mismatch(), waiting=[])
-    incident.suspects = [Suspect(rank=rank) for rank in ranks[:8]]
+    incident.suspects = [ReportedSuspect(rank=rank) for rank in ranks[:8]]
     incident.stacks = [StackGroup(words.ranks(ranks), "", (at(1),))]
     assert "(suspect)" not in said(page.render(incident, None, None), "stacks")
 
@@ -201,7 +201,7 @@ def test_the_size_is_bounded_whatever_the_texts():
         StackGroup(f"rank {n}", long, frames[n:], notable=n % 2 == 0) for n in range(500)
     ]
     incident.suspects += [
-        Suspect(rank=n, host=long, file=long, line=n, code=long, details=[long] * 50)
+        ReportedSuspect(rank=n, host=long, file=long, line=n, code=long, details=[long] * 50)
         for n in range(500)
     ]
     incident.evidence = incident.unknown = incident.advice = incident.notes = [long] * 500

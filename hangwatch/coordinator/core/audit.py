@@ -6,7 +6,8 @@ the journals are fetched, and the diagnosis decides.
 
 from hangwatch.coordinator.core.incidents import Incidents, OpenIncident
 from hangwatch.diagnosis import wrong_data
-from hangwatch.model import RankHeartbeat, Snapshot, Verdict
+from hangwatch.model import RankHeartbeat, Snapshot
+from hangwatch.model.findings import Verdict
 
 _KEPT_DIGESTS = 64  # of each channel
 _MAX_CHANNELS = 2**16
@@ -74,7 +75,7 @@ class AuditMonitor:
         ranks = {suspect.rank for suspect in verdict.suspects}
         for places, incident in self._incidents.items():
             same_ranks = ranks == {suspect.rank for suspect in incident.verdict.suspects}
-            if same_ranks and (verdict.parting or _places(verdict) == places):
+            if same_ranks and (verdict.divergence or _places(verdict) == places):
                 return self._incidents.pop(places)
         return None
 

@@ -9,7 +9,8 @@ from typing import Literal
 from msgspec import Struct
 
 from hangwatch.coordinator.core.events import Peer
-from hangwatch.model import Snapshot, Verdict
+from hangwatch.model import Snapshot
+from hangwatch.model.findings import Verdict
 from hangwatch.model.notices import ClosingSummary, IncidentNote, JobWarning
 from hangwatch.model.plan import Meeting
 from hangwatch.transport import wire

@@ -10,7 +10,8 @@ from hangwatch.coordinator.core.job import Job
 from hangwatch.coordinator.core.worlds import World
 from hangwatch.diagnosis import early_exit
 from hangwatch.diagnosis.endings import was_told_to_stop
-from hangwatch.model import RankHeartbeat, Snapshot, Verdict
+from hangwatch.model import RankHeartbeat, Snapshot
+from hangwatch.model.findings import Verdict
 from hangwatch.model.notices import EndedUnresolved
 
 

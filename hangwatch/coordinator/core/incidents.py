@@ -3,7 +3,8 @@
 from collections.abc import Callable, Collection, Mapping
 
 from hangwatch.coordinator.core.effects import AddNote, Effect, SaveIncident
-from hangwatch.model import RankHeartbeat, Snapshot, Verdict
+from hangwatch.model import RankHeartbeat, Snapshot
+from hangwatch.model.findings import Verdict
 from hangwatch.model.notices import HandedOver, HangResolved, IncidentNote, TrendResolved
 
 

@@ -33,9 +33,9 @@ from hangwatch.coordinator.core.warnings import WorldWarnings
 from hangwatch.coordinator.core.worlds import World
 from hangwatch.diagnosis import diagnose, may_prove
 from hangwatch.diagnosis.reading import is_unread
-from hangwatch.diagnosis.twins import TIE
 from hangwatch.diagnosis.waits import Graph
-from hangwatch.model import Lost, RankHeartbeat, Snapshot, Stall, Trend, Verdict
+from hangwatch.model import Lost, RankHeartbeat, Snapshot, Stall, Trend
+from hangwatch.model.findings import Verdict
 
 Beats = Mapping[int, RankHeartbeat]
 
@@ -337,7 +337,7 @@ class WorldMonitor:
         self, retries: Retries, verdict: Verdict, snapshot: Snapshot, now: float
     ) -> bool:
         """Return whether to hold back a tie, which the call of a late rank could still break."""
-        if TIE in verdict.unknown and any(
+        if verdict.is_tie and any(
             is_unread(state) and state.process.state in ("running", "sleeping")
             for state in snapshot.ranks.values()
         ):

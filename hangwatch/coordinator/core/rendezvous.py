@@ -1,5 +1,7 @@
 """Detects nodes that never arrive. Until all have come, a launcher starts no rank to watch."""
 
+from msgspec.structs import replace
+
 from hangwatch.coordinator.core import policy
 from hangwatch.coordinator.core.incidents import OpenIncident
 from hangwatch.coordinator.core.job import Job
@@ -67,16 +69,20 @@ class RendezvousMonitor:
         names = sorted(name for name, _ in arrived)
         if nodes.isolation is not None:
             return Absence([nodes.isolation.head], names)
-        return Absence(_missing_nodes(waiting, arrived), names, waiting.min_nodes)
+        return _absence(waiting, arrived, names)
 
 
-def _missing_nodes(launcher: LauncherInfo, arrived: list[tuple[str, LauncherInfo]]) -> list[str]:
+def _absence(
+    launcher: LauncherInfo, arrived: list[tuple[str, LauncherInfo]], names: list[str]
+) -> Absence:
+    """Identify the missing nodes by name if possible, or else by their --node-rank."""
+    absence = Absence([], names, launcher.min_nodes)
     listed = hostlist.expand(launcher.hostlist)
-    names = {name for name, _ in arrived}
-    if len(listed) == launcher.min_nodes and names <= set(listed) and len(names) == len(arrived):
-        return [name for name in listed if name not in names]
+    hosts = set(names)
+    if len(listed) == launcher.min_nodes and hosts <= set(listed) and len(hosts) == len(arrived):
+        return replace(absence, names=[name for name in listed if name not in hosts])
     if launcher.node_rank is None:
-        return []
+        return absence
     present = {other.node_rank for _, other in arrived}
     count = min(launcher.min_nodes, hostlist.MAX_NODES)
-    return [f"with --node-rank {index}" for index in range(count) if index not in present]
+    return replace(absence, node_ranks=[index for index in range(count) if index not in present])

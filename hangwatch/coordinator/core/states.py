@@ -7,7 +7,8 @@ a world.
 from dataclasses import dataclass, field
 
 from hangwatch.coordinator.core.incidents import OpenIncident
-from hangwatch.model import Snapshot, Verdict
+from hangwatch.model import Snapshot
+from hangwatch.model.findings import Verdict
 
 FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 60.0
 

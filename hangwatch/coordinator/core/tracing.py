@@ -13,7 +13,8 @@ from hangwatch.coordinator.core.job import Job
 from hangwatch.coordinator.core.requests import SnapshotRequest
 from hangwatch.coordinator.core.worlds import World
 from hangwatch.diagnosis.waits import Graph
-from hangwatch.model import RankHeartbeat, Snapshot, Stall, Verdict
+from hangwatch.model import RankHeartbeat, Snapshot, Stall
+from hangwatch.model.findings import Verdict
 
 _REPEAT_S = 10.0
 _SHOWN_RANKS = 4

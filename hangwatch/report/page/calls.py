@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from hangwatch.diagnosis import phrases
-from hangwatch.diagnosis.reading import place, signature, where
+from hangwatch.diagnosis.reading import place
 from hangwatch.diagnosis.sequences import Sequences, sides
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import Call, CallTable, Channel, Incident, Snapshot
 from hangwatch.report.page.roles import Role, Roles
 from hangwatch.report.page.waits import is_ring
+from hangwatch.report.wording import phrases
+from hangwatch.report.wording.phrases import signature, where
 from hangwatch.runtime import words
 
 _BEFORE, _AFTER = 6, 3

@@ -10,7 +10,7 @@ import jinja2
 from markupsafe import Markup, escape
 
 from hangwatch import __version__
-from hangwatch.diagnosis import reading
+from hangwatch.report.wording import phrases
 from hangwatch.runtime import words
 
 MAX_CHARS = 240
@@ -51,7 +51,7 @@ def _template() -> jinja2.Template:
     environment.filters.update(
         clip=lambda text, limit: escape(clip(text, limit)),
         counted=count,
-        where=reading.where,
+        where=phrases.where,
         moment=_moment,
         duration=words.duration,
         brief=words.brief_duration,

@@ -9,6 +9,7 @@ from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import Frame, Incident, Snapshot, Stack, StackGroup
 from hangwatch.report.page.markup import clip, count
 from hangwatch.report.page.roles import Role, Roles, named
+from hangwatch.report.wording.stacks import describe_stacks
 from hangwatch.runtime import words
 
 _MAX_STACKS = 48  # of each tree
@@ -58,7 +59,7 @@ def merge(
 ) -> Stacks | None:
     groups = incident.stacks if incident else []
     if incident is None and snapshot is not None and snapshot.coverage.stacks:
-        groups = stacks.merge(snapshot, graph.of.keys(), ())
+        groups = describe_stacks(stacks.merge(snapshot, graph.of.keys(), ()))
     if not groups:
         return None
     places = {(s.file, s.line) for s in (incident.suspects if incident else ())}

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from hangwatch.model import Frame, Incident, Snapshot, Suspect
+from hangwatch.model import Frame, Incident, ReportedSuspect, Snapshot
 from hangwatch.model.record import Record
 from hangwatch.report import text
 from hangwatch.report.page.markup import count
@@ -56,7 +56,7 @@ def banner(incident: Incident | None, snapshot: Snapshot | None, record: Record 
 
 
 def places(incident: Incident | None) -> Places:
-    alike: dict[tuple[object, ...], list[Suspect]] = {}
+    alike: dict[tuple[object, ...], list[ReportedSuspect]] = {}
     for one in incident.suspects if incident else ():
         key = (one.process, one.file, one.line, one.verb, one.rank is None, tuple(one.details))
         alike.setdefault(key, []).append(one)
@@ -64,7 +64,7 @@ def places(incident: Incident | None) -> Places:
     return Places([_place(group) for group in groups[:_MAX_PLACES]], len(groups[_MAX_PLACES:]))
 
 
-def _place(group: list[Suspect]) -> Place:
+def _place(group: list[ReportedSuspect]) -> Place:
     first = group[0]
     hosts = [suspect.host for suspect in group if suspect.host]
     ranks = [suspect.rank for suspect in group if suspect.rank is not None]

@@ -7,11 +7,14 @@ make up a cycle, and nothing points away from the suspects.
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from hangwatch.diagnosis import cycles, phrases
-from hangwatch.diagnosis.reading import call_at, place, where
-from hangwatch.diagnosis.waits import Graph, Wait
+from hangwatch.diagnosis.reading import call_at, place
+from hangwatch.diagnosis.rules import cycles
+from hangwatch.diagnosis.waits import Graph, Wait, pending_call
 from hangwatch.model import CallTable, Incident, Snapshot
 from hangwatch.report.page.roles import Role, Roles, named
+from hangwatch.report.wording import phrases
+from hangwatch.report.wording.passage import describe
+from hangwatch.report.wording.phrases import where
 from hangwatch.runtime import words
 
 _MAX_BOXES = 16
@@ -60,7 +63,8 @@ def draw(incident: Incident | None, snapshot: Snapshot | None, graph: Graph, rol
     if incident is None and snapshot is not None:
         ends = graph.roots(snapshot.ranks)
         if cycle := graph.cycle(snapshot.ranks):
-            table = cycles.circular(snapshot, graph, cycle).calls
+            finding = cycles.explain(snapshot, graph, cycle)
+            table = describe(finding.reason, finding, snapshot).calls
     if table is not None and is_ring(table):
         # The verdict's own cycle: on NCCL it comes from a replay, and not from the counts.
         rows = [row for row in table.rows[:_MAX_RING] if len(row) > 1]
@@ -91,7 +95,7 @@ def _listed(snapshot: Snapshot, wait: Wait, roles: Roles) -> tuple[str, str, str
     """At the rendezvous, a waiting rank that the snapshot leaves out would pass for absent."""
     late = [rank for rank in wait.laggards if rank in snapshot.ranks or rank not in roles.waiting]
     whom = words.ranks(late) if late else "unknown"
-    return words.ranks(wait.waiters), phrases.call_name(snapshot, wait), whom
+    return words.ranks(wait.waiters), phrases.call_name(pending_call(snapshot, wait)), whom
 
 
 def _box_of(who: str, cell: str, roles: Roles) -> Box:
@@ -144,6 +148,7 @@ def _waiters(snapshot: Snapshot, waits: list[Wait], ranks: set[int], roles: Role
     calls = (call_at(snapshot.ranks[rank], first.channel.key, first.seq) for rank in first.waiters)
     call = next(filter(None, calls), None)
     frame = place(call.site) if call else None
-    box.call, box.at = phrases.call_name(snapshot, first), where(frame) if frame else ""
+    box.call = phrases.call_name(pending_call(snapshot, first))
+    box.at = where(frame) if frame else ""
     box.alike = len(waits) - 1
     return box

@@ -3,9 +3,10 @@
 import math
 from collections import Counter
 from statistics import median
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from hangwatch.model import Frame, Lag, RankState, Share, Suspect, Trend
+from hangwatch.model import Frame, Lag, RankState, Share, Trend
+from hangwatch.model.suspects import Fact, ProcessRole, SeenWhenLate, Suspect, TimeShare
 
 _LEAST_SAMPLES = 3
 _LEAST_Z = 2.5  # standard errors, by which a line must stand out in the steps that ranks hold up
@@ -13,24 +14,25 @@ _LEAST_Z = 2.5  # standard errors, by which a line must stand out in the steps t
 
 class _Found(NamedTuple):
     share: Share
-    detail: str
+    fact: Fact
 
 
 def by_gain(state: RankState, trend: Trend, peers: list[RankState]) -> list[Suspect]:
-    """The line that has gained most: over the rank's past, or else over its peers' present."""
+    """Blame the line that has gained most time over the rank's past, or else over its peers."""
     then, now = state.periods
     references = [then] if trend.before else [peer.periods[1] for peer in peers[:16]]
     own = [share for share in now.own if not (trend.lag and share.communicating)]
-    found = _gainer(own, [period.own for period in references], trend)
-    worker = _gainer(now.workers, [period.workers for period in references], trend)
+    found = _largest_gain(own, [period.own for period in references], trend)
+    worker = _largest_gain(now.workers, [period.workers for period in references], trend)
     return _suspects(state, found, worker)
 
 
 def by_turns(states: list[RankState], trend: Trend, lag: Lag) -> list[Suspect]:
-    """Ranks that take turns all look alike, so their late steps are compared with their others.
+    """Blame lines for ranks that take turns at being late.
 
-    One rank's turns hold few samples. So which lines are causes is decided over all ranks, and
-    each rank gets the one at which it was seen.
+    Such ranks all look alike, so their late steps are compared with their other steps. One rank
+    has few samples in those, so the guilty lines are chosen over all ranks, and each rank then
+    gets the one at which it was seen.
     """
     late = {state.beat.rank: _samples(state, lag, late=True) for state in states}
     all_late = sum(late.values(), Counter[Frame | None]())
@@ -49,15 +51,15 @@ def by_turns(states: list[RankState], trend: Trend, lag: Lag) -> list[Suspect]:
         found = None
         if best is not None and best.frame is not None:
             share = Share(best.frame, own[best.frame] / own.total(), False, best.fetching, None)
-            found = _Found(share, "seen there more often when late than when on time")
+            found = _Found(share, SeenWhenLate())
         then, now = state.periods
-        worker = _gainer(now.workers, [then.workers] if trend.before else [], trend)
+        worker = _largest_gain(now.workers, [then.workers] if trend.before else [], trend)
         suspects += _suspects(state, found, worker)
     return suspects
 
 
 def _samples(state: RankState, lag: Lag, late: bool) -> Counter[Frame | None]:
-    """By line, in the steps in which the rank was late, or in those in which another was."""
+    """Count samples by line, in the steps in which this rank was late, or in which another was."""
     found = Counter[Frame | None]()
     for seen in state.sightings:
         for step, count in seen.steps:
@@ -69,7 +71,7 @@ def _samples(state: RankState, lag: Lag, late: bool) -> Counter[Frame | None]:
 def _stands_out(
     frame: Frame | None, late: Counter[Frame | None], usual: Counter[Frame | None]
 ) -> bool:
-    """The z-test of two proportions."""
+    """Return whether a line is more frequent in late steps, by the z-test of two proportions."""
     if frame is None or late[frame] < _LEAST_SAMPLES or not usual:
         return False
     both = (late[frame] + usual[frame]) / (late.total() + usual.total())
@@ -77,7 +79,9 @@ def _stands_out(
     return late[frame] / late.total() - usual[frame] / usual.total() > _LEAST_Z * error
 
 
-def _gainer(shares: list[Share], references: list[list[Share]], trend: Trend) -> _Found | None:
+def _largest_gain(
+    shares: list[Share], references: list[list[Share]], trend: Trend
+) -> _Found | None:
     def was_s(share: Share) -> float:
         found = [sum(o.share for o in others if o.frame == share.frame) for others in references]
         return (trend.before or trend.now).length_s * median(found or [0.0])
@@ -86,14 +90,15 @@ def _gainer(shares: list[Share], references: list[list[Share]], trend: Trend) ->
     best = max(shares, key=lambda share: share.share * now_s - was_s(share), default=None)
     if best is None:
         return None
-    # Samples are few, so finer figures would only keep like ranks from being shown together.
-    detail = f"about {round(best.share, 1):.0%} of its time"
-    detail += ", in communication" if best.communicating else ""
+    gain: Literal["large", "some", "none"] | None = None
     if references:
         is_s, then_s = best.share * now_s, was_s(best)
-        more = "much more" if is_s > 2 * then_s else "more" if is_s > then_s else "no more"
-        detail += f": {more} than {'before' if trend.before else 'on other ranks'}"
-    return _Found(best, detail)
+        gain = "large" if is_s > 2 * then_s else "some" if is_s > then_s else "none"
+    # Samples are few, so a finer figure would only keep similar ranks from being shown together.
+    share = round(best.share, 1)
+    return _Found(
+        best, TimeShare(share, best.communicating, gain, "past" if trend.before else "peers")
+    )
 
 
 def _suspects(state: RankState, own: _Found | None, worker: _Found | None) -> list[Suspect]:
@@ -103,13 +108,9 @@ def _suspects(state: RankState, own: _Found | None, worker: _Found | None) -> li
     return suspects
 
 
-def _suspect(state: RankState, found: _Found | None, process: str) -> Suspect:
+def _suspect(state: RankState, found: _Found | None, role: ProcessRole) -> Suspect:
     beat = state.beat
-    suspect = Suspect(rank=beat.rank, host=beat.host, pid=beat.pid, verb="was slow at")
-    if found is not None:
-        frame = found.share.frame
-        suspect.file, suspect.line = frame.file, frame.line
-        suspect.function, suspect.code = frame.function, frame.code
-        suspect.process, suspect.pid = process, found.share.pid or beat.pid
-        suspect.details = [found.detail]
-    return suspect
+    if found is None:
+        return Suspect(beat.rank, "slow", beat.host, beat.pid)
+    pid = found.share.pid or beat.pid
+    return Suspect(beat.rank, "slow", beat.host, pid, found.share.frame, (found.fact,), role)

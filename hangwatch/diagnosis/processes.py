@@ -1,0 +1,124 @@
+"""Works out what a rank's process is stuck on: a child, a lock, a pipe or another thread."""
+
+from collections.abc import Collection, Iterator
+
+from msgspec.structs import replace
+
+from hangwatch.diagnosis.reading import library_frames, own_frames, passes, place
+from hangwatch.model import Awaited, Process, RankState, Stack
+from hangwatch.model.reasons import StuckRanks
+from hangwatch.model.suspects import Obstacle, ProcessRole, Standstill
+
+_LOADER = "/torch/utils/data/dataloader.py"
+_LOADER_WORKER = "/torch/utils/data/_utils/worker.py"
+_POOLS = ("/multiprocessing/", "/multiprocess/", "/concurrent/futures/", "/joblib/")
+_WAITS_FOR_CHILDREN = (*_POOLS, "/subprocess.py", "/datasets/utils/py_utils.py")
+_IDLE = (*_POOLS, _LOADER_WORKER, "/selectors.py", "/threading.py", "/queue.py", "<string>")
+
+
+def waits_for_workers(process: Process) -> bool:
+    """Return whether it waits for its loader's workers. The pipe that it reads is then no cause."""
+    return passes(library_frames(process.stack), _LOADER) and passes(process.stack[-3:], *_POOLS)
+
+
+def stuck_stack(state: RankState) -> Stack:
+    """Return the main thread's stack, unless that only waits at exit for another thread."""
+    stack = state.process.stack
+    if place(stack) is None:
+        for thread in sorted(state.process.threads, key=lambda thread: bool(thread.daemon)):
+            if place(thread.stack) is not None:
+                return thread.stack
+    return stack
+
+
+def child_role(child: Process) -> tuple[ProcessRole, str]:
+    """Return what kind of child this is, and its name if it is no kind of worker."""
+    if passes(own_frames(child), _LOADER_WORKER):
+        return "loader worker", ""
+    return ("worker", "") if passes(child.stack, *_POOLS) else ("child", child.name)
+
+
+def stuck_children(state: RankState) -> list[Process]:
+    """Return the children that the rank waits for and that are not idle themselves."""
+    beneath = library_frames(state.process.stack)
+    awaits = state.process.awaits
+    if passes(beneath, _LOADER):
+        children = [c for c in state.children if passes(c.stack, _LOADER_WORKER) or not c.stack]
+        children = [child for child in children if child.python]
+    elif passes(beneath, *_WAITS_FOR_CHILDREN) or (awaits and awaits.kind in ("child", "pipe")):
+        children = [child for child in state.children if not passes(child.stack, _LOADER_WORKER)]
+    else:
+        children = []
+    return [child for child in children if _is_stuck(child, beneath)]
+
+
+def _is_stuck(child: Process, parent: Stack) -> bool:
+    if child.state == "stopped":
+        return True
+    if not child.python:
+        return not passes(parent, *_WAITS_FOR_CHILDREN) or passes(parent, "/subprocess.py")
+    return any(frame.user or not passes((frame,), *_IDLE) for frame in own_frames(child))
+
+
+def summarise(states: Collection[RankState]) -> StuckRanks:
+    """Return what these stuck ranks have in common, and what holds them up."""
+    standstills = set(map(_standstill, states))
+    return StuckRanks(
+        tuple(state.beat.rank for state in states),
+        has_stacks=any(state.process.python for state in states),
+        ended=all(state.beat.dead for state in states),
+        standstill=standstills.pop() if len(standstills) == 1 else None,
+        obstacles=tuple(dict.fromkeys(found for state in states for found in _obstacles(state))),
+    )
+
+
+def _standstill(state: RankState) -> Standstill:
+    process = state.process
+    frame = place(stuck_stack(state))
+    at = frame.location if frame else None
+    if process.state == "stopped":
+        return Standstill(at, "stopped")
+    if process.holds_gil:
+        return Standstill(at, "gil")
+    for one in (*stuck_children(state), process):
+        if one.awaits and one.awaits.kind in ("lock", "build", "stdin"):
+            return Standstill(at, "awaits", _outline(one.awaits))
+    return Standstill(at, "loading" if passes(process.stack, _LOADER) else None)
+
+
+def _outline(awaited: Awaited) -> Awaited:
+    """Drop the details, so that ranks which wait for the same thing compare equal."""
+    if awaited.builder is not None:
+        return Awaited("", awaited.kind, builder=awaited.builder)
+    return replace(awaited, text="" if awaited.path else awaited.text, holders=())
+
+
+def _obstacles(state: RankState) -> list[Obstacle]:
+    children, beat = stuck_children(state), state.beat
+    found = [one for p in (state.process, *children) for one in _process_obstacle(p, beat.pid)]
+    if passes(state.process.stack, _LOADER) and state.children:
+        forked = any(len(own_frames(c)) < len(c.stack) and c.stack[0].user for c in children)
+        found.append(
+            Obstacle("forked loader" if forked else "loader", frameworks=tuple(beat.frameworks))
+        )
+    elif beat.phase == "data" and children:
+        found.append(Obstacle("map workers", frameworks=tuple(beat.frameworks)))
+    return found or [Obstacle("unknown" if state.process.python else "no stack", phase=beat.phase)]
+
+
+def _process_obstacle(process: Process, rank_pid: int) -> Iterator[Obstacle]:
+    awaits = process.awaits
+    if process.state == "stopped":
+        yield Obstacle("stopped", process.pid)
+    elif process.state == "disk":
+        yield Obstacle("disk")
+    elif process.holds_gil:
+        yield Obstacle("gil")
+    elif awaits is None or waits_for_workers(process):
+        return
+    elif awaits.kind == "build" and not awaits.holders:
+        yield Obstacle("stale build")
+    elif awaits.kind == "lock":
+        yield Obstacle("own lock" if rank_pid in awaits.holders else "lock")
+    elif awaits.kind in ("stdin", "socket", "pipe"):
+        yield Obstacle(awaits.kind)

@@ -1,0 +1,61 @@
+"""The rules for a hang or a crash, in one list with the surest first.
+
+A rule is a function from a `RuleContext` to a `Finding` or None. To add one, write it in a module
+here and give it a row in `RULES`. Wrong data, slowness and early exits have modules here too, but
+no rows, because the coordinator asks for each of them separately.
+"""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from hangwatch.diagnosis.context import RuleContext, Stage
+from hangwatch.diagnosis.rules import cycles, exits, hardware, mismatch, nodes, stalls
+from hangwatch.model.findings import Finding
+
+Capability = Literal["calls", "stacks", "steps", "timing", "samples"]  # fields of `Coverage`
+
+
+class Rule(NamedTuple):
+    """One row of `RULES`.
+
+    Of the rules about ranks, only the first that finds something counts. The rules about nodes
+    and hardware are all checked besides, and `ranking.rank_findings` weighs what they add.
+    """
+
+    check: Callable[[RuleContext], Finding | None]
+    needs: tuple[Capability, ...]
+    stages: tuple[Stage, ...] | None = None  # None for every stage
+    about: Literal["ranks", "nodes", "hardware"] = "ranks"
+
+    def applies(self, context: RuleContext) -> bool:
+        """Whether the snapshot covers what the rule needs, and the job is at one of its stages."""
+        covered = all(getattr(context.snapshot.coverage, need) for need in self.needs)
+        return covered and (self.stages is None or context.stage in self.stages)
+
+
+_CALLS: tuple[Capability, ...] = ("calls",)
+_STARTED: tuple[Stage, ...] = ("running", "overdue", "exiting", "ended")
+_ALIVE: tuple[Stage, ...] = ("running", "overdue")
+_OVERDUE: tuple[Stage, ...] = ("overdue",)
+
+RULES = (
+    Rule(exits.failed_in_python, _CALLS, _STARTED),
+    Rule(mismatch.calls_differ, _CALLS, _STARTED),
+    # A mismatch can kill a rank with a signal, so such a death counts only after that rule.
+    Rule(exits.failed_in_any_way, _CALLS, _STARTED),
+    Rule(exits.left_before_the_errors, _CALLS, (*_ALIVE, "ended")),
+    Rule(exits.waits_timed_out, _CALLS, ("ended",)),
+    Rule(exits.died_while_needed, _CALLS, _ALIVE),
+    Rule(stalls.endless_loop, _CALLS, _OVERDUE),
+    Rule(cycles.misnumbered_group, _CALLS, _ALIVE),
+    Rule(cycles.proven_cycle, _CALLS, _ALIVE),
+    # The rest cannot prove anything, so they wait for a deadline.
+    Rule(exits.left_while_awaited, _CALLS, _OVERDUE),
+    Rule(stalls.stuck_in_streams, _CALLS, _OVERDUE),
+    Rule(stalls.waits_form_a_cycle, _CALLS, _OVERDUE),
+    Rule(stalls.ranks_behind, _CALLS, _OVERDUE),
+    Rule(stalls.nobody_behind, _CALLS, _OVERDUE),
+    Rule(nodes.node_lost, ("timing",), about="nodes"),
+    Rule(nodes.nodes_absent, ("timing",), about="nodes"),
+    Rule(hardware.gpu_fault, (), about="hardware"),
+)

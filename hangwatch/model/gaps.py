@@ -1,0 +1,125 @@
+"""What a verdict could not find out. Each gap becomes one "Unknown:" line of the report."""
+
+from msgspec import Struct
+
+from hangwatch.model.calls import Channel
+
+
+class Gap(Struct, frozen=True, tag=True):
+    """Something unknown, about `ranks` if it has any. `report/wording/gaps.py` words each kind."""
+
+    ranks: tuple[int, ...] = ()
+
+
+# Gaps in one finding.
+
+
+class Tie(Gap, frozen=True):
+    """Neither side of a disagreement has a majority, so both are suspects."""
+
+
+class CallsToCome(Gap, frozen=True):
+    """These members have not reached the mismatched call yet."""
+
+
+class DivergenceNotRecorded(Gap, frozen=True, kw_only=True):
+    """The ranks are out of step at call `seq`, and the journals hold no earlier calls."""
+
+    channel: Channel
+    seq: int
+
+
+class MayRunUnwatched(Gap, frozen=True):
+    """These ranks never reported, but may be running without an agent."""
+
+
+class HiddenWait(Gap, frozen=True):
+    """One stuck rank may hold up the others by some means that is not a collective."""
+
+
+class LoopCondition(Gap, frozen=True):
+    """Which rank keeps an endless loop of collectives going."""
+
+
+class WhichLink(Gap, frozen=True):
+    """Which link or device keeps a call from finishing."""
+
+
+class GpuOrLink(Gap, frozen=True):
+    """Whether a suspect's GPU or its link keeps its call from finishing."""
+
+
+class CallWithoutDump(Gap, frozen=True):
+    """Whether the members that left no dump made the call."""
+
+
+class GuessedGpu(Gap, frozen=True):
+    """Which rank uses the faulty GPU. No rank has named it."""
+
+
+class NoFirstCause(Gap, frozen=True):
+    """Why communication failed, when no watched rank had failed, left or fallen behind."""
+
+
+class CauseOfDeath(Gap, frozen=True):
+    """How a suspect died. It left no exception, signal or status."""
+
+
+class ExitLine(Gap, frozen=True):
+    """The line at which a suspect returned from its script."""
+
+
+class WhyNodeLost(Gap, frozen=True):
+    """What happened to a node that stopped answering."""
+
+
+class WhyNodeAbsent(Gap, frozen=True):
+    """Whether a node that never reported is down, or cannot reach the coordinator."""
+
+
+class OtherArrivals(Gap, frozen=True):
+    """Which other nodes have arrived. Only the head node counts them."""
+
+
+class AbsentNames(Gap, frozen=True):
+    """The names of the nodes that have not arrived."""
+
+
+class SlowLine(Gap, frozen=True):
+    """The line at which the time is lost."""
+
+
+# Gaps in the snapshot, whatever the finding.
+
+
+class GpuProgress(Gap, frozen=True):
+    """Which of these ranks' calls the GPU has finished."""
+
+
+class NotInSnapshot(Gap, frozen=True, kw_only=True):
+    """Nothing is known of these ranks. `dumps` says that they left no dump."""
+
+    dumps: bool
+
+
+class Unanswered(Gap, frozen=True):
+    """The relays of these ranks did not answer in time."""
+
+
+class NoStack(Gap, frozen=True):
+    """The stack of a process of these ranks could not be read."""
+
+
+class NoNativeFrames(Gap, frozen=True):
+    """The C frames of these ranks could not be read."""
+
+
+class CallsNotRecorded(Gap, frozen=True):
+    """The agent failed to record some collectives of these ranks."""
+
+
+class NoGpuReading(Gap, frozen=True, kw_only=True):
+    """The GPUs of these hosts could not be read."""
+
+    hosts: tuple[str, ...]
+    why: str

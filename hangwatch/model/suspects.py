@@ -1,0 +1,174 @@
+"""A suspect, and the typed facts that the diagnosis records about it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from hangwatch.model.calls import Call, Frame, Location, Stack
+from hangwatch.model.ranks import Awaited, Error
+
+# The rank's own process, or which kind of child of the rank's.
+ProcessRole = Literal["rank", "loader worker", "worker", "child"]
+
+# What a suspect's place means. The last four are for suspects that have no place.
+PlaceMeaning = Literal[
+    "current",  # its stack shows it there
+    "earlier",  # it made the call in question there, and has moved on
+    "last seen",  # it has no stack, and this is its last recorded line
+    "last call",  # only its calls are known
+    "raised",
+    "died",
+    "left",
+    "out of data",
+    "slow",
+    "unheard",  # it has never reported
+    "lost",  # it has stopped reporting
+    "no dump",
+    "exited",
+]
+
+
+class Fact(Struct, frozen=True, tag=True, gc=False):
+    """One thing that is known about a suspect. `report/wording/suspects.py` words each kind."""
+
+
+class InLibrary(Fact, frozen=True):
+    """It is inside a library. `frames` are the call that it made, and the innermost frame."""
+
+    frames: Stack
+
+
+class InState(Fact, frozen=True):
+    """What the process is doing, as the kernel or its stack shows it."""
+
+    state: Literal["stopped", "disk", "gil", "awaits loader", "busy"]
+
+
+class WaitsFor(Fact, frozen=True):
+    """It is blocked on a lock, a pipe, a socket or a file."""
+
+    awaited: Awaited
+
+
+class Handling(Fact, frozen=True):
+    """It is in an `except` or `finally` block for this exception."""
+
+    error: Error
+
+
+class ThreadDied(Fact, frozen=True):
+    """An exception has ended one of its other threads."""
+
+    name: str
+    error: Error
+
+
+class ThreadAt(Fact, frozen=True):
+    """Another of its threads, which may be what it waits for, is at this line."""
+
+    name: str
+    place: Frame
+
+
+class InLastThread(Fact, frozen=True):
+    """Its place is in a thread that the main thread waits for at exit."""
+
+
+class Called(Fact, frozen=True):
+    """It made this call."""
+
+    call: Call
+
+
+class Raised(Fact, frozen=True):
+    """This exception ended it."""
+
+    error: Error
+
+
+class LeftAfter(Fact, frozen=True):
+    """It left its script after catching this exception."""
+
+    error: Error
+
+
+class StillAlive(Fact, frozen=True):
+    """Its script is over but its process is not, perhaps because of the thread named here."""
+
+    thread: str | None
+
+
+class TimeShare(Fact, frozen=True):
+    """It spends this share of its time at its place."""
+
+    share: float
+    communicating: bool
+    gain: Literal["large", "some", "none"] | None  # None if there is nothing to compare with
+    baseline: Literal["past", "peers"]
+
+
+class SeenWhenLate(Fact, frozen=True):
+    """It was sampled at its place more often in the steps in which it was late."""
+
+
+class Suspect(Struct, frozen=True, gc=False):
+    """One process that a finding blames. A suspect without a rank stands for a whole node."""
+
+    rank: int | None
+    meaning: PlaceMeaning
+    host: str | None = None
+    pid: int | None = None
+    place: Frame | None = None  # the innermost frame of the user's code
+    facts: tuple[Fact, ...] = ()
+    role: ProcessRole = "rank"
+    name: str = ""  # of the process, if its role is "child"
+
+    @property
+    def file(self) -> str | None:
+        return self.place.file if self.place else None
+
+    @property
+    def line(self) -> int | None:
+        return self.place.line if self.place else None
+
+
+class Fate(Struct, frozen=True, gc=False):
+    """The outline of how a rank ended. Ranks that ended in the same way have equal fates."""
+
+    how: Literal["raised", "killed", "unknown", "returned", "called"]
+    name: str = ""  # of the exception that it raised, or of the exit function that it called
+    status: int | None = None
+    signal: int | None = None  # that killed it, possibly after it had left its script
+    at: Location | None = None
+
+
+class Standstill(Struct, frozen=True, gc=False):
+    """The outline of where and how a rank is stuck. Ranks stuck alike have equal standstills."""
+
+    at: Location | None
+    state: Literal["stopped", "gil", "awaits", "loading"] | None
+    awaited: Awaited | None = None
+
+
+class Obstacle(Struct, frozen=True, gc=False):
+    """What keeps a stuck rank from going on. The advice for the rank follows from this."""
+
+    kind: Literal[
+        "stopped",
+        "disk",
+        "gil",
+        "stale build",
+        "own lock",
+        "lock",
+        "stdin",
+        "socket",
+        "pipe",
+        "loader",
+        "forked loader",
+        "map workers",
+        "no stack",
+        "unknown",
+    ]
+    pid: int | None = None  # of the stopped process
+    phase: str = ""
+    frameworks: tuple[str, ...] = ()

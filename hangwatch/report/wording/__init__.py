@@ -1,0 +1,57 @@
+"""Puts a verdict into words. Every sentence about a finding is written in this package.
+
+`calls`, `stalls`, `exits`, `hardware` and `slowness` register one function for each reason with
+`passage.describe`. `suspects`, `gaps` and `stacks` word the parts that all verdicts share.
+"""
+
+from hangwatch.model import INCIDENT_FORMAT, Incident, Snapshot
+from hangwatch.model.findings import HardwareFault, Verdict
+from hangwatch.report.wording import calls, exits, hardware, slowness, stalls
+from hangwatch.report.wording.gaps import describe_gaps
+from hangwatch.report.wording.passage import describe
+from hangwatch.report.wording.stacks import describe_stacks
+from hangwatch.report.wording.suspects import describe_suspects
+from hangwatch.runtime import words
+
+# Importing a module registers its functions.
+__all__ = ["calls", "exits", "hardware", "render", "slowness", "stalls"]
+
+
+def render(verdict: Verdict, snapshot: Snapshot) -> Incident:
+    """Return the incident for a verdict on this snapshot. The caller adds its times and notes.
+
+    The text is about the finding that describes the job. A hardware fault that bears on it gives
+    the advice instead, and adds to the headline if it outranks that finding.
+    """
+    symptom = next(f for f in verdict.findings if not isinstance(f.reason, HardwareFault))
+    passage = describe(symptom.reason, symptom, snapshot)
+    faults = [describe(f.reason, f, snapshot) for f in verdict.findings if f is not symptom]
+    leading = faults[: verdict.findings.index(symptom)]
+    gave_up = words.ranks(symptom.gave_up, "gave up waiting, and failed only for that")
+    return Incident(
+        format=INCIDENT_FORMAT,
+        world=snapshot.world,
+        kind=verdict.kind,
+        phase=verdict.phase,
+        step=verdict.step,
+        proven=verdict.proven,
+        crashed=verdict.crashed,
+        advisory=verdict.advisory,
+        headline="; ".join(part.headline for part in (passage, *leading)),
+        suspects=describe_suspects(verdict.suspects),
+        waiting=sorted(verdict.waiting),
+        calls=passage.calls,
+        parting=calls.divergence_table(symptom.divergence),
+        evidence=[
+            *calls.divergence_lines(symptom.divergence),
+            *passage.evidence,
+            *([words.sentence(gave_up)] if symptom.gave_up else []),
+            *(line for fault in faults for line in fault.evidence),
+            *hardware.gpu_lines(verdict.gpus, snapshot),
+        ],
+        stacks=describe_stacks(verdict.stacks),
+        unknown=describe_gaps((*verdict.findings[0].gaps, *verdict.gaps)),
+        advice=[line for fault in faults for line in fault.advice]
+        or [*passage.advice, *hardware.gpu_advice(verdict.gpus)],
+        bad_nodes=verdict.bad_nodes,
+    )

@@ -1,0 +1,126 @@
+"""The advice that several reasons share, in the terms of the framework that the job uses."""
+
+import signal
+from collections.abc import Collection, Iterable
+
+from hangwatch.model import Ending, RankHeartbeat
+from hangwatch.model.findings import Finding
+from hangwatch.model.reasons import FirstCollective
+from hangwatch.model.suspects import Obstacle
+from hangwatch.runtime import words
+
+# How each framework names a setting. A framework comes before those that it builds on, so the
+# first one that the rank has imported and that has the setting is the one that the user sees.
+_SETTINGS = {
+    "llamafactory": {
+        "timeout": "ddp_timeout in LLaMA-Factory's arguments",
+        "workers": "dataloader_num_workers: 0",
+        "map": "preprocessing_num_workers: 1",
+    },
+    "transformers.trainer": {
+        "timeout": "TrainingArguments(ddp_timeout=...)",
+        "workers": "TrainingArguments(dataloader_num_workers=0)",
+        "uneven": "TrainingArguments(dataloader_drop_last=True) or a max_steps that all reach",
+    },
+    "lightning": {
+        "timeout": "DDPStrategy(timeout=...)",
+        "uneven": "Trainer(limit_train_batches=...) at a count that all reach",
+    },
+    "pytorch_lightning": {"timeout": "DDPStrategy(timeout=...)"},
+    "accelerate": {
+        "timeout": "Accelerator(kwargs_handlers=[InitProcessGroupKwargs(timeout=...)])",
+        "uneven": "accelerator.join_uneven_inputs, or even_batches=True",
+    },
+    "deepspeed": {"timeout": "deepspeed.init_distributed(timeout=...)"},
+    "torch": {
+        "timeout": "init_process_group(timeout=...)",
+        "workers": "DataLoader(num_workers=0)",
+        "map": "map(num_proc=None)",
+        "uneven": "DistributedSampler(drop_last=True), or `with model.join()`",
+    },
+}
+
+_MAX_LINES = 3
+_TEST_WORKERS = "To see if workers are the cause: {workers}."
+_OBSTACLES = {
+    "stopped": "Resume it with `kill -CONT {pid}`, and find out what stopped it.",
+    "disk": "Check the mounts that it uses, and dmesg.",
+    "gil": "One call into C does not return. Bound its input, or run it in a child.",
+    "stale build": "Unless another node is building, delete the lock file.",
+    "own lock": "The rank itself holds the lock. Release it before it is needed again.",
+    "lock": "Have the holder release the lock. On a shared mount it may be elsewhere.",
+    "stdin": "Remove the prompt or the breakpoint: nobody can answer it.",
+    "socket": "Check that peer, and give the call a timeout.",
+    "pipe": "Check the pipe's other end. Read a child's output with communicate().",
+    "loader": _TEST_WORKERS,
+    "forked loader": (
+        f"A forked worker inherits any lock that was held at the fork. {_TEST_WORKERS}"
+    ),
+    "map workers": "To see if the workers are the cause: {map}.",
+    "no stack": "Read that rank's own log, or rerun the job under hangwatch for its stack.",
+    "unknown": "If this is only slow, allow it more time with --timeout {phase}=DURATION.",
+}
+
+
+def setting(frameworks: Collection[str], purpose: str) -> str:
+    """Return how the outermost of these frameworks names the setting for a purpose."""
+    used = (names for name, names in _SETTINGS.items() if name in frameworks or name == "torch")
+    return next(names[purpose] for names in used if purpose in names)
+
+
+def for_obstacles(obstacles: Iterable[Obstacle], has_timeouts: bool = True) -> list[str]:
+    """Return the advice for stuck ranks. `has_timeouts` is False if nothing watches the job."""
+    lines: dict[str, Obstacle] = {}
+    for one in obstacles:
+        names = {purpose: setting(one.frameworks, purpose) for purpose in ("workers", "map")}
+        lines[_OBSTACLES[one.kind].format(pid=one.pid, phase=one.phase, **names)] = one
+        if len(lines) == _MAX_LINES:
+            break
+    return [line for line, one in lines.items() if has_timeouts or one.kind != "unknown"]
+
+
+def for_divergence(finding: Finding) -> list[str]:
+    """Return the advice for an earlier extra or skipped call, which replaces a reason's own."""
+    if finding.divergence is None or finding.divergence.odd_call is None:
+        return []
+    return ["Make every rank take the same branch there: decide it on all together."]
+
+
+def for_ending(beat: RankHeartbeat, ending: Ending) -> list[str]:
+    """Return the advice for a rank that crashed or left its script."""
+    found = []
+    if ending.signal == signal.SIGKILL:
+        found.append(
+            "SIGKILL is most often the out-of-memory killer: see dmesg and the job's limit."
+        )
+    elif ending.signal == signal.SIGBUS:
+        found.append("SIGBUS is most often a full /dev/shm: enlarge it, or use fewer workers.")
+    elif ending.how == "exception":
+        found.append("Mend this error first. What the other ranks report follows from it.")
+    elif ending.how not in ("signal", "unknown") and not beat.failed:
+        found.append(
+            "Let all ranks leave together, or exit with an error so that the launcher acts."
+        )
+    if not beat.dead:
+        found.append(
+            "Start helper threads with daemon=True, so that they cannot keep a rank alive."
+        )
+    return found
+
+
+def for_communication(first: FirstCollective | None) -> list[str]:
+    """Return the advice for a call that does not finish. `first` is set if no call ever has."""
+    if first is None:
+        return ["Check the network and the GPUs (dmesg, nvidia-smi), and set NCCL_DEBUG=WARN."]
+    if not first.nccl:
+        return [
+            "Check that the ranks can reach each other: MASTER_ADDR, the firewall, and "
+            "NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME."
+        ]
+    links = ["If NCCL_P2P_DISABLE=1 frees this first collective, turn off PCI ACS or the IOMMU."]
+    if first.several_hosts:
+        links.insert(0, "Name the right network in NCCL_SOCKET_IFNAME, and try NCCL_IB_DISABLE=1.")
+    remedy = "call torch.cuda.set_device(local_rank) before the first collective."
+    if first.sharing_gpu:
+        return [f"{words.ranks(first.sharing_gpu).capitalize()} use one GPU: {remedy}", *links]
+    return [*links, f"Give each rank its own GPU: {remedy}"]

@@ -1,0 +1,169 @@
+"""Words the findings about calls that cannot meet: mismatches, cycles and failed rendezvous."""
+
+from hangwatch.diagnosis.reading import place
+from hangwatch.model import Call, CallTable, Snapshot, as_runs
+from hangwatch.model.findings import CallComparison, Divergence, Finding
+from hangwatch.model.reasons import Cycle, GroupMisnumbered, Misjoined, Mismatch, TieBreak
+from hangwatch.report.wording import advice
+from hangwatch.report.wording.passage import Passage, describe
+from hangwatch.report.wording.phrases import at, call_name, group_name, of_group, signature, where
+from hangwatch.runtime import words
+
+_NEW_GROUP = "Call new_group on every rank, members or not, for all groups in one order."
+_CYCLE_ADVICE = {
+    "messages": "Pair each send with a receive, or issue both with batch_isend_irecv.",
+    "stages": "Give every stage as many micro-batches, also in a short last batch.",
+    "new_group": _NEW_GROUP,
+    "groups": "Make every rank issue its calls in one order, across all groups.",
+}
+
+
+@describe.register
+def _mismatch(reason: Mismatch, finding: Finding, snapshot: Snapshot) -> Passage:
+    comparison = reason.comparison
+    said = [
+        words.ranks(
+            side.ranks, f"called {signature(side.call) if reason.same_op else side.call.op}"
+        )
+        for side in reason.sides
+    ]
+    differ = f"{', '.join(said[:-1])} where {said[-1]}" if said[1:] else said[0]
+    evidence = _tie_break_lines(reason.tie_break)
+    if finding.proven:
+        evidence.append("Proven: these calls can never match.")
+    if reason.passed:
+        evidence.append("The call did not hang, but its result is wrong.")
+    return Passage(
+        f"{differ} (call #{comparison.seq}{of_group(comparison.channel)})",
+        evidence,
+        advice.for_divergence(finding) or [_mismatch_advice(reason, finding, snapshot)],
+        _sides_table(f"The calls differ in {group_name(comparison.channel)}:", comparison),
+    )
+
+
+def _mismatch_advice(reason: Mismatch, finding: Finding, snapshot: Snapshot) -> str:
+    odd, usual = reason.odd, reason.usual
+    if odd.op in ("send", "recv"):
+        return "Give the receiver's tensor the size and the dtype of the sender's."
+    if odd.op == usual.op and odd.site == usual.site:
+        return "Give this call the same size, dtype, root and reduce op on every rank."
+    if any(call.site[-1].function == "backward" for call in (odd, usual) if call.site):
+        frameworks = snapshot.ranks[finding.suspects[0].rank or 0].beat.frameworks
+        return (
+            "Some ranks are still training while others have gone on. Decide to stop or to skip "
+            "on all ranks together, and give each as many batches: "
+            f"{advice.setting(frameworks, 'uneven')}."
+        )
+    frame = place(usual.site)
+    before = f" before {where(frame)}" if frame else ""
+    return f"The ranks took different branches{before}. Decide it on all ranks together."
+
+
+@describe.register
+def _cycle(reason: Cycle, finding: Finding, snapshot: Snapshot) -> Passage:
+    waits = ", ".join(
+        f"{words.ranks(link.ranks, 'waits', 'wait')} in {call_name(link.wait)}"
+        for link in reason.links[:2]
+    )
+    rest = f", in a cycle of {reason.length}" if reason.length > 2 else ""
+    evidence = _tie_break_lines(reason.tie_break)
+    if finding.proven:
+        evidence.append("Proven: each is blocked until another moves.")
+    elif reason.replayed:
+        evidence.append("These are the calls that each GPU is stuck in, if run in order.")
+    return Passage(
+        f"the ranks wait for each other: {waits}{rest}",
+        evidence,
+        advice.for_divergence(finding) or [_CYCLE_ADVICE[reason.among]],
+        _cycle_table(reason),
+    )
+
+
+@describe.register
+def _misnumbered(reason: GroupMisnumbered, finding: Finding, snapshot: Snapshot) -> Passage:
+    counts = ", ".join(words.ranks(s.ranks, f"as group {s.call.elements}") for s in reason.sides)
+    return Passage(
+        f"the members of a group cannot meet: new_group counted it for {counts}",
+        advice=[_NEW_GROUP],
+    )
+
+
+@describe.register
+def _misjoined(reason: Misjoined, finding: Finding, snapshot: Snapshot) -> Passage:
+    said = [words.ranks(ranks, f"went to {address}") for ranks, address in reason.addresses]
+    said += [f"rank {rank} gave its rank as {claimed}" for rank, claimed in reason.claims]
+    return Passage(
+        f"the ranks cannot meet in init_process_group: {', '.join(said)}",
+        advice=["Give every rank the same MASTER_ADDR and MASTER_PORT, and a RANK of its own."],
+    )
+
+
+def divergence_table(divergence: Divergence | None) -> CallTable | None:
+    """Return the table of the calls at which the ranks diverged."""
+    if divergence is None:
+        return None
+    title = f"The ranks parted earlier, in {group_name(divergence.comparison.channel)}:"
+    return _sides_table(title, divergence.comparison, with_steps=True)
+
+
+def divergence_lines(divergence: Divergence | None) -> list[str]:
+    """Return the sentence that names an extra or a skipped call, if one is known."""
+    odd = divergence.odd_call if divergence else None
+    if odd is None:
+        return []
+    what, step = odd.call.op + at(place(odd.call.site)), odd.call.step
+    if odd.extra:
+        return [words.sentence(words.ranks(odd.made_by, f"made an extra {what}, in step {step}"))]
+    skipped = f"skipped the {what} that {words.ranks(odd.made_by)} made in step {step}"
+    return [words.sentence(words.ranks(odd.not_made_by, skipped))]
+
+
+def _tie_break_lines(tie_break: TieBreak) -> list[str]:
+    if tie_break.cleared:
+        return [f"Ranks that ran the same code side with {words.ranks(tie_break.cleared)}."]
+    if tie_break.changed:
+        who = words.ranks(tie_break.changed, "has", "have")
+        return [f"Only {who} left the pattern of the earlier steps."]
+    return []
+
+
+def _sides_table(title: str, comparison: CallComparison, with_steps: bool = False) -> CallTable:
+    rows = [
+        [f"#{number}", *(_cell(call, with_steps) for call in calls)]
+        for number, calls in comparison.rows
+    ]
+    return CallTable(
+        title,
+        ["call", *map(words.ranks, comparison.sides)],
+        rows,
+        marked=len(rows) - 1,
+        shape="sides",
+        channel=comparison.channel.key,
+        seq=comparison.seq,
+        column_ranks=[(), *map(as_runs, comparison.sides)],
+    )
+
+
+def _cell(call: Call | None, with_steps: bool) -> str:
+    if call is None:
+        return "?"
+    frame = place(call.site)
+    facts = [*([where(frame)] if frame else []), *([f"step {call.step}"] if with_steps else [])]
+    return f"{signature(call)}\t{', '.join(facts)}" if facts else signature(call)
+
+
+def _cycle_table(cycle: Cycle) -> CallTable:
+    rows = [
+        [
+            words.ranks(link.ranks),
+            call_name(link.wait) + (f"\t{where(link.place)}" if link.place else ""),
+            words.ranks(link.awaited),
+        ]
+        for link in cycle.links
+    ]
+    row_ranks = [as_runs(link.ranks) for link in cycle.links]
+    if more := cycle.length - len(cycle.links):
+        rows.append([f"{more} more", "...", words.ranks(cycle.links[0].ranks)])
+        row_ranks.append(())
+    columns = ["who", "waits in", "for"]
+    return CallTable("The waits form a cycle:", columns, rows, shape="cycle", row_ranks=row_ranks)

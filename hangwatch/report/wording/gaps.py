@@ -1,0 +1,59 @@
+"""Words what a verdict could not find out. Each text follows "Unknown:" in the report."""
+
+from collections.abc import Iterable
+
+from hangwatch.model import gaps
+from hangwatch.model.gaps import Gap
+from hangwatch.report.wording.phrases import group_name
+from hangwatch.runtime import words
+
+# `{}` stands for the gap's ranks.
+_TEXTS: dict[type[Gap], str] = {
+    gaps.Tie: "which side is at fault: neither has a majority, so each is named",
+    gaps.CallsToCome: "the call of {}, still to come",
+    gaps.HiddenWait: "whether one of them holds up the others by other means than a collective",
+    gaps.LoopCondition: "which rank keeps the loop's condition from coming true",
+    gaps.WhichLink: "which link or device is at fault",
+    gaps.GpuOrLink: "whether it is the GPU or its link",
+    gaps.CallWithoutDump: "whether that call was made there: a stuck or dead rank often dumps none",
+    gaps.GuessedGpu: "which rank uses that GPU: none has told its UUID",
+    gaps.NoFirstCause: "the cause: no watched rank had failed, left or fallen behind",
+    gaps.CauseOfDeath: "how it died: it raised nothing, and its status was not seen",
+    gaps.ExitLine: "the return or raise SystemExit by which it left",
+    gaps.WhyNodeLost: "whether the node is down, cut off or frozen, or its processes were killed",
+    gaps.WhyNodeAbsent: "whether it is down, or only cannot reach the coordinator",
+    gaps.OtherArrivals: "which other nodes have arrived: only the head node counts them",
+    gaps.AbsentNames: "the name of what is missing: no list of hosts was given",
+    gaps.SlowLine: "the line: none of the user's stands out in the samples of the stack",
+    gaps.GpuProgress: (
+        "which calls of {} the GPU has finished: Flight Recorder's status does not tell"
+    ),
+    gaps.Unanswered: "the state of {}: no answer came in time",
+    gaps.NoStack: "a stack in {}: the process does not answer, and py-spy could not read it",
+    gaps.NoNativeFrames: (
+        "the C frames of {}: py-spy could not read them; `hangwatch doctor` there tells why"
+    ),
+    gaps.CallsNotRecorded: "some collectives of {}: not recorded",
+}
+
+
+def describe_gaps(found: Iterable[Gap]) -> list[str]:
+    """Return one text for each gap."""
+    return list(map(_text, found))
+
+
+def _text(gap: Gap) -> str:
+    match gap:
+        case gaps.DivergenceNotRecorded():
+            return (
+                f"where the ranks parted: their steps already differ at call #{gap.seq} of "
+                f"{group_name(gap.channel)}, and earlier calls have left the journal"
+            )
+        case gaps.MayRunUnwatched():
+            return f"whether {words.ranks(gap.ranks, 'runs', 'run')} out of sight"
+        case gaps.NotInSnapshot():
+            why = "no dump" if gap.dumps else "no agent has reported"
+            return f"everything about {words.ranks(gap.ranks)}: {why}"
+        case gaps.NoGpuReading():
+            return f"GPU state ({gap.why} on {words.node_names(gap.hosts)})"
+    return _TEXTS[type(gap)].format(words.ranks(gap.ranks))

@@ -1,0 +1,97 @@
+"""Words the findings about slow steps."""
+
+from hangwatch.model import Lag, Parts, Snapshot
+from hangwatch.model.findings import Finding
+from hangwatch.model.reasons import Slowdown, SlowSteps, Straggler
+from hangwatch.report.wording.passage import Passage, describe
+from hangwatch.report.wording.phrases import at
+from hangwatch.runtime import words
+from hangwatch.runtime.words import brief_duration as _time
+
+# For each part of a step: how the headline names it, and the advice.
+_PARTS = {
+    "data": (
+        "waiting for data",
+        "Look for reads that cost more as the index grows, a full cache, or a busy disk.",
+    ),
+    "communication": (
+        "in communication or the backward pass",
+        "No late rank was seen, so check the network: other traffic, and the links' errors.",
+    ),
+    "compute": (
+        "computing",
+        "Look for what grows with each step at that line: a list, a cache, or new shapes.",
+    ),
+}
+# For each measure of load: the text, and the factor that converts to the unit in it.
+_MEASURES = {
+    "gpu": ("GPU use from {:.0f}% to {:.0f}%", 1),
+    "clock": ("the GPU's clock from {:.0f} to {:.0f} MHz", 1),
+    "memory": ("memory from {:.0f} to {:.0f} MiB", 2**-20),
+    "collections": ("full garbage collections from {:.0f} to {:.0f} a minute", 60),
+    "faults": ("major page faults from {:.0f} to {:.0f} a second", 1),
+    "disk": ("disk reads from {:.0f} to {:.0f} MiB/s", 2**-20),
+}
+
+
+@describe.register
+def _slowdown(reason: Slowdown, finding: Finding, snapshot: Snapshot) -> Passage:
+    trend, (part, advice) = reason.trend, _PARTS[reason.part]
+    before_s, now_s = (trend.before or trend.now).length_s, trend.now.length_s
+    growth = f"since step {trend.since}, from {_time(before_s)} to {_time(now_s)}"
+    headline = f"steps have grown {now_s / before_s:.1f}x {growth}, {part}{at(reason.place)}"
+    return _passage(reason, finding, headline, [], advice)
+
+
+@describe.register
+def _straggler(reason: Straggler, finding: Finding, snapshot: Snapshot) -> Passage:
+    lag, ranks = reason.lag, words.ranks(reason.ranks)
+    if not lag.fixed:
+        who = "a different rank each time holds"
+        advice = "Even out the ranks' batches, and run the garbage collector on all at once."
+    else:
+        who = words.ranks(reason.ranks, "holds", "hold")
+        who = who if reason.node is None else words.nodes([reason.node], f"({ranks}) holds")
+        advice = "See what that rank alone has to do: its shard, its logging, its cores."
+    if finding.bad_nodes:
+        advice = "Check that node's cooling, disks and other users, or run without it."
+    came = f"{ranks.capitalize()} came" if lag.fixed else "Each in turn came"
+    shown = {
+        "arrivals": f"{came} late to the collectives of the last {lag.steps} steps.",
+        "gpu clock": "Only its GPU has slowed down, so the steps' growth is put down to it.",
+        "stacks": "By their stacks, the others have gained their time in waiting.",
+    }[reason.shown_by]
+    cost = f"by {_time(lag.cost_s)} a step, which costs {lag.share:.0%} of the job's time"
+    there = f"; it is slow{at(reason.place)}" if reason.place else ""
+    return _passage(reason, finding, f"{who} the others back {cost}{there}", [shown], advice)
+
+
+def _passage(
+    reason: SlowSteps, finding: Finding, headline: str, evidence: list[str], advice: str
+) -> Passage:
+    """Add what both kinds of slowness say: the parts of a step, the load, and slow workers."""
+    trend, tries = reason.trend, [advice]
+    if trend.before is not None:
+        evidence = [_step_parts(trend.before, trend.now, trend.lag), *evidence]
+    moved = []
+    for change in reason.changes:
+        text, factor = _MEASURES[change.what]
+        moved.append(text.format(change.before * factor, change.now * factor))
+    if reason.crowding is not None:
+        moved.append("{:.0f} loader workers share {:.0f} cores".format(*reason.crowding))
+    if moved:
+        evidence = [*evidence, f"What moved with it: {'; '.join(moved)}."]
+    if any(suspect.role != "rank" for suspect in finding.suspects):
+        tries.append("More loader workers only hide a cost that grows. Mend that line.")
+    return Passage(headline, evidence, tries)
+
+
+def _step_parts(before: Parts, now: Parts, lag: Lag | None) -> str:
+    waited_s = lag.cost_s if lag else 0.0
+    data = [f"data from {_time(before.data_s)} to {_time(now.data_s)}"] if now.data_s else []
+    rest_s = max(0.0, now.length_s - max(now.data_s, waited_s))
+    rest = f"the rest from {_time(before.length_s - before.data_s)} to {_time(rest_s)}"
+    parts = [*data, *([f"{_time(waited_s)} of waiting for a late rank"] if lag else []), rest]
+    spans = f"steps {before.first_step}-{before.last_step} and {now.first_step}-{now.last_step}"
+    whole = f"A step took {_time(before.length_s)}, and now {_time(now.length_s)}"
+    return f"{whole} ({spans}): {', '.join(parts)}." if parts[1:] else f"{whole} ({spans})."

@@ -1,0 +1,99 @@
+"""Words the suspects: what each did at its place, and the facts about it."""
+
+from collections.abc import Iterable
+
+from hangwatch.diagnosis.reading import place
+from hangwatch.model import Error, ReportedSuspect
+from hangwatch.model import suspects as facts
+from hangwatch.model.suspects import Fact, PlaceMeaning, Suspect
+from hangwatch.report.wording.phrases import process_name, signature, where
+
+_VERBS: dict[PlaceMeaning, str] = {
+    "current": "is at",
+    "earlier": "was at",
+    "last seen": "was last seen at",
+    "last call": "made its last call at",
+    "raised": "raised at",
+    "died": "died at",
+    "left": "left at",
+    "out of data": "ran out of data at",
+    "slow": "was slow at",
+    "unheard": "has not been heard from",
+    "lost": "has stopped answering",
+    "no dump": "left no dump",
+    "exited": "has exited",
+}
+_STATES = {
+    "stopped": "stopped by a signal or a debugger",
+    "disk": "in an uninterruptible wait for a disk, a mount or a driver",
+    "gil": "holding the GIL",
+    "awaits loader": "waiting for its loader workers",
+    "busy": "busy on the CPU",
+}
+_GAINS = {"large": "much more", "some": "more", "none": "no more"}
+
+
+def describe_suspects(suspects: Iterable[Suspect]) -> list[ReportedSuspect]:
+    """Return the suspects as an incident shows them."""
+    worded: dict[tuple[Fact, ...], list[str]] = {}  # Thousands of suspects can have equal facts.
+    found = []
+    for suspect in suspects:
+        details = worded.get(suspect.facts)
+        if details is None:
+            details = worded[suspect.facts] = list(map(_detail, suspect.facts))
+        frame = suspect.place
+        found.append(
+            ReportedSuspect(
+                rank=suspect.rank,
+                host=suspect.host,
+                pid=suspect.pid,
+                file=frame.file if frame else None,
+                line=frame.line if frame else None,
+                function=frame.function if frame else None,
+                code=frame.code if frame else None,
+                process=process_name(suspect.role, suspect.name),
+                verb=_VERBS[suspect.meaning],
+                details=details.copy(),
+            )
+        )
+    return found
+
+
+def _detail(fact: Fact) -> str:
+    match fact:
+        case facts.InLibrary(frames):
+            return "in " + " > ".join(f"{frame.function} ({where(frame)})" for frame in frames)
+        case facts.InState(state):
+            return _STATES[state]
+        case facts.WaitsFor(awaited):
+            return f"waiting for {awaited.text}"
+        case facts.Handling(error):
+            return f"while handling {_with_origin(error)}"
+        case facts.ThreadDied(name, error):
+            return f"its thread {name} died of {_with_origin(error)}"
+        case facts.ThreadAt(name, frame):
+            return f"its thread {name} is at {where(frame)}"
+        case facts.InLastThread():
+            return "in a thread that keeps the process from ending"
+        case facts.Called(call):
+            via = "".join(f", from {f.function} ({where(f)})" for f in call.site[1:][-1:])
+            return f"called {signature(call)}{via}"
+        case facts.Raised(error):
+            return error.text
+        case facts.LeftAfter(error):
+            return f"after {_with_origin(error)}"
+        case facts.StillAlive(thread):
+            kept = "" if thread is None else f", kept by its thread {thread}, which is no daemon"
+            return f"its process still lives{kept}"
+        case facts.TimeShare(share, communicating, gain, baseline):
+            text = f"about {share:.0%} of its time{', in communication' if communicating else ''}"
+            other = "before" if baseline == "past" else "on other ranks"
+            return f"{text}: {_GAINS[gain]} than {other}" if gain else text
+        case facts.SeenWhenLate():
+            return "seen there more often when late than when on time"
+    raise NotImplementedError(f"no wording for {type(fact).__name__}")
+
+
+def _with_origin(error: Error) -> str:
+    frame = place(error.stack)
+    return f"{error.text} (raised at {where(frame)})" if frame else error.text
