@@ -5,10 +5,10 @@ from typing import Literal, NamedTuple
 
 from hangwatch.agent import frameworks
 from hangwatch.diagnosis import motion
-from hangwatch.diagnosis.processes import stuck_children
-from hangwatch.diagnosis.reading import is_blocked, library_frames, passes
+from hangwatch.diagnosis.reading import is_blocked
 from hangwatch.model import Process, RankState, Snapshot, Stack
 from hangwatch.model.samples import ProcessSamples, Sampling
+from hangwatch.model.stacks import library_frames, passes, stuck_children
 
 _COMMUNICATION = frameworks.attach_communication_paths()
 _NOT_COMMUNICATION = ("/torch/distributed/checkpoint/", "/torch/distributed/elastic/")

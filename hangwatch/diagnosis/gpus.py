@@ -6,17 +6,8 @@ from hangwatch.model import Gpu, GpuReading, Snapshot, Unavailable, as_runs
 from hangwatch.model.findings import GpuOverview
 from hangwatch.model.gaps import NoGpuReading
 
-# An Xid is an error code of NVIDIA's driver. These mean that the hardware or the driver failed.
-HARDWARE_XIDS = frozenset(
-    (46, 48, 54, 62, 64, 74, 79, 94, 95, 110, 119, 120, 136, 140, 142, 143, 151, 155, 156, 158)
-)
 _PROGRAM_XIDS = frozenset((13, 31, 43))  # These usually mean a bug in a kernel.
 _MAX_NOTABLE = 4
-
-
-def is_faulty(gpu: Gpu) -> bool:
-    """Return whether the GPU has reported a hardware fault. Being idle or slow is not one."""
-    return gpu.lost or bool(gpu.ecc_errors) or not HARDWARE_XIDS.isdisjoint(gpu.xids)
 
 
 def by_rank(snapshot: Snapshot) -> dict[int, Gpu]:
@@ -27,8 +18,8 @@ def by_rank(snapshot: Snapshot) -> dict[int, Gpu]:
 def overview(snapshot: Snapshot, blamed: Set[int]) -> GpuOverview:
     """Pick the readings to show in full, the faulty GPUs first, and summarise the rest."""
     gpus = by_rank(snapshot)
-    notable = {rank for rank, gpu in gpus.items() if rank in blamed or gpu.xids or is_faulty(gpu)}
-    shown = sorted(notable, key=lambda rank: (not is_faulty(gpus[rank]), rank))[:_MAX_NOTABLE]
+    notable = {rank for rank, gpu in gpus.items() if rank in blamed or gpu.xids or gpu.faulty}
+    shown = sorted(notable, key=lambda rank: (not gpus[rank].faulty, rank))[:_MAX_NOTABLE]
     uses = {
         rank: gpu.utilisation
         for rank, gpu in gpus.items()

@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Literal, TypeVar
 
-from hangwatch.diagnosis.reading import passes
 from hangwatch.model import Stack
 from hangwatch.model.samples import ProcessSamples, ResourceUse, StackSample, ThreadSamples
+from hangwatch.model.stacks import passes
 
 T = TypeVar("T", bound=Hashable)
 Motion = Literal[

@@ -4,21 +4,26 @@ from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
 
-from hangwatch.diagnosis.reading import library_frames, own_frames, passes, place
+from hangwatch.diagnosis.reading import place
 from hangwatch.model import Awaited, Process, RankState, Stack
 from hangwatch.model.reasons import StuckRanks
+from hangwatch.model.stacks import (
+    LOADER_FILE,
+    LOADER_WORKER_FILE,
+    POOL_PATHS,
+    library_frames,
+    own_frames,
+    passes,
+    stuck_children,
+)
 from hangwatch.model.suspects import Obstacle, ProcessRole, Standstill
-
-_LOADER = "/torch/utils/data/dataloader.py"
-_LOADER_WORKER = "/torch/utils/data/_utils/worker.py"
-_POOLS = ("/multiprocessing/", "/multiprocess/", "/concurrent/futures/", "/joblib/")
-_WAITS_FOR_CHILDREN = (*_POOLS, "/subprocess.py", "/datasets/utils/py_utils.py")
-_IDLE = (*_POOLS, _LOADER_WORKER, "/selectors.py", "/threading.py", "/queue.py", "<string>")
 
 
 def waits_for_workers(process: Process) -> bool:
     """Return whether it waits for its loader's workers. The pipe that it reads is then no cause."""
-    return passes(library_frames(process.stack), _LOADER) and passes(process.stack[-3:], *_POOLS)
+    return passes(library_frames(process.stack), LOADER_FILE) and passes(
+        process.stack[-3:], *POOL_PATHS
+    )
 
 
 def stuck_stack(state: RankState) -> Stack:
@@ -33,31 +38,9 @@ def stuck_stack(state: RankState) -> Stack:
 
 def child_role(child: Process) -> tuple[ProcessRole, str]:
     """Return what kind of child this is, and its name if it is no kind of worker."""
-    if passes(own_frames(child), _LOADER_WORKER):
+    if passes(own_frames(child), LOADER_WORKER_FILE):
         return "loader worker", ""
-    return ("worker", "") if passes(child.stack, *_POOLS) else ("child", child.name)
-
-
-def stuck_children(state: RankState) -> list[Process]:
-    """Return the children that the rank waits for and that are not idle themselves."""
-    beneath = library_frames(state.process.stack)
-    awaits = state.process.awaits
-    if passes(beneath, _LOADER):
-        children = [c for c in state.children if passes(c.stack, _LOADER_WORKER) or not c.stack]
-        children = [child for child in children if child.python]
-    elif passes(beneath, *_WAITS_FOR_CHILDREN) or (awaits and awaits.kind in ("child", "pipe")):
-        children = [child for child in state.children if not passes(child.stack, _LOADER_WORKER)]
-    else:
-        children = []
-    return [child for child in children if _is_stuck(child, beneath)]
-
-
-def _is_stuck(child: Process, parent: Stack) -> bool:
-    if child.state == "stopped":
-        return True
-    if not child.python:
-        return not passes(parent, *_WAITS_FOR_CHILDREN) or passes(parent, "/subprocess.py")
-    return any(frame.user or not passes((frame,), *_IDLE) for frame in own_frames(child))
+    return ("worker", "") if passes(child.stack, *POOL_PATHS) else ("child", child.name)
 
 
 def summarise(states: Collection[RankState]) -> StuckRanks:
@@ -83,7 +66,7 @@ def _standstill(state: RankState) -> Standstill:
     for one in (*stuck_children(state), process):
         if one.awaits and one.awaits.kind in ("lock", "build", "stdin"):
             return Standstill(at, "awaits", _outline(one.awaits))
-    return Standstill(at, "loading" if passes(process.stack, _LOADER) else None)
+    return Standstill(at, "loading" if passes(process.stack, LOADER_FILE) else None)
 
 
 def _outline(awaited: Awaited) -> Awaited:
@@ -96,7 +79,7 @@ def _outline(awaited: Awaited) -> Awaited:
 def _obstacles(state: RankState) -> list[Obstacle]:
     children, beat = stuck_children(state), state.beat
     found = [one for p in (state.process, *children) for one in _process_obstacle(p, beat.pid)]
-    if passes(state.process.stack, _LOADER) and state.children:
+    if passes(state.process.stack, LOADER_FILE) and state.children:
         forked = any(len(own_frames(c)) < len(c.stack) and c.stack[0].user for c in children)
         found.append(
             Obstacle("forked loader" if forked else "loader", frameworks=tuple(beat.frameworks))

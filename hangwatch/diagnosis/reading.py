@@ -3,7 +3,8 @@
 import re
 
 from hangwatch.agent import frameworks
-from hangwatch.model import Call, Frame, Process, RankState, Stack
+from hangwatch.model import Call, Frame, RankState, Stack
+from hangwatch.model.stacks import passes
 
 _C10D = frameworks.waiting_paths()
 _PLUMBING = frameworks.plumbing_paths()
@@ -16,36 +17,12 @@ _LOCAL_WAITS = (
     "/asyncio/",
 )
 _WAIT_CALL = re.compile(r"(?<!\bos)\.wait\(")
-_WRAPPERS = frozenset(
-    (
-        *("wrapper", "wrapped", "wrapped_fn", "inner", "decorate_context", "observed"),
-        *("_wrapped_call_impl", "_call_impl", "__call__", "__enter__", "__exit__"),
-    )
-)
 _RENDEZVOUS = ("init_process_group", "new_group")
 
 
 def place(stack: Stack) -> Frame | None:
     """Return the innermost frame of the user's code."""
     return next((frame for frame in reversed(stack) if frame.user), None)
-
-
-def library_frames(stack: Stack) -> Stack:
-    """Return the frames beneath the user's innermost one, without decorators and wrappers."""
-    start = max((i + 1 for i, frame in enumerate(stack) if frame.user), default=0)
-    return tuple(frame for frame in stack[start:] if frame.function not in _WRAPPERS)
-
-
-def passes(stack: Stack, *parts: str) -> bool:
-    """Return whether the stack passes through a file whose path contains one of `parts`."""
-    return any(part in frame.file for frame in stack for part in parts)
-
-
-def own_frames(child: Process) -> Stack:
-    """Return a worker's stack without the frames that it inherited by fork."""
-    stack = child.stack
-    starts = (i + 1 for i, f in enumerate(stack) if f.function == "_bootstrap" and not f.user)
-    return stack[max(starts, default=0) :]
 
 
 def call_at(state: RankState, channel: str, seq: int) -> Call | None:

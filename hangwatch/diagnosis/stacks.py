@@ -5,10 +5,11 @@ from collections.abc import Collection, Iterator
 from msgspec.structs import replace
 
 from hangwatch.diagnosis.endings import fate
-from hangwatch.diagnosis.processes import child_role, stuck_children
-from hangwatch.diagnosis.reading import is_blocked, own_frames, place
+from hangwatch.diagnosis.processes import child_role
+from hangwatch.diagnosis.reading import is_blocked, place
 from hangwatch.model import Process, RankState, Snapshot, Stack, as_runs
 from hangwatch.model.findings import MergedStack, StackOwner
+from hangwatch.model.stacks import own_frames, stuck_children
 
 _Entry = tuple[StackOwner, Stack, bool]  # The last item says whether the stack is notable.
 

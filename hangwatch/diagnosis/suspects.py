@@ -4,9 +4,10 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from hangwatch.diagnosis.processes import child_role, stuck_children, stuck_stack, waits_for_workers
-from hangwatch.diagnosis.reading import library_frames, own_frames, passes, place
+from hangwatch.diagnosis.processes import child_role, stuck_stack, waits_for_workers
+from hangwatch.diagnosis.reading import place
 from hangwatch.model import Call, Ending, Process, RankState, Snapshot, Stack
+from hangwatch.model.stacks import library_frames, own_frames, passes, stuck_children
 from hangwatch.model.suspects import (
     Called,
     Fact,

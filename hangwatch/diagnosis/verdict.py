@@ -4,13 +4,13 @@ from collections import Counter
 
 from hangwatch.diagnosis import gpus, stacks
 from hangwatch.diagnosis.context import RuleContext
-from hangwatch.diagnosis.processes import stuck_children
 from hangwatch.diagnosis.ranking import rank_findings, with_hardware
 from hangwatch.diagnosis.rules import RULES, early, mismatch, slowness
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import RankState, Snapshot, gaps
 from hangwatch.model.findings import Finding, MergedStack, Verdict
 from hangwatch.model.gaps import Gap
+from hangwatch.model.stacks import stuck_children
 
 
 def diagnose(snapshot: Snapshot, graph: Graph | None = None) -> Verdict | None:

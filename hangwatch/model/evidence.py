@@ -14,6 +14,11 @@ from msgspec.structs import replace
 from hangwatch.model.calls import Rank
 from hangwatch.model.samples import ProcessSamples, Sampling
 
+# An Xid is an error code of NVIDIA's driver. These mean that the hardware or the driver failed.
+HARDWARE_XIDS = frozenset(
+    (46, 48, 54, 62, 64, 74, 79, 94, 95, 110, 119, 120, 136, 140, 142, 143, 151, 155, 156, 158)
+)
+
 
 class Gpu(Struct, omit_defaults=True):
     """What NVML reports about one GPU. None is unknown."""
@@ -30,6 +35,11 @@ class Gpu(Struct, omit_defaults=True):
     ecc_errors: int | None = None  # uncorrected, since the job began
     xids: list[int] = []
     lost: bool = False
+
+    @property
+    def faulty(self) -> bool:
+        """Whether it has reported a hardware fault. Being idle or slow is not one."""
+        return self.lost or bool(self.ecc_errors) or not HARDWARE_XIDS.isdisjoint(self.xids)
 
 
 class GpuReading(Struct, frozen=True, tag="gpu", gc=False):
@@ -78,6 +88,11 @@ def known(items: Iterable[object]) -> list[Evidence]:
         with contextlib.suppress(*_ERRORS):
             found.append(msgspec.convert(item, Evidence))
     return found
+
+
+def ranks_with_faults(evidence: Iterable[Evidence]) -> set[int]:
+    """Return the ranks whose hardware has a fault. A relay never merges these with other ranks."""
+    return {item.rank for item in evidence if isinstance(item, GpuReading) and item.gpu.faulty}
 
 
 def without_ranks(evidence: Iterable[Evidence], dropped: Set[int]) -> tuple[Evidence, ...]:

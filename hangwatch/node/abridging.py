@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterable, Mapping
 import msgspec
 from msgspec.structs import replace
 
-from hangwatch.diagnosis import gpus
-from hangwatch.diagnosis.processes import stuck_children
-from hangwatch.model import Evidence, GpuReading, RankHeartbeat, RankState
+from hangwatch.model import Evidence, RankHeartbeat, RankState
+from hangwatch.model.evidence import ranks_with_faults
+from hangwatch.model.stacks import stuck_children
 from hangwatch.node.pacing import stable_part
 from hangwatch.transport import wire
 
@@ -23,7 +23,7 @@ def abridge(
     A rank is sent on its own if it is in `full_ids`, or if something about it is unusual.
     `last_sent` has the heartbeats that the coordinator knows already, which are not repeated.
     """
-    faulty = {e.rank for e in evidence if isinstance(e, GpuReading) and gpus.is_faulty(e.gpu)}
+    faulty = ranks_with_faults(evidence)
     kept = []
     similar: dict[bytes, list[wire.RankDelta]] = {}
     for state in states:

@@ -1,4 +1,4 @@
-"""Names what a stuck thread awaits: a lock and its holder, a pipe, a socket's peer, input."""
+"""Finds what a stuck thread is waiting for: a lock and its holder, a pipe, a socket or input."""
 
 import os
 import stat
@@ -13,16 +13,18 @@ from hangwatch.probes import procfs, records
 
 
 class _Lock(NamedTuple):
+    """One line of /proc/locks: a process that holds a file lock, or is waiting for it."""
+
     pid: int
     inode: int
     waiting: bool
 
 
 class WaitResolver:
-    """Serves one snapshot, so that the node's locks and files are listed once at the most."""
+    """Describes the waits of one snapshot. It lists the node's locks and files at most once."""
 
     def __init__(self, ranks: dict[int, int]) -> None:
-        self._ranks = ranks  # by pid
+        self._ranks = ranks  # each rank's number, by pid
 
     @cached_property
     def _locks(self) -> list[_Lock]:
@@ -39,6 +41,7 @@ class WaitResolver:
 
     @cached_property
     def _openers(self) -> dict[str, set[int]]:
+        """The processes that have each file or pipe open."""
         found: dict[str, set[int]] = {}
         for pid in procfs.all_pids():
             for target in procfs.open_files(pid).values():
@@ -46,10 +49,13 @@ class WaitResolver:
         return found
 
     def of_thread(self, pid: int, thread: records.ThreadRecord) -> Awaited | None:
+        """Return what the thread waits for, judging by its lock or its system call."""
         if thread.lock is not None:
             kind, path = thread.lock
             return (
-                self._build_lock(pid, path) if kind == "build" else self._held(path, _inode(path))
+                self._build_lock(pid, path)
+                if kind == "build"
+                else self._file_lock(path, _inode(path))
             )
         call = thread.syscall
         if call is None:
@@ -62,16 +68,16 @@ class WaitResolver:
         return None
 
     def of_process(self, pid: int) -> Awaited | None:
-        """What needs neither the agent nor ptrace."""
+        """Return the file lock that the process waits for. This needs no agent and no ptrace."""
         for lock in self._locks:
             if lock.waiting and lock.pid == pid:
                 paths = [p for p in procfs.open_files(pid).values() if _inode(p) == lock.inode]
-                return self._held(paths[0] if paths else f"inode {lock.inode}", lock.inode)
+                return self._file_lock(paths[0] if paths else f"inode {lock.inode}", lock.inode)
         return None
 
     def _file(self, pid: int, kind: str, descriptor: int, target: str) -> Awaited | None:
         if kind == "lock":
-            return self._held(target, _inode(target))
+            return self._file_lock(target, _inode(target))
         if descriptor == 0 and kind == "read":
             return Awaited("standard input", "stdin")
         if target.startswith("socket:"):
@@ -89,31 +95,33 @@ class WaitResolver:
             return Awaited(f"the other end of {name} to be opened", "pipe")
         others = sorted(self._openers.get(target, set()) - {pid, os.getpid()})
         text = f"room in {name}, which is full" if kind == "write" else f"data from {name}"
-        shared = f"open in {self._who(others)}" if others else "no other process has it open"
+        shared = (
+            f"open in {self._list_processes(others)}" if others else "no other process has it open"
+        )
         return Awaited(f"{text} ({shared})", "pipe")
 
-    def _held(self, path: str, inode: int | None) -> Awaited:
+    def _file_lock(self, path: str, inode: int | None) -> Awaited:
         holders = sorted({k.pid for k in self._locks if k.inode == inode and not k.waiting})
         if not all(map(procfs.alive, holders)):
-            # The lock is listed under the process that took it, and lives on in its forks.
+            # The process that took the lock has ended, but its forked children still hold it.
             waiting = {lock.pid for lock in self._locks if lock.waiting}
             holders = sorted(self._openers.get(path, set()) - waiting)
         if not holders:
             unknown = "no process on this node is seen to hold it"
             return Awaited(f"the file lock {path} ({unknown})", "lock", path=path)
-        text = f"the file lock {path}, held by {self._who(holders)}"
+        text = f"the file lock {path}, held by {self._list_processes(holders)}"
         return Awaited(text, "lock", tuple(holders), path)
 
     def _build_lock(self, pid: int, path: str) -> Awaited:
         builders = sorted(self._openers.get(os.path.realpath(path), set()) - {pid})
         if builders:
-            text = f"an extension build by {self._who(builders)} (lock file {path})"
+            text = f"an extension build by {self._list_processes(builders)} (lock file {path})"
         else:
             text = f"the stale lock file {path} (no process on this node is building)"
         builder = (self._name(builders[0]) or f"pid {builders[0]}") if builders else None
         return Awaited(text, "build", tuple(builders), path, builder)
 
-    def _who(self, pids: list[int]) -> str:
+    def _list_processes(self, pids: list[int]) -> str:
         known = ((self._name(pid), pid) for pid in pids[:3])
         names = [f"pid {pid}" if name is None else f"{name} (pid {pid})" for name, pid in known]
         return ", ".join(names) + (f" and {len(pids) - 3} more" if len(pids) > 3 else "")
@@ -143,6 +151,7 @@ def _is_fifo(path: str) -> bool:
 
 
 def _socket(pid: int, descriptor: int, kind: str) -> str:
+    """Describe what a call on this socket waits for, with the peer's address if that is known."""
     try:
         found = [c for c in psutil.Process(pid).net_connections("all") if c.fd == descriptor]
     except (psutil.Error, OSError):

@@ -4,8 +4,8 @@ import os
 import textwrap
 from collections.abc import Iterator
 
-from hangwatch.diagnosis.reading import library_frames
 from hangwatch.model import CallTable, Frame, Incident, ReportedSuspect, Stack, StackGroup
+from hangwatch.model.stacks import library_frames
 from hangwatch.model.status import Dump
 from hangwatch.report.wording.phrases import where
 from hangwatch.runtime import words

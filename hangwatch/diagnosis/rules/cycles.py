@@ -6,12 +6,13 @@ from hangwatch.diagnosis import suspects
 from hangwatch.diagnosis.blame import blame
 from hangwatch.diagnosis.context import RuleContext
 from hangwatch.diagnosis.divergence import with_divergence
-from hangwatch.diagnosis.reading import call_at, in_last_call, is_blocked, passes, place
+from hangwatch.diagnosis.reading import call_at, in_last_call, is_blocked, place
 from hangwatch.diagnosis.sequences import Sequences, sides
 from hangwatch.diagnosis.waits import Graph, Wait, pending_call
 from hangwatch.model import Call, RankState, Snapshot
 from hangwatch.model.findings import Finding
 from hangwatch.model.reasons import Cycle, CycleLink, GroupMisnumbered, Side
+from hangwatch.model.stacks import passes
 
 # The waits of a cycle in order, each with those of its ranks that the previous wait is for.
 Ring = list[tuple[Wait, list[int]]]

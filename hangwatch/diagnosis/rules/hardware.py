@@ -10,7 +10,7 @@ from hangwatch.model.reasons import GpuFault
 def gpu_fault(context: RuleContext) -> Finding | None:
     """Find the ranks whose GPU is lost, or reports a hardware Xid or uncorrected ECC errors."""
     states, readings = context.snapshot.ranks, gpus.by_rank(context.snapshot)
-    faulty = sorted(rank for rank, gpu in readings.items() if gpus.is_faulty(gpu))
+    faulty = sorted(rank for rank, gpu in readings.items() if gpu.faulty)
     if not faulty:
         return None
     # A guessed GPU is certainly on the rank's node, but another rank there may be its user.

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from hangwatch.diagnosis import stacks
-from hangwatch.diagnosis.reading import library_frames
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import Frame, Incident, Snapshot, Stack, StackGroup
+from hangwatch.model.stacks import library_frames
 from hangwatch.report.page.markup import clip, count
 from hangwatch.report.page.roles import Role, Roles, named
 from hangwatch.report.wording.stacks import describe_stacks

@@ -1,7 +1,7 @@
 """Words hardware faults, and the GPU readings that accompany any verdict."""
 
-from hangwatch.diagnosis.gpus import HARDWARE_XIDS
 from hangwatch.model import Gpu, GpuReading, Snapshot, from_runs
+from hangwatch.model.evidence import HARDWARE_XIDS
 from hangwatch.model.findings import Finding, GpuOverview
 from hangwatch.model.reasons import GpuFault
 from hangwatch.report.wording.passage import Passage, describe

@@ -127,7 +127,7 @@ def _examine(picture: SampledJob) -> _Draft | None:
 
 
 def _sick_gpu(picture: SampledJob) -> _Draft | None:
-    if not any(map(gpus.is_faulty, gpus.by_rank(picture.snapshot).values())):
+    if not any(gpu.faulty for gpu in gpus.by_rank(picture.snapshot).values()):
         return None
     return _Draft("communication_stall", "the job is not seen to move", [])
 

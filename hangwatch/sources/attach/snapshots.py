@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from hangwatch.agent import frameworks, phases, syscalls
 from hangwatch.agent.discovery import node_name
 from hangwatch.diagnosis import motion
-from hangwatch.diagnosis.reading import passes, place
+from hangwatch.diagnosis.reading import place
 from hangwatch.model import (
     ATTACH_COVERAGE,
     Awaited,
@@ -28,6 +28,7 @@ from hangwatch.model import (
     Thread,
 )
 from hangwatch.model.samples import ProcessSamples, Sampling, StackSample, ThreadSamples
+from hangwatch.model.stacks import passes
 from hangwatch.probes import procfs, pyspy, records
 from hangwatch.probes.awaited import WaitResolver
 from hangwatch.probes.base import ProbeTarget

@@ -1,0 +1,62 @@
+"""What the stacks of a rank and its children show: the libraries they are in, and who is stuck.
+
+Both the diagnosis and the relay need this. In a large job the relay sends a rank's children only
+if they are stuck, so the two must agree on what that means.
+"""
+
+from hangwatch.model.calls import Stack
+from hangwatch.model.ranks import Process, RankState
+
+_WRAPPERS = frozenset(
+    (
+        *("wrapper", "wrapped", "wrapped_fn", "inner", "decorate_context", "observed"),
+        *("_wrapped_call_impl", "_call_impl", "__call__", "__enter__", "__exit__"),
+    )
+)
+LOADER_FILE = "/torch/utils/data/dataloader.py"
+LOADER_WORKER_FILE = "/torch/utils/data/_utils/worker.py"
+POOL_PATHS = ("/multiprocessing/", "/multiprocess/", "/concurrent/futures/", "/joblib/")
+_WAITS_FOR_CHILDREN = (*POOL_PATHS, "/subprocess.py", "/datasets/utils/py_utils.py")
+_IDLE = (*POOL_PATHS, LOADER_WORKER_FILE, "/selectors.py", "/threading.py", "/queue.py", "<string>")
+
+
+def library_frames(stack: Stack) -> Stack:
+    """Return the frames beneath the user's innermost one, without decorators and wrappers."""
+    start = max((i + 1 for i, frame in enumerate(stack) if frame.user), default=0)
+    return tuple(frame for frame in stack[start:] if frame.function not in _WRAPPERS)
+
+
+def passes(stack: Stack, *parts: str) -> bool:
+    """Return whether the stack passes through a file whose path contains one of `parts`."""
+    return any(part in frame.file for frame in stack for part in parts)
+
+
+def own_frames(child: Process) -> Stack:
+    """Return a worker's stack without the frames that it inherited by fork."""
+    stack = child.stack
+    starts = (i + 1 for i, f in enumerate(stack) if f.function == "_bootstrap" and not f.user)
+    return stack[max(starts, default=0) :]
+
+
+def stuck_children(state: RankState) -> list[Process]:
+    """Return the children that the rank waits for and that are not idle themselves."""
+    beneath = library_frames(state.process.stack)
+    awaits = state.process.awaits
+    if passes(beneath, LOADER_FILE):
+        children = [c for c in state.children if passes(c.stack, LOADER_WORKER_FILE) or not c.stack]
+        children = [child for child in children if child.python]
+    elif passes(beneath, *_WAITS_FOR_CHILDREN) or (awaits and awaits.kind in ("child", "pipe")):
+        children = [
+            child for child in state.children if not passes(child.stack, LOADER_WORKER_FILE)
+        ]
+    else:
+        children = []
+    return [child for child in children if _is_stuck(child, beneath)]
+
+
+def _is_stuck(child: Process, parent: Stack) -> bool:
+    if child.state == "stopped":
+        return True
+    if not child.python:
+        return not passes(parent, *_WAITS_FOR_CHILDREN) or passes(parent, "/subprocess.py")
+    return any(frame.user or not passes((frame,), *_IDLE) for frame in own_frames(child))
