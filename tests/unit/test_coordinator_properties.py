@@ -3,7 +3,7 @@
 import math
 
 from fake_job import FakeJob
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from hangwatch.coordinator.core import effects
@@ -47,6 +47,7 @@ def play(sequence, timeout, action, recovers=False, saving_s=0.0, last_s=12):
 
 
 @given(sequences, timeouts, actions, st.booleans())
+@example([(("mismatch", 1), 11)], "auto", "kill", True)
 def test_nothing_is_killed_unless_the_policy_allows_it(sequence, timeout, action, recovers):
     job = play(sequence, timeout, action, recovers)
     if job.killed_at is None:

@@ -119,5 +119,6 @@ class WorldLog:
             f"verdict {verdict.kind}",
             proven=verdict.proven,
             crashed=verdict.crashed,
+            tie=verdict.is_tie,
             suspects=[suspect.rank for suspect in verdict.suspects[:_SHOWN_RANKS]],
         )
