@@ -77,21 +77,15 @@ def analyze(context: click.Context, folder: Path, prefix: str | None, as_json: b
 
 def examine(snapshot: Snapshot, out: str | None, as_json: bool) -> str:
     """Diagnose a snapshot, save the incident if `out` names a folder, and return what to print."""
-
     from hangwatch.diagnosis import diagnose, wrong_data
-    from hangwatch.diagnosis.activity import SampledJob
     from hangwatch.report import files, no_verdict, render, text
-    from hangwatch.sources.attach.judge import judge
 
-    if snapshot.coverage.samples:
-        incident = judge(SampledJob(snapshot))
-    else:
-        verdict = diagnose(snapshot) or next(iter(wrong_data(snapshot)), None)
-        incident = render(verdict, snapshot) if verdict else None
-    if incident is None:
+    verdict = diagnose(snapshot) or next(iter(wrong_data(snapshot)), None)
+    if verdict is None:
         if as_json and (remark := no_verdict.remark(snapshot)):
             say(remark)
         return "null\n" if as_json else no_verdict.render(snapshot)
+    incident = render(verdict, snapshot)
     if out is not None:
         folder = Path(out).expanduser()
         try:

@@ -7,6 +7,7 @@ from hangwatch.agent import frameworks
 from hangwatch.diagnosis import motion
 from hangwatch.diagnosis.reading import is_blocked
 from hangwatch.model import Process, RankState, Snapshot, Stack
+from hangwatch.model.gaps import Gap, NoHistory, NotInSnapshot, NotSampled, RankNumbers
 from hangwatch.model.samples import ProcessSamples, Sampling
 from hangwatch.model.stacks import library_frames, passes, stuck_children
 
@@ -47,8 +48,24 @@ class SampledJob:
         self.activities = {rank: self._activity(state) for rank, state in snapshot.ranks.items()}
         self.waiting = frozenset(self.ranks("calls", "gpu"))
         self.exited = frozenset(self.sampling.exited)
-        # Whether every rank of the world is accounted for on this node.
-        self.complete = len(snapshot.ranks) + len(self.exited) >= snapshot.size
+        self.stackless = [r for r, state in snapshot.ranks.items() if state.process.main is None]
+        # The ranks of the world that were not found on the sampled node.
+        self.elsewhere = set(range(snapshot.size)) - snapshot.ranks.keys() - self.exited
+
+    @property
+    def complete(self) -> bool:
+        """Whether as many ranks were found, running or exited, as the world has."""
+        return len(self.snapshot.ranks) + len(self.exited) >= self.snapshot.size
+
+    @property
+    def moves(self) -> bool:
+        """Whether the job was seen to change: a rank made progress, or exited meanwhile."""
+        return self.sampling.exited_meanwhile or bool(self.ranks("moves"))
+
+    @property
+    def may_work(self) -> bool:
+        """Whether it moves, or a busy rank without a stack may be doing what the others await."""
+        return self.moves or bool(self.ranks("busy"))
 
     def ranks(self, *kinds: ActivityKind) -> set[int]:
         """Return the ranks whose activity is of one of these kinds."""
@@ -60,6 +77,21 @@ class SampledJob:
 
     def is_busy(self, process: Process) -> bool:
         return motion.is_busy(self.samples(process))
+
+    def gaps(self) -> list[Gap]:
+        """Return what the samples leave unknown, whether or not there is a finding."""
+        states = self.snapshot.ranks
+        found: list[Gap] = []
+        if self.stackless:
+            problems = (self.samples(states[rank].process).problem for rank in self.stackless)
+            problem = next(filter(None, problems), None)
+            found.append(NotSampled(tuple(self.stackless), problem=problem))
+        if self.elsewhere:
+            why = self.snapshot.coverage.missing_rank
+            found.append(NotInSnapshot(tuple(sorted(self.elsewhere)), why=why))
+        if not self.sampling.numbered:
+            found.append(RankNumbers(pids=tuple(state.process.pid for state in states.values())))
+        return [*found, NoHistory(collectives=self.snapshot.size > 1)]
 
     def _activity(self, state: RankState) -> RankActivity:
         process, samples = state.process, self.samples(state.process)

@@ -3,6 +3,7 @@
 from functools import cached_property
 from typing import Literal
 
+from hangwatch.diagnosis.activity import SampledJob
 from hangwatch.diagnosis.endings import Endings, has_left
 from hangwatch.diagnosis.reading import is_blocked
 from hangwatch.diagnosis.waits import Graph
@@ -10,7 +11,8 @@ from hangwatch.model import RankState, Snapshot
 
 # How far the job has come. empty: no rank has reported. running: no deadline has passed.
 # overdue: one has. exiting: every rank is on its way out after an error. ended: the job is over.
-Stage = Literal["empty", "running", "overdue", "exiting", "ended"]
+# sampled: there are no deadlines to go by, only a few seconds of samples.
+Stage = Literal["empty", "running", "overdue", "exiting", "ended", "sampled"]
 
 
 class RuleContext:
@@ -30,10 +32,17 @@ class RuleContext:
         return Endings(self.snapshot, self.graph)
 
     @cached_property
+    def sampled(self) -> SampledJob:
+        """What each rank did while it was sampled. Only for rules that need "samples"."""
+        return SampledJob(self.snapshot)
+
+    @cached_property
     def stage(self) -> Stage:
         snapshot = self.snapshot
         if not snapshot.ranks:
             return "empty"
+        if snapshot.coverage.samples and not snapshot.coverage.timing:
+            return "sampled"
         if self.endings.job_over:
             return "ended"
         if snapshot.stall is not None:

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from hangwatch.diagnosis import gpus, stacks
+from hangwatch.diagnosis.activity import SampledJob
 from hangwatch.diagnosis.context import RuleContext
 from hangwatch.diagnosis.ranking import rank_findings, with_hardware
 from hangwatch.diagnosis.rules import RULES, early, mismatch, slowness
@@ -17,7 +18,8 @@ def diagnose(snapshot: Snapshot, graph: Graph | None = None) -> Verdict | None:
     """Return the verdict on a hang or a crash, or None if there is nothing to report yet.
 
     A finding is reported once it is proven, a deadline has passed, a node is lost or the job has
-    ended. Pass `graph` if the wait-for graph of the snapshot's heartbeats is at hand already.
+    ended. One that rests on samples is reported at once, since no deadline will come. Pass `graph`
+    if the wait-for graph of the snapshot's heartbeats is at hand already.
     """
     context = RuleContext(snapshot, graph)
     rules = [rule for rule in RULES if rule.applies(context)]
@@ -125,6 +127,8 @@ def _phase_of(state: RankState) -> str:
 
 def _snapshot_gaps(snapshot: Snapshot, blamed: set[int], with_stacks: bool) -> list[Gap]:
     """Return what the snapshot lacks. A suspect's absence is left out, since it is the finding."""
+    if snapshot.coverage.samples:
+        return SampledJob(snapshot).gaps()
     states = snapshot.ranks
     lost = {beat.rank for node in snapshot.lost for beat in node.beats} - blamed
     missing = set(range(snapshot.size)) - set(states) - set(snapshot.unanswered) - blamed - lost
@@ -142,7 +146,7 @@ def _snapshot_gaps(snapshot: Snapshot, blamed: set[int], with_stacks: bool) -> l
     ]
     found = [
         gaps.GpuProgress(tuple(unsure)),
-        gaps.NotInSnapshot(tuple(missing), dumps=snapshot.coverage.missing_rank == "no dump"),
+        gaps.NotInSnapshot(tuple(missing), why=snapshot.coverage.missing_rank),
         gaps.Unanswered(tuple(lost.union(snapshot.unanswered))),
         gaps.NoStack(tuple(stackless)),
         gaps.CallsNotRecorded(tuple(rank for rank, state in states.items() if state.beat.broken)),

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from hangwatch.model.calls import Channel
+from hangwatch.model.snapshot import MissingRank
 
 
 class Gap(Struct, frozen=True, tag=True):
@@ -89,6 +90,37 @@ class SlowLine(Gap, frozen=True):
     """The line at which the time is lost."""
 
 
+# Gaps in a finding that rests on stack samples alone.
+
+
+class SameCause(Gap, frozen=True):
+    """Whether these ranks, which make no progress either, are held up by the same cause."""
+
+
+class WhyLeft(Gap, frozen=True):
+    """Where and why these ranks left their script."""
+
+
+class EqualSides(Gap, frozen=True):
+    """Which of the ranks in different calls are wrong, when no side is the largest."""
+
+
+class SameGroup(Gap, frozen=True):
+    """Whether the different calls are made in one group."""
+
+
+class HiddenByGpu(Gap, frozen=True):
+    """Which rank is at fault. A rank that waits for its GPU has moved past the call that hangs."""
+
+
+class WhyAllWait(Gap, frozen=True):
+    """Which rank is at fault, when all of them wait and their stacks show no cause."""
+
+
+class WhichIdleRank(Gap, frozen=True):
+    """Which rank holds up the others, when all are idle and none has a stack."""
+
+
 # Gaps in the snapshot, whatever the finding.
 
 
@@ -97,9 +129,9 @@ class GpuProgress(Gap, frozen=True):
 
 
 class NotInSnapshot(Gap, frozen=True, kw_only=True):
-    """Nothing is known of these ranks. `dumps` says that they left no dump."""
+    """Nothing is known of these ranks."""
 
-    dumps: bool
+    why: MissingRank
 
 
 class Unanswered(Gap, frozen=True):
@@ -123,3 +155,21 @@ class NoGpuReading(Gap, frozen=True, kw_only=True):
 
     hosts: tuple[str, ...]
     why: str
+
+
+class NotSampled(Gap, frozen=True, kw_only=True):
+    """py-spy read no stack of these ranks."""
+
+    problem: str | None  # None if it had nothing to report
+
+
+class RankNumbers(Gap, frozen=True, kw_only=True):
+    """The ranks' real numbers. No launcher set them, so they are inferred."""
+
+    pids: tuple[int, ...]
+
+
+class NoHistory(Gap, frozen=True, kw_only=True):
+    """What only an agent records: the step, the time since progress, and the calls."""
+
+    collectives: bool  # False for a world of one rank

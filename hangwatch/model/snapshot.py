@@ -12,6 +12,10 @@ E = TypeVar("E", bound=Evidence)
 
 SNAPSHOT_FORMAT = 1
 
+# What it means if a rank is not in the snapshot. unheard: it or its node has not reported.
+# no dump: it left no file. elsewhere: it is not on the one node that was read.
+MissingRank = Literal["unheard", "no dump", "elsewhere"]
+
 
 class Coverage(Struct, frozen=True, omit_defaults=True):
     """What the source of a snapshot can read. The defaults describe a job under hangwatch.
@@ -24,9 +28,7 @@ class Coverage(Struct, frozen=True, omit_defaults=True):
     steps: bool = True  # the training step of each rank, and of each call
     timing: bool = True  # how long each rank has gone without progress
     samples: bool = False  # stacks and CPU use, sampled repeatedly over some seconds
-    # What it means if a rank is not in the snapshot. unheard: it or its node has not reported.
-    # no dump: it left no file. elsewhere: it is not on the one node that was read.
-    missing_rank: Literal["unheard", "no dump", "elsewhere"] = "unheard"
+    missing_rank: MissingRank = "unheard"
     # Why the rest could not be read. dumps: they record calls alone. no agent: nothing was
     # recording inside the ranks.
     limited_by: Literal["dumps", "no agent"] | None = None

@@ -74,6 +74,24 @@ class InLastThread(Fact, frozen=True):
     """Its place is in a thread that the main thread waits for at exit."""
 
 
+class InThread(Fact, frozen=True):
+    """Its place is in this thread, and not in the main one."""
+
+    name: str
+
+
+class Polling(Fact, frozen=True):
+    """It goes round a loop that only waits or tries again."""
+
+
+class ChildHeldUp(Fact, frozen=True):
+    """A child of it is blocked on `awaited`, or else hangs in the kernel or is stopped."""
+
+    pid: int
+    awaited: Awaited | None
+    in_kernel: bool
+
+
 class Called(Fact, frozen=True):
     """It made this call."""
 

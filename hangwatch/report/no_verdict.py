@@ -4,8 +4,9 @@ from hangwatch.diagnosis import gpus
 from hangwatch.diagnosis.activity import SampledJob
 from hangwatch.diagnosis.reading import place
 from hangwatch.model import RankState, Snapshot
-from hangwatch.report import sampled
 from hangwatch.report.text import columns, wrapped
+from hangwatch.report.wording import sampled
+from hangwatch.report.wording.gaps import describe_gaps
 from hangwatch.report.wording.hardware import gpu_lines
 from hangwatch.report.wording.phrases import where
 from hangwatch.runtime import words
@@ -56,7 +57,7 @@ def _headline(job: SampledJob) -> str:
 def _of_samples(job: SampledJob) -> str:
     sections = [[f"hangwatch: {_headline(job)}"]]
     if job.snapshot.ranks:
-        unknown = sampled.unknown(job)
+        unknown = describe_gaps([*job.gaps(), *gpus.unread(job.snapshot)])
         if moving := job.ranks("moves"):
             endless = f"whether {words.ranks(moving)} will finish: an endless loop moves too"
             unknown.insert(0, endless)
@@ -65,7 +66,7 @@ def _of_samples(job: SampledJob) -> str:
             [
                 *wrapped(gpu_lines(gpus.overview(job.snapshot, set()), job.snapshot)),
                 *wrapped([f"Unknown: {item}." for item in unknown]),
-                *wrapped([f"Try: {item}" for item in sampled.advice(job)]),
+                *wrapped([f"Try: {item}" for item in sampled.ways_to_learn_more(job)]),
             ],
         ]
     return "\n\n".join("\n".join(words.plain(t).rstrip() for t in s) for s in sections) + "\n"

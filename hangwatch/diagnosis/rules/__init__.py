@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from hangwatch.diagnosis.context import RuleContext, Stage
-from hangwatch.diagnosis.rules import cycles, exits, hardware, mismatch, nodes, stalls
+from hangwatch.diagnosis.rules import cycles, exits, hardware, mismatch, nodes, sampled, stalls
 from hangwatch.model.findings import Finding
 
 Capability = Literal["calls", "stacks", "steps", "timing", "samples"]  # fields of `Coverage`
@@ -34,9 +34,11 @@ class Rule(NamedTuple):
 
 
 _CALLS: tuple[Capability, ...] = ("calls",)
+_SAMPLES: tuple[Capability, ...] = ("samples",)
 _STARTED: tuple[Stage, ...] = ("running", "overdue", "exiting", "ended")
 _ALIVE: tuple[Stage, ...] = ("running", "overdue")
 _OVERDUE: tuple[Stage, ...] = ("overdue",)
+_SAMPLED: tuple[Stage, ...] = ("sampled",)
 
 RULES = (
     Rule(exits.failed_in_python, _CALLS, _STARTED),
@@ -55,6 +57,14 @@ RULES = (
     Rule(stalls.waits_form_a_cycle, _CALLS, _OVERDUE),
     Rule(stalls.ranks_behind, _CALLS, _OVERDUE),
     Rule(stalls.nobody_behind, _CALLS, _OVERDUE),
+    # Without counts of calls, stack samples still allow a guess.
+    Rule(sampled.stopped_ranks, _SAMPLES, _SAMPLED),
+    Rule(sampled.left_while_needed, _SAMPLES, _SAMPLED),
+    Rule(sampled.stuck_ranks, _SAMPLES, _SAMPLED),
+    Rule(sampled.different_calls, _SAMPLES, _SAMPLED),
+    Rule(sampled.waiting_ranks, _SAMPLES, _SAMPLED),
+    Rule(sampled.still_with_faulty_gpu, _SAMPLES, _SAMPLED),
+    Rule(sampled.idle_ranks, _SAMPLES, _SAMPLED),
     Rule(nodes.node_lost, ("timing",), about="nodes"),
     Rule(nodes.nodes_absent, ("timing",), about="nodes"),
     Rule(hardware.gpu_fault, (), about="hardware"),

@@ -1,12 +1,13 @@
 """Puts a verdict into words. Every sentence about a finding is written in this package.
 
-`calls`, `stalls`, `exits`, `hardware` and `slowness` register one function for each reason with
-`passage.describe`. `suspects`, `gaps` and `stacks` word the parts that all verdicts share.
+`calls`, `stalls`, `exits`, `sampled`, `hardware` and `slowness` register one function for each
+reason with `passage.describe`. `suspects`, `gaps` and `stacks` word the parts that all verdicts
+share.
 """
 
 from hangwatch.model import INCIDENT_FORMAT, Incident, Snapshot
 from hangwatch.model.findings import HardwareFault, Verdict
-from hangwatch.report.wording import calls, exits, hardware, slowness, stalls
+from hangwatch.report.wording import calls, exits, hardware, sampled, slowness, stalls
 from hangwatch.report.wording.gaps import describe_gaps
 from hangwatch.report.wording.passage import describe
 from hangwatch.report.wording.stacks import describe_stacks
@@ -14,7 +15,7 @@ from hangwatch.report.wording.suspects import describe_suspects
 from hangwatch.runtime import words
 
 # Importing a module registers its functions.
-__all__ = ["calls", "exits", "hardware", "render", "slowness", "stalls"]
+__all__ = ["calls", "exits", "hardware", "render", "sampled", "slowness", "stalls"]
 
 
 def render(verdict: Verdict, snapshot: Snapshot) -> Incident:
@@ -28,7 +29,7 @@ def render(verdict: Verdict, snapshot: Snapshot) -> Incident:
     faults = [describe(f.reason, f, snapshot) for f in verdict.findings if f is not symptom]
     leading = faults[: verdict.findings.index(symptom)]
     gave_up = words.ranks(symptom.gave_up, "gave up waiting, and failed only for that")
-    return Incident(
+    incident = Incident(
         format=INCIDENT_FORMAT,
         world=snapshot.world,
         kind=verdict.kind,
@@ -55,3 +56,4 @@ def render(verdict: Verdict, snapshot: Snapshot) -> Incident:
         or [*passage.advice, *hardware.gpu_advice(verdict.gpus)],
         bad_nodes=verdict.bad_nodes,
     )
+    return sampled.with_caveats(incident, snapshot) if snapshot.coverage.samples else incident

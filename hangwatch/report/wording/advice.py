@@ -40,6 +40,7 @@ _SETTINGS = {
     },
 }
 
+LEAVE_TOGETHER = "Let all ranks leave together, or exit with an error so that the launcher acts."
 _MAX_LINES = 3
 _TEST_WORKERS = "To see if workers are the cause: {workers}."
 _OBSTACLES = {
@@ -98,9 +99,7 @@ def for_ending(beat: RankHeartbeat, ending: Ending) -> list[str]:
     elif ending.how == "exception":
         found.append("Mend this error first. What the other ranks report follows from it.")
     elif ending.how not in ("signal", "unknown") and not beat.failed:
-        found.append(
-            "Let all ranks leave together, or exit with an error so that the launcher acts."
-        )
+        found.append(LEAVE_TOGETHER)
     if not beat.dead:
         found.append(
             "Start helper threads with daemon=True, so that they cannot keep a rank alive."

@@ -25,6 +25,20 @@ _TEXTS: dict[type[Gap], str] = {
     gaps.OtherArrivals: "which other nodes have arrived: only the head node counts them",
     gaps.AbsentNames: "the name of what is missing: no list of hosts was given",
     gaps.SlowLine: "the line: none of the user's stands out in the samples of the stack",
+    gaps.WhyLeft: "where and why {} left: see the job's log",
+    gaps.EqualSides: "which side is wrong: neither is the larger",
+    gaps.SameGroup: (
+        "whether these calls are in one group; the ranks that differ from most are named"
+    ),
+    gaps.HiddenByGpu: (
+        "which rank is at fault: with NCCL a rank waits at some later line, such as .item(), "
+        "and not in the call that hangs"
+    ),
+    gaps.WhyAllWait: (
+        "which rank is at fault: they may be in different groups or steps, or have made "
+        "different calls earlier, or the network may have failed"
+    ),
+    gaps.WhichIdleRank: "which rank holds up the others",
     gaps.GpuProgress: (
         "which calls of {} the GPU has finished: Flight Recorder's status does not tell"
     ),
@@ -34,6 +48,11 @@ _TEXTS: dict[type[Gap], str] = {
         "the C frames of {}: py-spy could not read them; `hangwatch doctor` there tells why"
     ),
     gaps.CallsNotRecorded: "some collectives of {}: not recorded",
+}
+_WHY_MISSING = {
+    "unheard": "no agent has reported",
+    "no dump": "no dump",
+    "elsewhere": "not found on this node",
 }
 
 
@@ -52,8 +71,18 @@ def _text(gap: Gap) -> str:
         case gaps.MayRunUnwatched():
             return f"whether {words.ranks(gap.ranks, 'runs', 'run')} out of sight"
         case gaps.NotInSnapshot():
-            why = "no dump" if gap.dumps else "no agent has reported"
-            return f"everything about {words.ranks(gap.ranks)}: {why}"
+            return f"everything about {words.ranks(gap.ranks)}: {_WHY_MISSING[gap.why]}"
+        case gaps.SameCause():
+            still = words.ranks(gap.ranks, "stands still and waits", "stand still and wait")
+            return f"whether {still} for the same cause"
+        case gaps.NotSampled():
+            return f"the stacks of {words.ranks(gap.ranks)} ({gap.problem or 'no Python runs'})"
+        case gaps.RankNumbers():
+            pids = ", ".join(map(str, gap.pids))
+            return f"the ranks' own numbers: here they are in the order of starting (pid {pids})"
+        case gaps.NoHistory():
+            calls = ", and the collectives' groups and sequence numbers" if gap.collectives else ""
+            return f"the step, how long it has been so{calls}"
         case gaps.NoGpuReading():
             return f"GPU state ({gap.why} on {words.node_names(gap.hosts)})"
     return _TEXTS[type(gap)].format(words.ranks(gap.ranks))

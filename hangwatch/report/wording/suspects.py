@@ -75,6 +75,14 @@ def _detail(fact: Fact) -> str:
             return f"its thread {name} is at {where(frame)}"
         case facts.InLastThread():
             return "in a thread that keeps the process from ending"
+        case facts.InThread(name):
+            return f"in its thread {name}"
+        case facts.Polling():
+            return "going round a loop that only waits or tries again"
+        case facts.ChildHeldUp(pid, blocked_on, in_kernel):
+            if blocked_on is not None:
+                return f"its child {pid} waits for {blocked_on.text}"
+            return f"its child {pid} {'hangs' if in_kernel else 'is stopped'}"
         case facts.Called(call):
             via = "".join(f", from {f.function} ({where(f)})" for f in call.site[1:][-1:])
             return f"called {signature(call)}{via}"
