@@ -4,6 +4,7 @@ import pytest
 from states import blamed, channel, reported, snapshot, state
 
 from hangwatch.model import Gpu, GpuReading
+from hangwatch.node.abridging import abridge
 from hangwatch.probes.gpus import find
 
 GPUS = [Gpu("GPU-aa", 0), Gpu("GPU-bb", 1), Gpu("GPU-cc", 2)]
@@ -55,3 +56,13 @@ def test_the_very_first_collective_has_advice_of_its_own():
     advice = stalled([Gpu("GPU-a", 0), Gpu("GPU-b", 1), Gpu("GPU-a", 0)], calls=1).advice
     assert advice[0].startswith("Ranks 0,2 use one GPU") and "NCCL_P2P_DISABLE=1" in advice[1]
     assert "NCCL_P2P_DISABLE" not in "".join(stalled([None] * 3).advice)
+
+
+def test_a_relay_merges_similar_ranks_but_not_one_whose_gpu_has_a_fault():
+    world = channel(range(3), backend="nccl")
+    states = [state(rank, [(world, "all_reduce", 5, {"step": 0})]) for rank in range(3)]
+    xids = [[], [79], [31]]  # 31 is an error of the program, and 79 one of the hardware.
+    readings = [GpuReading(rank, Gpu(f"GPU-{rank}", rank, xids=xids[rank])) for rank in range(3)]
+    separate, [similar] = abridge(states, [], {}, readings)
+    assert [one.beat.rank for one in separate] == [1]
+    assert [one.beat.rank for one in similar.ranks] == [0, 2]
