@@ -43,7 +43,7 @@ def by_turns(states: list[RankState], trend: Trend, lag: Lag) -> list[Suspect]:
         own = late[state.beat.rank]
         gains = {
             seen: own[seen.frame] / own.total() - usual[seen.frame] / usual.total()
-            for seen in state.sightings
+            for seen in state.line_samples
             if seen.frame in causes and own[seen.frame] and not seen.communicating
         }
         # A trailing line may only await the collective, as `loss.item()` does on a GPU.
@@ -61,7 +61,7 @@ def by_turns(states: list[RankState], trend: Trend, lag: Lag) -> list[Suspect]:
 def _samples(state: RankState, lag: Lag, late: bool) -> Counter[Frame | None]:
     """Count samples by line, in the steps in which this rank was late, or in which another was."""
     found = Counter[Frame | None]()
-    for seen in state.sightings:
+    for seen in state.line_samples:
         for step, count in seen.steps:
             if step in lag.turns and (state.beat.rank in lag.turns[step]) == late:
                 found[None if seen.communicating else seen.frame] += count

@@ -45,7 +45,7 @@ from hangwatch.model.snapshot import (
     Snapshot,
     Stall,
 )
-from hangwatch.model.steps import Lag, Parts, Period, Share, Sighting, Step, Trend
+from hangwatch.model.steps import Lag, LineSamples, Parts, Period, Share, Step, Trend
 
 __all__ = [
     "ATTACH_COVERAGE",
@@ -70,6 +70,7 @@ __all__ = [
     "Incident",
     "Kind",
     "Lag",
+    "LineSamples",
     "Location",
     "Lost",
     "Parts",
@@ -83,7 +84,6 @@ __all__ = [
     "Seconds",
     "Share",
     "Shortfall",
-    "Sighting",
     "Size",
     "Snapshot",
     "Stack",

@@ -9,7 +9,7 @@ _SPAN = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
 
 
 def expand(text: str) -> list[str]:
-    """Empty for what is no such list, or has more than MAX_NODES."""
+    """Return the names in a list, or none if it is malformed or has more than MAX_NODES."""
     names: list[str] = []
     try:
         for entry in _ENTRY.findall(text):

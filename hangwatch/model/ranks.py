@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from hangwatch.model.calls import Call, Count, Frame, Rank, Seconds, Size, Stack
-from hangwatch.model.steps import Period, Sighting
+from hangwatch.model.steps import LineSamples, Period
 
 
 class Bar(Struct, frozen=True):
@@ -18,7 +18,7 @@ class Bar(Struct, frozen=True):
 
 
 class RankHeartbeat(Struct, omit_defaults=True, kw_only=True):
-    """A rank's heartbeat. It gives ages, not times, since the nodes' clocks may differ."""
+    """A rank's heartbeat. It gives ages and not times, since the nodes' clocks may differ."""
 
     id: str
     host: str
@@ -158,7 +158,7 @@ class RankState(Struct, omit_defaults=True):
     # By channel, how many of its last calls are enqueued and not complete. None is unknown.
     outstanding: dict[str, int | None] = {}
     periods: list[Period] = []  # the healthy one and the present, where they were asked for
-    sightings: list[Sighting] = []  # along with the periods
+    line_samples: list[LineSamples] = field(default=[], name="sightings")  # along with the periods
     thread_error: tuple[str, Error] | None = None  # the last thread that an exception ended
     thread_error_age_s: float = 0.0
     abridged: bool = False  # in a large world: only its last call was fetched

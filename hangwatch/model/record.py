@@ -1,4 +1,4 @@
-"""A job's record: its layout and its course, which a report page shows beside the verdict."""
+"""A job's record, saved as `job.json`: its nodes and its step times, which the page shows."""
 
 from msgspec import Struct
 
@@ -7,7 +7,7 @@ MAX_POINTS = 512
 
 
 class Point(Struct, array_like=True):
-    """An average step, of those since the point before."""
+    """The average of the steps since the previous point."""
 
     step: int
     length_s: float
@@ -17,6 +17,8 @@ class Point(Struct, array_like=True):
 
 
 class Record(Struct, kw_only=True):
+    """What is known of a whole job, with or without an incident. It only gains fields."""
+
     format: int = RECORD_FORMAT
     name: str  # Slurm's id, or the wrapper's pid
     host: str  # the head node

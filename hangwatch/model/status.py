@@ -1,4 +1,4 @@
-"""Where a running job stands. `hangwatch status --json` prints these as they are."""
+"""The state of a running job. `hangwatch status --json` prints these as they are."""
 
 from typing import Literal
 
@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from hangwatch.model import StackGroup
 
-# The oddest first.
+# The most unusual states come first.
 RankWord = Literal[
     "suspect", "failed", "lost", "missing", "awaited", "exited", "quiet", "waiting", "running"
 ]
@@ -14,7 +14,7 @@ JobWord = Literal["starting", "running", "waiting", "quiet", "hung", "suspended"
 
 
 class Row(Struct, kw_only=True):
-    """Ranks that stand alike. A pair is the least and the most among them; None is unknown."""
+    """Ranks in the same state. A pair is the least and the most among them; None is unknown."""
 
     state: RankWord
     ranks: list[int]
@@ -31,6 +31,8 @@ class Row(Struct, kw_only=True):
 
 
 class WorldStatus(Struct, kw_only=True):
+    """The state of one world, with a row for each set of similar ranks."""
+
     size: int
     state: JobWord
     summary: str
@@ -47,7 +49,7 @@ class WorldStatus(Struct, kw_only=True):
 
 
 class Notice(Struct):
-    """An incident, in short."""
+    """The summary of an incident."""
 
     kind: str
     headline: str
@@ -58,6 +60,8 @@ class Notice(Struct):
 
 
 class Status(Struct, kw_only=True):
+    """The state of a whole job."""
+
     job: str
     host: str
     out: str | None = None

@@ -38,7 +38,7 @@ class Period(Struct):
     vitals: dict[str, float]
 
 
-class Sighting(Struct, frozen=True, array_like=True):
+class LineSamples(Struct, frozen=True, array_like=True):
     """The recent steps in which a rank's stack was sampled at one line."""
 
     frame: Frame | None  # None outside the user's code

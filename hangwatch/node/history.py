@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from hangwatch.agent import phases
 from hangwatch.agent.places import CodeMap
-from hangwatch.model import Gpu, Period, Share, Sighting, Step
+from hangwatch.model import Gpu, LineSamples, Period, Share, Step
 from hangwatch.probes import procfs, records
 from hangwatch.probes.frames import FrameBuilder
 
@@ -206,14 +206,16 @@ class SamplesByStep:
                 counts = Counter((sample.location, sample.trailing) for sample in samples)
                 self._steps.append((step.number, counts.most_common(_MAX_PLACES_A_STEP)))
 
-    def sightings(self, frames: FrameBuilder) -> list[Sighting]:
+    def line_samples(self, frames: FrameBuilder) -> list[LineSamples]:
         """Return, for each location, the steps in which the rank was sampled there."""
         steps: dict[tuple[_Location, bool], list[tuple[int, int]]] = {}
         for number, counts in list(self._steps):
             for place, count in counts:
                 steps.setdefault(place, []).append((number, count))
         return [
-            Sighting(frames.stack([row])[0] if row else None, waits, fetching, tuple(seen), trails)
+            LineSamples(
+                frames.stack([row])[0] if row else None, waits, fetching, tuple(seen), trails
+            )
             for ((row, waits, fetching), trails), seen in steps.items()
         ]
 

@@ -131,7 +131,7 @@ class StateResponder:
             tracker, beat = reading.tracker, reading.beat
             frames, history = FrameBuilder(tracker.identity), tracker.history
             state.periods = [history.period(*steps, frames) for steps in request.periods]
-            state.sightings = history.by_step.sightings(frames) if request.periods else []
+            state.line_samples = history.by_step.line_samples(frames) if request.periods else []
             targets.append(
                 ProbeTarget(beat.rank, beat.pid, tracker.environment, tracker.identity.gpu)
             )

@@ -81,7 +81,7 @@ def _judge(ranks, trend):
         state.periods = [
             rank.history.period(*steps, FrameBuilder(_CODE)) for steps in trend.periods
         ]
-        state.sightings = rank.history.by_step.sightings(FrameBuilder(_CODE))
+        state.line_samples = rank.history.by_step.line_samples(FrameBuilder(_CODE))
     verdict = explain_trend(snapshot)
     return verdict and render(verdict, snapshot)
 

@@ -229,7 +229,9 @@ def test_whatever_a_journal_holds_becomes_a_sound_message(tmp_path):
                 reading = states.read(watched, turn, 64)
                 [state] = states.complete(tmp_path, [reading], frozenset(), False, False)
                 state.periods = [watched.history.period(0, 2**64, FrameBuilder(watched.identity))]
-                state.sightings = watched.history.by_step.sightings(FrameBuilder(watched.identity))
+                state.line_samples = watched.history.by_step.line_samples(
+                    FrameBuilder(watched.identity)
+                )
                 message = [beat, steps, state, watched.setup()]
                 kind = tuple[RankHeartbeat, list[Step], RankState, dict[str, str]]
                 assert msgpack.decode(msgpack.encode(message), type=kind)[:2] == (beat, steps)

@@ -93,7 +93,7 @@ def test_samples_of_a_step_that_is_left_out_count_for_no_other():
     rank.stay(5, 60, done=0)
     rank.stay(1, 61, done=1)
     rank.history.by_step.note_steps([Step(2, 0, 1, arrivals=[(1, 61)])])
-    [seen] = rank.history.by_step.sightings(FrameBuilder(CodeMap(["/app"], [])))
+    [seen] = rank.history.by_step.line_samples(FrameBuilder(CodeMap(["/app"], [])))
     assert seen.frame.line == 1
 
 
@@ -106,7 +106,7 @@ def test_samples_by_step_stay_bounded(tmp_path):
             records.SampleRecord(tick / 100, (1, tick // 100), place=place), tick // 100, code
         )
         history.by_step.note_steps([Step(tick // 100, 0, 1)] if tick % 100 == 0 else [])
-    sightings = history.by_step.sightings(FrameBuilder(code))
-    assert sum(len(seen.steps) for seen in sightings) == 96 * 16
-    [usual] = [seen for seen in sightings if seen.frame.line == 1]
+    samples = history.by_step.line_samples(FrameBuilder(code))
+    assert sum(len(seen.steps) for seen in samples) == 96 * 16
+    [usual] = [seen for seen in samples if seen.frame.line == 1]
     assert usual.steps == tuple((number, 50) for number in range(105, 201))
