@@ -7,7 +7,7 @@ import pickle
 import pytest
 from commands import hangwatch
 from dumps import DONE, dump
-from jobs import blamed, torchrun
+from jobs import blamed, forked
 
 from hangwatch.sources.dumps import reader
 
@@ -31,7 +31,7 @@ def test_real_dumps_in_both_formats(job):
         print("dumped", flush=True)
         threading.Event().wait()
         """
-    ).launch(torchrun(3))
+    ).launch(forked(3))
     job.until(lambda: job.stdout.count("dumped") == 3)
     text = hangwatch(job, "analyze", "pickle").stdout
     assert "rank 0 called broadcast where ranks 1-2 called all_reduce (call #6)" in text

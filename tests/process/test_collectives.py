@@ -6,7 +6,7 @@
 import os
 
 import pytest
-from jobs import KILL, WORLD, blamed, summary, torch_release, torchrun
+from jobs import KILL, WORLD, blamed, forked, summary, torch_release, torchrun
 
 MESH = """\
 from torch.distributed.device_mesh import init_device_mesh
@@ -31,7 +31,7 @@ def test_in_a_group_of_two_the_other_replica_tells_who_is_right(job):
             hangwatch.step()
         """,
     )
-    incident = job.start(torchrun(4), []).verdict()
+    incident = job.start(forked(4), []).verdict()
     assert summary(incident) == ("collective_mismatch", "train", [(3, job.line())])
     name = 'mesh dimension "tp"' if torch_release() >= (2, 5) else 'group "'
     assert incident["proven"] and name in incident["headline"] and "[2-3]" in incident["headline"]
@@ -48,7 +48,7 @@ def test_a_skipped_all_reduce_is_traced_back_from_the_hang(job):
         dist.barrier()  # here
         """,
     )
-    incident = job.start(torchrun(3), []).verdict()
+    incident = job.start(forked(3), []).verdict()
     assert summary(incident) == ("collective_mismatch", "train", [(1, job.line())])
     assert incident["parting"]["rows"][-1][0] == "#8"
     where = f"train.py:{job.line('skipped')}"
@@ -59,7 +59,7 @@ def test_a_parting_that_has_left_the_journal_is_said_to_be_unknown(job):
     job.write(
         WORLD, "train(9)\nhangwatch.step() if rank else train(1)\ntrain(4500)\ndist.barrier()\n"
     )
-    incident = job.start(torchrun(2), []).verdict()
+    incident = job.start(forked(2), []).verdict()
     assert incident["parting"] is None and "have left the journal" in " ".join(incident["unknown"])
 
 
@@ -89,7 +89,7 @@ def test_a_mismatch_that_yields_wrong_data_is_reported_once_and_ends_nothing(job
         dist.destroy_process_group()
         """,
     )
-    assert job.start(torchrun(3), KILL).wait() == 0
+    assert job.start(forked(3), KILL).wait() == 0
     [incident] = job.incidents()
     assert summary(incident) == ("collective_mismatch", "train", [(2, job.line())])
     assert job.said[0].startswith("hangwatch: WRONG DATA in train, step 5: rank 2 called")
@@ -107,13 +107,13 @@ def test_wrong_data_in_the_last_call_of_a_job_is_reported(job):
 
 def test_a_root_that_differs(job):
     job.write(WORLD, "train()\ndist.broadcast(torch.ones(4), int(rank == 2))  # here\ntrain()\n")
-    incident = job.start(torchrun(3), []).verdict()
+    incident = job.start(forked(3), []).verdict()
     assert summary(incident) == ("collective_mismatch", "train", [(2, job.line())])
 
 
 def test_a_ring_of_receives_is_shown_as_a_cycle(job):
     job.write(WORLD, "train()\ndist.recv(torch.ones(1), (rank + 1) % 3)  # here\n")
-    incident = job.start(torchrun(3), []).verdict()
+    incident = job.start(forked(3), []).verdict()
     assert summary(incident) == ("deadlock", "train", [(rank, job.line()) for rank in range(3)])
     rows = [(row[0], row[2]) for row in incident["calls"]["rows"]]
     assert sorted(rows) == [(f"rank {rank}", f"rank {(rank + 1) % 3}") for rank in range(3)]
@@ -133,7 +133,7 @@ def test_a_stage_that_leaves_out_its_half_of_a_batch_of_messages(job):
             hangwatch.step()
         """,
     )
-    assert summary(job.start(torchrun(3)).verdict()) == ("lagging_rank", "train", [(1, job.line())])
+    assert summary(job.start(forked(3)).verdict()) == ("lagging_rank", "train", [(1, job.line())])
 
 
 def test_groups_made_in_another_order(job):
@@ -146,7 +146,7 @@ def test_groups_made_in_another_order(job):
         dist.new_group([0, 1, 2])  # here
         """,
     )
-    incident = job.start(torchrun(3), []).verdict()
+    incident = job.start(forked(3), []).verdict()
     assert summary(incident) == ("deadlock", "train", [(2, job.line())])
     assert incident["proven"] and "on every rank" in incident["advice"][0]
 
@@ -166,7 +166,7 @@ def test_a_group_that_is_destroyed_holds_nobody(job):
         os._exit(0)
         """,
     )
-    job.start(torchrun(2), KILL).assert_healthy()
+    job.start(forked(2), KILL).assert_healthy()
 
 
 MODEL = "net = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(2)))\n"
@@ -203,7 +203,7 @@ fully_shard(net, mesh=mesh["dp"])""",
 def test_waits_lead_to_the_one_rank(job, layout, ranks):
     job.write(WORLD, MODEL, WRAPPERS[layout], "\n", LOOP)
     options = ["--timeout=train=8s"]
-    incident = job.start(torchrun(ranks), options).verdict()
+    incident = job.start(forked(ranks, "torch._dynamo"), options).verdict()
     assert summary(incident) == ("lagging_rank", "train", [(1, job.line())])
     assert (incident["step"], len(incident["waiting"])) == (3, ranks - 1)
 
@@ -213,7 +213,7 @@ ODD_CALL = "train()\ndist.barrier() if rank == 1 else train()  # here\n"
 
 def test_without_the_hook_a_lagging_rank_is_still_named(job):
     job.write(WORLD, "train()\nif rank == 1:\n    time.sleep(999)  # here\ntrain()\n")
-    incident = job.start(torchrun(3), ["--timeout=train=3s", "--collectives=recorder"]).verdict()
+    incident = job.start(forked(3), ["--timeout=train=3s", "--collectives=recorder"]).verdict()
     assert summary(incident) == ("lagging_rank", "train", [(1, job.line())])
     assert "#4" in incident["headline"]
 
@@ -232,7 +232,7 @@ flight.dump = slow
 def test_without_the_hook_flight_recorder_shows_the_mismatch(job):
     hooked = 'torch._C._dispatch_has_kernel_for_dispatch_key("c10d::barrier", "BackendSelect")'
     job.write(WORLD, f"assert not {hooked}\n", ONE_SLOW_ANSWER, ODD_CALL)
-    incident = job.start(torchrun(3), ["--timeout=train=3s", "--collectives=recorder"]).verdict()
+    incident = job.start(forked(3), ["--timeout=train=3s", "--collectives=recorder"]).verdict()
     assert summary(incident) == ("collective_mismatch", "train", [(1, job.line())])
 
 
@@ -262,7 +262,7 @@ def test_replays_of_a_cuda_graph_are_progress(job):
             graph.replay()
         """,
     )
-    job.start(torchrun(1), KILL).assert_healthy()
+    job.start(forked(1), KILL).assert_healthy()
 
 
 @since(2, 16)

@@ -1,6 +1,6 @@
 """`hangwatch deepspeed`, with DeepSpeed's real runner and launcher."""
 
-from jobs import free_port, summary, torchrun
+from jobs import forked, free_port, summary
 from launchers import ZERO
 
 
@@ -41,6 +41,6 @@ def test_the_pipeline_engine(job):
             engine.train_batch(batches)
         """,
     )
-    incident = job.start(torchrun(2), ["--timeout=train=6s"]).verdict()
+    incident = job.start(forked(2, "deepspeed"), ["--timeout=train=6s"]).verdict()
     assert summary(incident) == ("lagging_rank", "train", [(1, job.line("stage"))])
     assert incident["step"] == 3

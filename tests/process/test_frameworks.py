@@ -1,7 +1,7 @@
 """Phases and steps under each framework, with no annotation."""
 
 import pytest
-from jobs import details, summary, torchrun
+from jobs import details, forked, summary, torchrun
 
 # Each script hangs once for every phase. The test frees it, and the next hang follows.
 STICK = """\
@@ -153,7 +153,7 @@ def test_deepspeed_steps_are_the_engines_own(job):
         engine.save_checkpoint("run")
         """,
     )
-    follow(job.start(torchrun(2), OPTIONS), [("train", 3), ("checkpoint", 4)])
+    follow(job.start(forked(2, "deepspeed"), OPTIONS), [("train", 3), ("checkpoint", 4)])
 
 
 def test_map_workers_that_wait_for_their_own_ranks_lock(job):

@@ -5,7 +5,7 @@ import os
 
 import msgspec
 import pytest
-from jobs import KILL, QUICK, WORLD, blamed, details, summary, torchrun
+from jobs import KILL, QUICK, WORLD, blamed, details, forked, summary, torchrun
 
 from hangwatch.diagnosis import diagnose
 from hangwatch.model import Snapshot
@@ -93,7 +93,7 @@ def test_blame_follows_waits_through_another_group(job):
             dist.all_reduce(torch.ones(1), group=pair)
         dist.barrier()
         """,
-    ).start(torchrun(3))
+    ).start(forked(3))
     incident = job.verdict()
     assert summary(incident) == ("lagging_rank", "train", [(2, job.line())])
     assert incident["waiting"] == [0, 1]
@@ -111,7 +111,7 @@ def test_a_rank_that_progresses_hides_no_wait_among_the_others(job):
             dist.recv(torch.ones(1), 2)
         time.sleep(999)  # here
         """,
-    ).start(torchrun(3))
+    ).start(forked(3))
     assert summary(job.verdict()) == ("lagging_rank", "train", [(2, job.line())])
 
 
@@ -157,7 +157,7 @@ def test_a_rank_that_skips_new_group(job):
             dist.new_group([0, 1])
         time.sleep(999)  # here
         """,
-    ).start(torchrun(2))
+    ).start(forked(2))
     incident = job.verdict()
     assert summary(incident) == ("lagging_rank", "train", [(1, job.line())])
     assert incident["headline"].endswith("in new_group")
@@ -184,7 +184,7 @@ def test_an_endless_loop_of_collectives_blames_nobody_in_particular(job):
             dist.all_reduce(torch.zeros(1))  # here
             time.sleep(0.05 * rank)
         """,
-    ).start(torchrun(2), ["--timeout", "train=2s"])
+    ).start(forked(2), ["--timeout", "train=2s"])
     assert summary(job.verdict()) == ("all_stalled", "train", [(0, job.line()), (1, job.line())])
 
 
@@ -221,7 +221,7 @@ def test_the_holder_of_a_lock_is_blamed_and_not_its_waiter(job):
             fcntl.flock(lock, fcntl.LOCK_EX)
         time.sleep(999)  # here
         """,
-    ).start(torchrun(2))
+    ).start(forked(2))
     assert summary(job.verdict()) == ("lagging_rank", "train", [(1, job.line())])
 
 
@@ -248,7 +248,7 @@ def test_a_stuck_loader_worker_is_a_further_suspect_and_an_idle_one_is_none(job,
             for batch in loader:  # here
                 dist.all_reduce(batch)
         """
-    ).start(torchrun(2), ["--timeout", "train=5s"])
+    ).start(forked(2), ["--timeout", "train=5s"])
     incident = job.verdict()
     assert summary(incident) == (
         "lagging_rank",
@@ -287,7 +287,7 @@ def test_a_rank_that_misses_the_second_rendezvous(job):
             time.sleep(999)  # here
         dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
         """,
-    ).start(torchrun(2))
+    ).start(forked(2))
     assert summary(job.verdict()) == ("lagging_rank", "shutdown", [(1, job.line())])
 
 

@@ -6,7 +6,7 @@ import subprocess
 import time
 
 import pytest
-from jobs import KILL, WAIT_LIMIT_S, WORLD, torchrun, until
+from jobs import KILL, WAIT_LIMIT_S, WORLD, forked, torchrun, until
 
 from hangwatch.node.activity import ActivityMeter
 
@@ -71,7 +71,7 @@ def test_waiting_for_a_rank_that_progresses(job):
         dist.barrier()
         dist.destroy_process_group()
         """,
-    ).start(torchrun(3), KILL).assert_healthy()
+    ).start(forked(3), KILL).assert_healthy()
 
 
 def test_legal_differences_prove_nothing(job):
@@ -99,7 +99,7 @@ def test_legal_differences_prove_nothing(job):
         dist.barrier()
         dist.destroy_process_group()
         """,
-    ).start(torchrun(2), []).assert_healthy()
+    ).start(forked(2), []).assert_healthy()
 
 
 def test_a_shell_may_run_other_scripts_before_the_rank(job):
@@ -172,7 +172,7 @@ def test_a_timeout_that_healthy_work_will_overrun_is_foretold(job):
             time.sleep(0.2)
         dist.barrier()
         """,
-    ).start(torchrun(2))
+    ).start(forked(2))
     job.until(lambda: "WARNING" in job.stderr)
     assert re.search(r"rank 0 needs about [3-9] min more \(Tokenizing", job.stderr)
     assert "timeout of 40 s. Raise init_process_group(timeout=...)." in job.stderr

@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from jobs import KILL, WORLD, blamed, summary, torchrun
+from jobs import KILL, WORLD, blamed, forked, summary, torchrun
 from slow_jobs import lagging
 
 DONE = 'os.path.exists("out/incident-0001.json")'
@@ -74,7 +74,7 @@ def test_a_fixed_laggard_is_one_straggler_incident(job, since):
 def test_a_laggard_that_rotates(job):
     """Each rank spends more of its time at the work that all share than at the cause."""
     job.write(WORLD, lagging("step % 3 == rank", work_s=0.12))
-    incident = job.start(torchrun(3), KILL).verdict()
+    incident = job.start(forked(3), KILL).verdict()
     assert summary(incident) == ("straggler", "train", [(rank, job.line()) for rank in range(3)])
     assert incident["headline"].startswith("a different rank each time")
 
@@ -91,7 +91,7 @@ def test_a_laggard_that_rotates_and_loses_its_time_after_the_collective(job):
             hangwatch.step()
         """,
     )
-    incident = job.start(torchrun(3), KILL).verdict()
+    incident = job.start(forked(3), KILL).verdict()
     assert summary(incident) == ("straggler", "train", [(rank, job.line()) for rank in range(3)])
 
 
@@ -108,7 +108,7 @@ def test_stages_of_a_pipeline_differ_by_design(job):
             train(1)
         dist.destroy_process_group()
         """,
-    ).start(torchrun(2), []).assert_healthy()
+    ).start(forked(2), []).assert_healthy()
 
 
 def test_warm_up_evaluation_and_checkpoints_are_no_slowdown(job):
@@ -162,13 +162,13 @@ def test_the_closing_summary(job):
         dist.destroy_process_group()
         """,
     )
-    assert job.start(torchrun(2), []).wait() == 0
+    assert job.start(forked(2), []).wait() == 0
     first, phases, pace, waits = job.stderr.splitlines()[-4:]
     assert first.startswith("hangwatch: summary: 20 steps on 2 ranks in ")
     assert first.endswith("incidents: none") and "startup" in phases and "train" in phases
     assert "ms at the start" in pace and "% for other ranks" in waits
     assert int(waits.partition("% for data")[0].split()[-1]) > 50
-    job.start(torchrun(2), ["--quiet"]).assert_healthy()
+    job.start(forked(2), ["--quiet"]).assert_healthy()
 
 
 def test_a_rank_that_is_late_for_a_call_in_the_middle_of_the_step(job):
@@ -176,7 +176,7 @@ def test_a_rank_that_is_late_for_a_call_in_the_middle_of_the_step(job):
         WORLD,
         lagging("dist.barrier() or rank == 1").replace("train(1)", "dist.barrier(); train(1)"),
     )
-    assert summary(job.start(torchrun(3), KILL).verdict()) == (
+    assert summary(job.start(forked(3), KILL).verdict()) == (
         "straggler",
         "train",
         [(1, job.line())],

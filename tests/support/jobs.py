@@ -98,6 +98,15 @@ def torchrun(ranks, *options):
     return [program, "--standalone", f"--nproc-per-node={ranks}", *options, "train.py"]
 
 
+def forked(ranks, *imports):
+    """Return a command like `torchrun` whose ranks share one import of torch and of `imports`.
+
+    It takes a third of the CPU time. Use the real torchrun at least once for each kind of verdict,
+    and wherever these matter: start-up, how a rank exits, the script's name, or a rank's GPU.
+    """
+    return [training_python(), str(ROOT / "tests/support/fork_ranks.py"), str(ranks), *imports]
+
+
 class Job:
     """A folder, an environment and one command that runs in them, with its output in files.
 
