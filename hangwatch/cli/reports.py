@@ -24,24 +24,24 @@ def report(context: click.Context, folder: Path, full: bool, html: bool) -> None
     Example:
       hangwatch report hangwatch-logs
     """
-    from hangwatch.report import files, text
+    from hangwatch.report import loading, text
 
     if html:
         _write_pages(folder, context.find_root().params["out"])
         return
-    paths = files.find(folder)
+    paths = loading.find_incidents(folder)
     if not paths:
         click.echo(f"No incident in {words.plain(str(folder))}.")
     for path in paths:
-        whole = None if full or path == files.STDIN else str(path.with_suffix(".txt"))
-        shown = text.render(files.load(path), whole, full)
+        whole = None if full or path == loading.STDIN else str(path.with_suffix(".txt"))
+        shown = text.render(loading.load_incident(path), whole, full)
         click.echo(text.coloured(shown, sys.stdout.isatty()))
 
 
 def _write_pages(folder: Path, out: str | None) -> None:
     from hangwatch.client import showing
-    from hangwatch.report import pages
+    from hangwatch.report import files, loading
 
-    latest = showing.record(str(pages.job_folder(folder).absolute())) if folder.is_dir() else None
-    for path in pages.write(folder, latest, Path(out).expanduser() if out else None):
+    latest = showing.record(str(loading.job_folder(folder).absolute())) if folder.is_dir() else None
+    for path in files.rebuild_pages(folder, latest, Path(out).expanduser() if out else None):
         click.echo(words.plain(str(path)))

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from hangwatch import schedulers
 from hangwatch.client import local, remote
-from hangwatch.model.record import Record
+from hangwatch.model.saved import UnreadableFileError
 from hangwatch.probes import procfs
-from hangwatch.report import files
+from hangwatch.report import loading
 from hangwatch.runtime.errors import HangwatchError
 
 RunningJob = local.LocalJob | remote.RemoteJob
@@ -87,7 +87,10 @@ def _by_folder(folder: Path, here: list[local.LocalJob]) -> list[RunningJob]:
     outs = {job: Path(os.path.realpath(job.plan.out)) for job in here}
     if found := [job for job, out in outs.items() if whole in (out, out.parent)]:
         return [*found]
-    record = files.load_beside(folder / files.RECORD, Record)
+    try:
+        record = loading.load_record(folder / loading.RECORD_NAME)
+    except UnreadableFileError:
+        record = None
     if record is None:
         what = "holds no job's record" if os.path.isdir(folder) else "is no folder and no job's id"
         raise HangwatchError(f"{folder} {what}; `hangwatch status` alone lists the jobs")

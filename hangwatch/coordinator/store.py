@@ -17,7 +17,7 @@ from hangwatch.coordinator.output import OutputThread, write_now
 from hangwatch.model import Incident, Snapshot
 from hangwatch.model.plan import JobPlan
 from hangwatch.model.record import Record
-from hangwatch.report import files, notices, render, standing, text
+from hangwatch.report import files, loading, notices, positions, render, text
 from hangwatch.runtime import words
 from hangwatch.runtime.clock import timestamp
 
@@ -126,7 +126,7 @@ class IncidentStore:
             stored = list(self.stored.values())
             record.incidents = [one.number for one in stored if one.number is not None]
             self._folder.mkdir(parents=True, exist_ok=True)
-            files.write(self._folder / files.RECORD, msgspec.json.encode(record))
+            files.write(self._folder / loading.RECORD_NAME, msgspec.json.encode(record))
 
         if self._plan.settings.out is not None or self.stored:
             self._output.submit(save)
@@ -135,8 +135,8 @@ class IncidentStore:
         def save() -> None:
             path = None
             with contextlib.suppress(OSError):
-                path = words.near(str(files.save_standing(self._folder, snapshot)))
-            write_now("\n" + standing.render(snapshot, path))
+                path = words.near(str(files.save_positions(self._folder, snapshot)))
+            write_now("\n" + positions.render(snapshot, path))
 
         self._output.submit(save)
 

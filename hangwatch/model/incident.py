@@ -1,10 +1,12 @@
 """The incident: a verdict in words, as it is saved and shown. Its format only gains fields."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct, field
 
-from hangwatch.model.calls import Runs, Stack
+from hangwatch.model.calls import Runs, Stack, as_runs
+from hangwatch.model.suspects import PlaceMeaning, ProcessRole
 
 Kind = Literal[
     "missing_rank",
@@ -20,6 +22,20 @@ Kind = Literal[
     "early_exit",
 ]
 INCIDENT_FORMAT = 1
+# Revision 1 repeats as typed fields what the words say, so that no reader has to parse them.
+# `old_incident.py` fills those fields in when an incident of revision 0 is read.
+INCIDENT_REVISION = 1
+
+
+class NamedRanks(Struct, frozen=True, omit_defaults=True):
+    """The ranks that a label such as `ranks 0-1,3` stands for."""
+
+    runs: Runs = ()
+    unknown: int = 0  # how many more there are; revision 0 kept only the start of a long list
+
+    @classmethod
+    def of(cls, ranks: Iterable[int]) -> "NamedRanks":
+        return cls(as_runs(ranks))
 
 
 class ReportedSuspect(Struct, kw_only=True):
@@ -35,12 +51,23 @@ class ReportedSuspect(Struct, kw_only=True):
     process: str = "rank"  # or which child of the rank's it is
     verb: str = "is at"  # what it did at the place
     details: list[str] = []
+    role: ProcessRole = "rank"  # `process` as data
+    name: str = ""  # the name of the process, if its role is "child"
+    meaning: PlaceMeaning | None = "current"  # `verb` as data
+
+
+class TableCell(Struct, frozen=True, omit_defaults=True):
+    """A cell of a `CallTable`: a call or a label, and the place of the call if it is known."""
+
+    text: str
+    place: str = ""
 
 
 class CallTable(Struct):
-    """A table of calls, in words. Within a cell, a tab separates a call from its place.
+    """A table of calls, in words.
 
-    The fields from `shape` on repeat as data what the words say. Older incidents lack them.
+    In `rows`, a tab separates a call from its place. The fields from `shape` on repeat as data
+    what the words say.
     """
 
     title: str
@@ -48,11 +75,13 @@ class CallTable(Struct):
     rows: list[list[str]]
     marked: int | None = None  # the index of the row that matters
     # sides: a column for each side, and a row for each call. cycle: a row for each wait.
-    shape: Literal["sides", "cycle"] | None = None
-    channel: str | None = None  # for sides, the key of the channel
+    shape: Literal["sides", "cycle"] = "sides"
+    cells: list[list[TableCell]] = []  # `rows`, with each call apart from its place
+    channel: str | None = None  # for sides, the key of the channel; revision 0 has not kept it
+    group: str | None = None  # for sides, the name of the group in which the calls were made
     seq: int | None = None  # for sides, the number of the marked call
-    column_ranks: list[Runs] = []  # for sides, the ranks that each of `columns` names
-    row_ranks: list[Runs] = []  # for a cycle, the ranks that wait in each of `rows`
+    column_ranks: list[NamedRanks] = []  # for sides, the ranks that each of `columns` names
+    row_ranks: list[NamedRanks] = []  # for a cycle, the ranks that wait in each of `rows`
 
 
 class StackGroup(Struct):
@@ -63,7 +92,7 @@ class StackGroup(Struct):
     stack: Stack
     main: bool = True  # a main thread
     notable: bool = True  # shown on stderr, and not only in the files
-    ranks: Runs = ()  # the ranks that `who` names; older incidents lack it
+    ranks: NamedRanks = NamedRanks()  # `who` as data
 
 
 class Incident(Struct, kw_only=True):
@@ -87,6 +116,7 @@ class Incident(Struct, kw_only=True):
     advice: list[str] = []
     bad_nodes: list[str] = []  # the hosts that the evidence blames, rather than the code
     format: int
+    revision: int = 0
     world: int
     resolved: bool = False
     time: str = ""

@@ -1,14 +1,18 @@
-"""Reads a saved snapshot of any format, and brings an older one up to the current format."""
+"""Decodes saved incidents, snapshots and records, and brings older formats up to date."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from hangwatch.model import evidence
+from hangwatch.model import evidence, old_incident
 from hangwatch.model.evidence import Evidence, Gpu, GpuReading, Unavailable
+from hangwatch.model.incident import INCIDENT_FORMAT, Incident
 from hangwatch.model.ranks import Awaited
+from hangwatch.model.record import Record
 from hangwatch.model.snapshot import DUMP_COVERAGE, SNAPSHOT_FORMAT, Absence, Coverage, Snapshot
 
 # Format 0 holds these facts only as words.
@@ -20,24 +24,69 @@ _LOCK = re.compile(
 _NODE_RANK = re.compile(r"with --node-rank (\d{1,9})")
 
 
-class UnreadableSnapshotError(ValueError):
-    """The data is damaged, or a newer hangwatch wrote it. The message says which."""
+class UnreadableFileError(ValueError):
+    """A saved file cannot be used. The message says why."""
+
+
+class DamagedFileError(UnreadableFileError):
+    """The file does not hold what its name promises."""
+
+    def __init__(self, detail: str) -> None:
+        super().__init__(f"it is damaged ({detail})")
+        self.detail = detail
+
+
+class NewerFormatError(UnreadableFileError):
+    """A newer hangwatch wrote the file."""
+
+    def __init__(self, version: int) -> None:
+        super().__init__(f"it has format {version}; upgrade hangwatch to read it")
+        self.format = version
+
+
+def read_incident(data: bytes) -> Incident:
+    """Decode an incident from JSON. The result has its typed fields, however old the file is."""
+    with _decoding():
+        text = data.decode()
+        version = msgspec.json.decode(text, type=_Versioned).format
+        if version > INCIDENT_FORMAT:
+            raise NewerFormatError(version)
+        incident = msgspec.json.decode(text, type=Incident)
+    return incident if incident.revision else old_incident.upgrade(incident)
+
+
+def read_record(data: bytes) -> Record:
+    """Decode a job's record from JSON."""
+    with _decoding():
+        return msgspec.json.decode(data, type=Record)
 
 
 def read_snapshot(data: bytes) -> Snapshot:
     """Decode a snapshot from JSON. Evidence with a tag that this version lacks is skipped."""
-    try:
+    with _decoding():
         fields = msgspec.json.decode(data, type=dict[str, Raw])
         version = msgspec.json.decode(fields.pop("format", b"0"), type=int)
         if version > SNAPSHOT_FORMAT:
-            raise UnreadableSnapshotError(f"it has format {version}; upgrade hangwatch to read it")
+            raise NewerFormatError(version)
         items = msgspec.json.decode(fields.pop("evidence", b"[]"), type=list[object])
         snapshot = msgspec.json.decode(msgspec.json.encode(fields), type=Snapshot)
         if version == 0:
             return _from_format_0(snapshot, msgspec.json.decode(data, type=_Format0))
         return replace(snapshot, evidence=tuple(evidence.known(items)))
+
+
+@contextmanager
+def _decoding() -> Iterator[None]:
+    try:
+        yield
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise UnreadableSnapshotError(f"it is damaged ({error})") from None
+        raise DamagedFileError(str(error)) from None
+
+
+class _Versioned(Struct):
+    """The one field that is read first, because a newer format may have changed all the others."""
+
+    format: int
 
 
 class _Format0Rank(Struct):

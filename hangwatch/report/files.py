@@ -1,33 +1,28 @@
-"""The folder of a job's incidents."""
+"""Writes the files in a job's folder: incidents, snapshots, pages and the ranks' positions."""
 
-import codecs
 import os
-import re
-import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
-from hangwatch.model import INCIDENT_FORMAT, Incident, Snapshot, evidence, saved
+from hangwatch.model import Incident, Snapshot, evidence
 from hangwatch.model.record import Record
-from hangwatch.report import standing, text
+from hangwatch.model.saved import UnreadableFileError
+from hangwatch.report import loading, positions, text
 from hangwatch.runtime.errors import HangwatchError
 from hangwatch.runtime.stderr import say
 
 T = TypeVar("T")
 
-MAX_INCIDENT_BYTES = 256 * 2**20
-STDIN = Path("-")
-RECORD = "job.json"
-_SAVED_ABRIDGED = 256
-_NAME = re.compile(r"incident-(\d+)\.json")
+_MAX_SAVED_ABRIDGED = 256
 
 
 def write(path: Path, data: bytes) -> None:
-    """Whole or not at all. Only its owner may read it: it holds source lines."""
+    """Write a file atomically. Only its owner may read it, because it can hold source lines."""
     descriptor, name = tempfile.mkstemp(prefix=".draft-", dir=path.parent)
     try:
         with open(descriptor, "wb") as file:
@@ -38,79 +33,30 @@ def write(path: Path, data: bytes) -> None:
         raise
 
 
-def _numbered(folder: Path) -> dict[int, Path]:
-    matches = ((_NAME.fullmatch(path.name), path) for path in folder.iterdir())
-    return dict(sorted((int(match[1]), path) for match, path in matches if match))
-
-
-def _claim(folder: Path, prefix: str, number: int) -> int:
-    """The first free number. Files of an earlier run, or of another job, are never overwritten."""
-    while True:
-        try:
-            (folder / f"{prefix}-{number:04}.txt").touch(0o600, exist_ok=False)
-        except FileExistsError:
-            number += 1
-        else:
-            return number
-
-
 def as_json(incident: Incident) -> bytes:
+    """Return the incident as its `.json` file holds it."""
     return msgspec.json.format(msgspec.json.encode(incident)) + b"\n"
 
 
-def save_standing(folder: Path, snapshot: Snapshot) -> Path:
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"standing-{_claim(folder, 'standing', 1):04}.txt"
-    write(path, standing.render(snapshot, full=True).encode())
-    write(path.with_suffix(".json"), msgspec.json.encode(trimmed(snapshot)))
-    return path
-
-
 def trimmed(snapshot: Snapshot) -> Snapshot:
-    """Of a large world, the ranks that were heard out and a few of the others."""
+    """Return the snapshot with all its detailed ranks, but only some of the abridged ones.
+
+    This keeps the saved snapshot of a very large world small.
+    """
     abridged = sorted(rank for rank, state in snapshot.ranks.items() if state.abridged)
-    dropped = set(abridged[_SAVED_ABRIDGED:])
+    dropped = set(abridged[_MAX_SAVED_ABRIDGED:])
     ranks = {rank: state for rank, state in snapshot.ranks.items() if rank not in dropped}
     return replace(
         snapshot, ranks=ranks, evidence=evidence.without_ranks(snapshot.evidence, dropped)
     )
 
 
-def save_page(
-    path: Path, incident: Incident | None, snapshot: Snapshot | None, record: Record | None
-) -> Path:
-    from hangwatch.report import page
-
-    write(path, page.render(incident, snapshot, record))
-    return path
-
-
-def load_snapshot(path: Path) -> Snapshot | None:
-    """Read the snapshot saved with an incident. It only adds detail, so the page can do without."""
-    try:
-        with path.open("rb") as file:
-            return saved.read_snapshot(file.read(MAX_INCIDENT_BYTES).removeprefix(codecs.BOM_UTF8))
-    except OSError:
-        return None
-    except saved.UnreadableSnapshotError as error:
-        say(f"{path} is left out: {error}")
-        return None
-
-
-def load_beside(path: Path, kind: type[T]) -> T | None:
-    """A job's record. It only adds to an incident, so one that is lost is no error."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_INCIDENT_BYTES).removeprefix(codecs.BOM_UTF8)
-        return msgspec.json.decode(data, type=kind)
-    except (OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        return None
-
-
 def save(folder: Path, number: int | None, incident: Incident, snapshot: Snapshot | None) -> int:
-    """Write an incident, under a new number if it has none yet. Returns the number."""
+    """Write an incident and its snapshot, and return its number. Without one, it gets a new one."""
     folder.mkdir(parents=True, exist_ok=True)
-    number = number or _claim(folder, "incident", max(_numbered(folder), default=0) + 1)
+    if not number:
+        highest = max(loading.numbered_incidents(folder), default=0)
+        number = _reserve_number(folder, "incident", highest + 1)
     contents = {
         f"incident-{number:04}.txt": text.render(incident, full=True).encode(),
         f"incident-{number:04}.json": as_json(incident),
@@ -122,36 +68,82 @@ def save(folder: Path, number: int | None, incident: Incident, snapshot: Snapsho
     return number
 
 
-def find(path: Path) -> list[Path]:
-    """The incidents at a path: a file, a job's folder, or the newest job in a folder of jobs."""
+def save_positions(folder: Path, snapshot: Snapshot) -> Path:
+    """Write where the ranks were when the scheduler stopped the job. Return the text's path."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"standing-{_reserve_number(folder, 'standing', 1):04}.txt"
+    write(path, positions.render(snapshot, full=True).encode())
+    write(path.with_suffix(".json"), msgspec.json.encode(trimmed(snapshot)))
+    return path
+
+
+def _reserve_number(folder: Path, prefix: str, number: int) -> int:
+    """Return the first free number from `number` on, and reserve it by creating its `.txt` file.
+
+    An earlier run or another job may use the same folder, and its files must not be overwritten.
+    """
+    while True:
+        try:
+            (folder / f"{prefix}-{number:04}.txt").touch(0o600, exist_ok=False)
+        except FileExistsError:
+            number += 1
+        else:
+            return number
+
+
+def save_page(
+    path: Path, incident: Incident | None, snapshot: Snapshot | None, record: Record | None
+) -> Path:
+    """Write an HTML page, and return its path."""
+    from hangwatch.report import page  # Jinja2 is slow to import, and few callers need it.
+
+    write(path, page.render(incident, snapshot, record))
+    return path
+
+
+def rebuild_pages(path: Path, live_record: Record | None, out: Path | None) -> list[Path]:
+    """Write the pages for `hangwatch report --html`, and return their paths.
+
+    Each incident at `path` gets a page, and a job that has no incident gets `job.html`.
+    `live_record` comes from a job that still runs, so it is newer than the saved record.
+    """
+    folder = loading.job_folder(path)
+    incidents = loading.find_incidents(folder if path.is_dir() else path)
+    saved_record = None
+    if path != loading.STDIN:
+        saved_record = _load_or_warn(loading.load_record, folder / loading.RECORD_NAME)
+    numbers, record = saved_record.incidents if saved_record else [], live_record or saved_record
+    if not incidents and record is None:
+        remedy = "a healthy job leaves one only with --out"
+        raise HangwatchError(f"{path} holds no incident and no job's record; {remedy}")
+    target = out or folder
     try:
-        if path == STDIN or path.is_file():
-            return [path.with_suffix(".json") if path.suffix == ".txt" else path]
-        found = list(_numbered(path).values())
-        jobs = [] if found else sorted(path.glob("*/incident-*.json"), key=os.path.getmtime)
-        return list(_numbered(jobs[-1].parent).values()) if jobs else found
+        target.mkdir(parents=True, exist_ok=True)
+        written = [_rebuild_page(file, target, record, numbers) for file in incidents]
+        if record is not None and path.is_dir() and not (numbers and incidents):
+            written.append(save_page(target / "job.html", None, None, record))
     except OSError as error:
-        remedy = "give the folder that the verdict names"
-        raise HangwatchError(f"cannot read {path}: {error.strerror}; {remedy}") from None
+        remedy = "name another folder, as in `hangwatch --out DIR report ...`"
+        raise HangwatchError(f"cannot write to {target}: {error.strerror}; {remedy}") from None
+    return written
 
 
-class _Format(msgspec.Struct):
-    format: int
+def _rebuild_page(file: Path, target: Path, record: Record | None, numbers: list[int]) -> Path:
+    """Write the page of one incident file. `numbers` are the incidents of the record's run."""
+    incident, number = loading.load_incident(file), file.stem.rpartition("-")[2]
+    snapshot = _load_or_warn(loading.load_snapshot, file.with_name(f"snapshot-{number}.json"))
+    page = target / f"{'incident' if file == loading.STDIN else file.stem}.html"
+    if snapshot is not None and len(incident.waiting) > len(snapshot.ranks) and page.exists():
+        return page  # The existing page was drawn from all ranks, and this snapshot is trimmed.
+    # The incident may be from an earlier run that used the same folder.
+    same_run = number.isdecimal() and int(number) in numbers
+    return save_page(page, incident, snapshot, record if same_run else None)
 
 
-def load(path: Path) -> Incident:
+def _load_or_warn(load: Callable[[Path], T | None], path: Path) -> T | None:
+    """Read a file that only adds detail to a page. If it is unreadable, say why and go on."""
     try:
-        with sys.stdin.buffer if path == STDIN else path.open("rb") as file:
-            raw = file.read(MAX_INCIDENT_BYTES + 1)
-        if len(raw) > MAX_INCIDENT_BYTES:
-            raise HangwatchError(f"{path} is over 256 MiB, so it is no incident; give another path")
-        data = raw.decode("utf-8-sig")
-        version = msgspec.json.decode(data, type=_Format).format
-        if version > INCIDENT_FORMAT:
-            raise HangwatchError(f"{path} has format {version}; upgrade hangwatch to read it")
-        return msgspec.json.decode(data, type=Incident)
-    except OSError as error:
-        raise HangwatchError(f"cannot read {path}: {error.strerror}; check its owner") from None
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        remedy = "the .txt file beside it may still be whole"
-        raise HangwatchError(f"{path} is no incident of hangwatch's: {error}; {remedy}") from None
+        return load(path)
+    except UnreadableFileError as error:
+        say(f"{path} is left out: {error}")
+        return None

@@ -8,6 +8,7 @@ from hangwatch.model import CallTable, Frame, Incident, ReportedSuspect, Stack, 
 from hangwatch.model.stacks import library_frames
 from hangwatch.model.status import Dump
 from hangwatch.report.wording.phrases import where
+from hangwatch.report.wording.suspects import verb_for
 from hangwatch.runtime import words
 
 WIDTH = 100
@@ -18,11 +19,17 @@ _MAX_DUMPED = 1000
 _NOTICES = {"slowdown": "SLOWDOWN", "straggler": "STRAGGLER", "early_exit": "EARLY EXIT"}
 
 
-def headline(incident: Incident) -> str:
+def label(incident: Incident) -> str:
+    """Return the start of the headline, such as `HANG in train, step 412`."""
     word = "WRONG DATA" if incident.advisory else "CRASH" if incident.crashed else "HANG"
     word = _NOTICES.get(incident.kind, word)
     step = "" if incident.step is None else f", step {incident.step}"
-    return words.plain(f"hangwatch: {word} in {incident.phase}{step}: {incident.headline}")
+    return words.plain(f"{word} in {incident.phase}{step}")
+
+
+def headline(incident: Incident) -> str:
+    """Return the first line of the report, which users search their logs for."""
+    return f"hangwatch: {label(incident)}: {words.plain(incident.headline)}"
 
 
 def render(incident: Incident, path: str | None = None, full: bool = False) -> str:
@@ -92,15 +99,10 @@ def _suspects(suspects: list[ReportedSuspect], limit: int | None) -> Iterator[st
             (s.rank is None, s.process, s.verb, s.file, s.line, *s.details), []
         ).append(s)
     for group in list(alike.values())[:limit]:
-        first = group[0]
-        verb = first.verb
-        if len(group) > 1:
-            verb = verb.replace("is ", "are ").replace("was ", "were ").replace("has ", "have ")
+        first, verb = group[0], verb_for(group)
         if first.file is not None:
             frame = Frame(first.file, first.line, first.function or "?", user=True)
             yield f"  {_names(group)} {verb} {where(frame)} in {frame.function}"
-        elif first.pid is not None or verb.endswith(" at"):
-            yield f"  {_names(group)} {verb} no known line of the user's code"
         else:
             yield f"  {_names(group)} {verb}"
         if first.code is not None:
@@ -115,8 +117,10 @@ def _names(group: list[ReportedSuspect]) -> str:
     if first.rank is None:
         return words.nodes(suspect.host or "?" for suspect in group)
     name = words.ranks(suspect.rank for suspect in group if suspect.rank is not None)
-    if first.process != "rank":
-        many = f"{len(group)} {first.process + 's' if 'worker' in first.process else 'children'}"
+    if first.role != "rank":
+        # A child that calls itself a worker has a name that reads well in the plural.
+        workers = first.role != "child" or "worker" in first.name
+        many = f"{len(group)} {first.process + 's' if workers else 'children'}"
         name = f"{first.process if len(group) == 1 else many} of {name}"
     hosts = list(dict.fromkeys(suspect.host for suspect in group if suspect.host))
     pids = [str(suspect.pid) for suspect in group if suspect.pid]
@@ -133,10 +137,10 @@ def columns(rows: list[list[str]], gap: str = "  ") -> list[str]:
 def _table(table: CallTable | None) -> Iterator[str]:
     if table is None:
         return
-    # Within a cell, a tab stands between the call and its place.
+    # Within a column, the calls line up, and so do their places.
     cells = [
-        columns([[words.plain(part) for part in cell.partition("\t")[::2]] for cell in column])
-        for column in zip(*table.rows, strict=False)
+        columns([[words.plain(cell.text), words.plain(cell.place)] for cell in column])
+        for column in zip(*table.cells, strict=False)
     ]
     rows = [table.columns, *map(list, zip(*cells, strict=True))]
     yield f"  {table.title}"

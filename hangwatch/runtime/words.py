@@ -16,18 +16,33 @@ _MAX_NODES = 4
 
 def ranges(numbers: Iterable[int]) -> str:
     """Format numbers as `0-1,3` or `5,13,...,4093`. A long list ends with a count of the rest."""
-    spans: list[list[int]] = []
     ordered = sorted(set(numbers))
-    for number in ordered:
-        if spans and number == spans[-1][1] + 1:
-            spans[-1][1] = number
-        else:
-            spans.append([number, number])
+    spans = _spans(ordered)
     if len(spans) > _MAX_RANGES and len(strided := runs(ordered)) <= _MAX_STRIDED:
         return ",".join(_strided(range(*run)) for run in strided)
     text = ",".join(str(a) if a == b else f"{a}-{b}" for a, b in spans[:_MAX_RANGES])
     rest = sum(b - a + 1 for a, b in spans[_MAX_RANGES:])
     return f"{text} and {rest} more" if rest else text
+
+
+def listed(numbers: Iterable[int]) -> set[int]:
+    """Return the numbers that `ranges` shows, without those that it only counts."""
+    ordered = sorted(set(numbers))
+    spans = _spans(ordered)
+    if len(spans) <= _MAX_RANGES or len(runs(ordered)) <= _MAX_STRIDED:
+        return set(ordered)
+    return {number for number in ordered if number < spans[_MAX_RANGES][0]}
+
+
+def _spans(ordered: list[int]) -> list[list[int]]:
+    """Return the first and the last number of each stretch of consecutive numbers."""
+    spans: list[list[int]] = []
+    for number in ordered:
+        if spans and number == spans[-1][1] + 1:
+            spans[-1][1] = number
+        else:
+            spans.append([number, number])
+    return spans
 
 
 def _strided(run: range) -> str:

@@ -21,9 +21,8 @@ from hangwatch.cli import unwatched
 from hangwatch.coordinator import store
 from hangwatch.coordinator.core.incidents import Incidents
 from hangwatch.model import ATTACH_COVERAGE, Kind, saved
-from hangwatch.model.record import Record
 from hangwatch.model.samples import ProcessSamples, Sampling, StackSample
-from hangwatch.report import files, page, pages, standing, text
+from hangwatch.report import files, loading, page, positions, text
 from hangwatch.report.wording.stacks import describe_dump
 from hangwatch.sources.dumps import folder as dump_folder
 
@@ -33,7 +32,7 @@ REPORT_PATH = "hangwatch-logs/48211/incident-0001.txt"
 
 
 def read_snapshot(path):
-    snapshot = files.load_snapshot(path)
+    snapshot = loading.load_snapshot(path)
     assert snapshot is not None, f"{path} cannot be read"
     return snapshot
 
@@ -50,7 +49,7 @@ def _live(find_verdicts):
 
     def outputs(folder):
         snapshot = read_snapshot(folder / "snapshot.json")
-        record = files.load_beside(folder / "job.json", Record)
+        record = loading.load_record(folder / "job.json")
         found = {"incident.json": "null\n"}
         for number, verdict in enumerate(filter(None, find_verdicts(snapshot)), 1):
             incident, suffix = _incident(verdict, snapshot), f"-{number}" * (number > 1)
@@ -105,22 +104,22 @@ def _stacks(folder):
     }
 
 
-def _standing(folder):
+def _positions(folder):
     snapshot = read_snapshot(folder / "snapshot.json")
     return {
-        "short.txt": standing.render(snapshot, "hangwatch-logs/48211/standing-0001.txt"),
-        "full.txt": standing.render(snapshot, full=True),
+        "short.txt": positions.render(snapshot, "hangwatch-logs/48211/standing-0001.txt"),
+        "full.txt": positions.render(snapshot, full=True),
     }
 
 
 def _saved(folder):
     """Return what `hangwatch report` and `report --html` make of a job's folder."""
     found = {}
-    for path in files.find(folder):
-        found["short.txt"] = text.render(files.load(path), REPORT_PATH)
-        found["full.txt"] = text.render(files.load(path), full=True)
+    for path in loading.find_incidents(folder):
+        found["short.txt"] = text.render(loading.load_incident(path), REPORT_PATH)
+        found["full.txt"] = text.render(loading.load_incident(path), full=True)
     with tempfile.TemporaryDirectory() as out:
-        [path] = pages.write(folder, None, Path(out))
+        [path] = files.rebuild_pages(folder, None, Path(out))
         return {**found, "page.html": path.read_bytes().decode()}
 
 
@@ -133,7 +132,7 @@ READERS = {
     "attach": lambda folder: _command(sampled_snapshot(folder)),
     "dumps": lambda folder: _command(dump_folder.read(folder, None)),
     "stacks": _stacks,
-    "standing": _standing,
+    "standing": _positions,
     "saved": _saved,
 }
 

@@ -198,6 +198,9 @@ def with_suffix(value, text):
     if isinstance(value, msgspec.Struct):
         kept = ("kind", "backend", "state", "key", "source", "columns", "who", "rows", "title")
         fields = msgspec.structs.asdict(value)
+        kept += ("cells", "shape", "role", "meaning")
+        if isinstance(value, ReportedSuspect):
+            value = replace(value, role="child")  # Only a child's `process` is shown.
         kept += ("channel",) if isinstance(fields.get("channel"), str) else ()
         return replace(
             value, **{k: with_suffix(v, text) for k, v in fields.items() if k not in kept}

@@ -81,8 +81,8 @@ def test_a_verdict_tells_a_tie_from_a_majority():
 
 
 def test_an_incident_names_the_ranks_of_its_tables_and_stacks_as_data():
-    def ranks(all_runs):
-        return [list(from_runs(runs)) for runs in all_runs]
+    def ranks(labels):
+        return [list(from_runs(named.runs)) for named in labels]
 
     incident = reported(job(CALL, (WORLD, "barrier", 7), CALL))
     table = incident.calls

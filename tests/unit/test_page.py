@@ -20,9 +20,9 @@ from hangwatch.model import (
     StackGroup,
     Stall,
 )
+from hangwatch.model.incident import NamedRanks
 from hangwatch.model.record import Point
 from hangwatch.report import page
-from hangwatch.report.page.roles import named
 from hangwatch.runtime import words
 
 
@@ -104,17 +104,8 @@ def test_a_lost_node_is_on_the_map():
 def test_a_list_that_is_cut_short_is_not_blamed_as_a_whole(ranks):
     incident = incident_of(mismatch(), waiting=[])
     incident.suspects = [ReportedSuspect(rank=rank) for rank in ranks[:8]]
-    incident.stacks = [StackGroup(words.ranks(ranks), "", (at(1),))]
+    incident.stacks = [StackGroup(words.ranks(ranks), "", (at(1),), ranks=NamedRanks.of(ranks))]
     assert "(suspect)" not in said(page.render(incident, None, None), "stacks")
-
-
-def test_ranks_are_read_back_as_they_were_written():
-    chance = random.Random(3)
-    for _ in range(500):
-        runs = [range(a := chance.randrange(99), a + 40, chance.randint(1, 20)) for _ in range(2)]
-        ranks = {*runs[0], *(200 + rank for rank in runs[1] if runs[0][0] % 2)}
-        listed, more = named(words.ranks(ranks, "wait"))
-        assert listed <= ranks and len(listed) + more == len(ranks)
 
 
 @pytest.mark.parametrize("has", list(product((True, False), repeat=3)))
@@ -198,7 +189,8 @@ def test_the_size_is_bounded_whatever_the_texts():
     incident, found, record = with_suffix(hang(stuck_job(64, 21)), long)
     frames = tuple(Frame(long, line, long, True, long) for line in range(1000))
     incident.stacks = [
-        StackGroup(f"rank {n}", long, frames[n:], notable=n % 2 == 0) for n in range(500)
+        StackGroup(f"rank {n}", long, frames[n:], notable=n % 2 == 0, ranks=NamedRanks.of([n]))
+        for n in range(500)
     ]
     incident.suspects += [
         ReportedSuspect(rank=n, host=long, file=long, line=n, code=long, details=[long] * 50)

@@ -14,10 +14,9 @@ from hangwatch.agent.discovery import JobDescription
 from hangwatch.cli import cli
 from hangwatch.launch.slurm import script
 from hangwatch.model.plan import JobPlan
-from hangwatch.model.record import Record
 from hangwatch.model.settings import Settings
 from hangwatch.model.status import Status
-from hangwatch.report import files
+from hangwatch.report import loading
 from hangwatch.transport import wire
 
 JOB = RELEASED / "job"
@@ -98,13 +97,13 @@ def test_the_page_draws_on_the_incident_the_snapshot_and_the_record(tmp_path):
 
 
 def test_no_field_of_the_incident_is_lost():
-    read = as_json(files.load(JOB / "incident-0001.json"))
+    read = as_json(loading.load_incident(JOB / "incident-0001.json"))
     assert without_additions(read, INCIDENT) == INCIDENT
 
 
 def test_no_field_of_the_record_is_lost():
     old = json.loads((JOB / "job.json").read_bytes())
-    assert without_additions(as_json(files.load_beside(JOB / "job.json", Record)), old) == old
+    assert without_additions(as_json(loading.load_record(JOB / "job.json")), old) == old
 
 
 def test_the_snapshot_replays_to_the_same_verdict(tmp_path):

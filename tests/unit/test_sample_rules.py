@@ -29,7 +29,7 @@ from hangwatch.model.samples import (
     ThreadSamples,
 )
 from hangwatch.model.saved import read_snapshot
-from hangwatch.report import files
+from hangwatch.report import files, loading
 
 IDLE, BUSY = ResourceUse(), ResourceUse(cpu_share=1.0)
 
@@ -128,7 +128,9 @@ def test_a_saved_snapshot_gives_the_same_incident(name, tmp_path):
     sampled = HANGS[name][0]
     files.save(tmp_path, None, report.render(diagnose(sampled), sampled), sampled)
     saved = read_snapshot((tmp_path / "snapshot-0001.json").read_bytes())
-    assert report.render(diagnose(saved), saved) == files.load(tmp_path / "incident-0001.json")
+    assert report.render(diagnose(saved), saved) == loading.load_incident(
+        tmp_path / "incident-0001.json"
+    )
 
 
 @pytest.mark.parametrize(("odd_samples", "hung"), [(1, True), (2, False)])

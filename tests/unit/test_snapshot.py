@@ -19,8 +19,8 @@ from hangwatch.model import (
     Unavailable,
     evidence,
 )
-from hangwatch.model.saved import UnreadableSnapshotError, read_snapshot
-from hangwatch.report import files
+from hangwatch.model.saved import UnreadableFileError, read_snapshot
+from hangwatch.report import files, loading
 
 WORLD = channel(range(2))
 READING = GpuReading(1, Gpu("GPU-b", 1, xids=[79]))
@@ -86,17 +86,17 @@ def test_format_0_has_node_ranks_only_in_words():
 
 def test_a_newer_format_is_refused_with_the_remedy(tmp_path, capfd):
     newer = {"format": 2, "ranks": "in another layout"}
-    with pytest.raises(UnreadableSnapshotError, match="format 2; upgrade hangwatch"):
+    with pytest.raises(UnreadableFileError, match="format 2; upgrade hangwatch"):
         read(newer)
     path = tmp_path / "snapshot-0001.json"
     path.write_text(json.dumps(newer))
-    assert files.load_snapshot(path) is None
+    assert files._load_or_warn(loading.load_snapshot, path) is None
     assert f"{path} is left out: it has format 2" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("data", [b"", b"[]", b'{"format": "1"}', b'{"world": 0}', b"\xff"])
 def test_a_damaged_snapshot_is_refused(data):
-    with pytest.raises(UnreadableSnapshotError, match="damaged"):
+    with pytest.raises(UnreadableFileError, match="damaged"):
         read_snapshot(data)
 
 

@@ -8,8 +8,7 @@ from hangwatch.diagnosis.reading import place
 from hangwatch.diagnosis.sequences import Sequences, sides
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import Call, CallTable, Channel, Incident, Snapshot
-from hangwatch.report.page.roles import Role, Roles
-from hangwatch.report.page.waits import is_ring
+from hangwatch.report.page.roles import Role, Roles, listed
 from hangwatch.report.wording import phrases
 from hangwatch.report.wording.phrases import signature, where
 from hangwatch.runtime import words
@@ -57,7 +56,7 @@ def align(
             (incident and incident.calls, "differ here"),
             (incident and incident.parting, "parted here"),
         )
-        if table and not is_ring(table)
+        if table and table.shape == "sides"
     ]
     if snapshot is None:
         return [_as_told(table, mark, roles) for table, mark in told]
@@ -82,14 +81,15 @@ def align(
 def _as_told(table: CallTable, mark: str, roles: Roles) -> Table:
     rows = [
         Row(
-            row[0],
-            [Cell(*cell.partition("\t")[::2]) for cell in row[1 : _MAX_COLUMNS + 1]],
+            row[0].text,
+            [Cell(cell.text, cell.place) for cell in row[1 : _MAX_COLUMNS + 1]],
             mark if index == table.marked else "",
         )
-        for index, row in enumerate(table.rows[:_MAX_ROWS])
+        for index, row in enumerate(table.cells[:_MAX_ROWS])
         if row
     ]
-    columns = [(who, roles.of_named(who)) for who in table.columns[1 : _MAX_COLUMNS + 1]]
+    labels = list(zip(table.columns, table.column_ranks, strict=False))[1 : _MAX_COLUMNS + 1]
+    columns = [(who, roles.of_label(listed(ranks))) for who, ranks in labels]
     return Table(table.title.rstrip(":"), columns, rows)
 
 
@@ -97,16 +97,15 @@ def _locate(
     table: CallTable, snapshot: Snapshot, sequences: Sequences, roles: Roles
 ) -> tuple[Channel, int] | None:
     """The channel and the number of the call that the verdict has marked."""
-    marked = [row[0][1:] for index, row in enumerate(table.rows) if row and index == table.marked]
-    if not marked or not marked[0].isdecimal():
+    seq = table.seq
+    if seq is None:
         return None
-    seq = int(marked[0][:18])
     ranks = sorted(roles.suspects & snapshot.ranks.keys())[:_MAX_TRIED]
     channels = {c.channel.key: c.channel for r in ranks for c in snapshot.ranks[r].beat.counts}
     fitting = [
         channel
         for channel in channels.values()
-        if sequences.at(channel, seq) and table.title.endswith(f"{phrases.group_name(channel)}:")
+        if sequences.at(channel, seq) and phrases.group_name(channel) == table.group
     ]
     return (fitting[0], seq) if len(fitting) == 1 else None  # Pairs of ranks share a name.
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from itertools import chain, islice
 
 from hangwatch.model import Incident, Snapshot
+from hangwatch.model.calls import MAX_RANKS
 from hangwatch.model.record import Record
 from hangwatch.report.page.markup import clip, count
-from hangwatch.report.page.roles import MAX_RANKS, ORDER, Role, Roles
+from hangwatch.report.page.roles import ORDER, Role, Roles
 from hangwatch.runtime import words
 
 _MAX_CARDS = 24
@@ -132,7 +133,8 @@ def _card(nodes: list[Node]) -> Card:
         cells = [(role, str(rank)) for rank, role in each]
     else:
         cells = [(role, words.ranges(ranks)) for role, ranks in by_role.items()]
-    notes = [words.nodes(clip(n.name, 40) for n in nodes).partition(" ")[2]] if nodes[1:] else []
+    names = list(dict.fromkeys(clip(node.name, 40) for node in nodes))
+    notes = [words.node_names(names)] if nodes[1:] else []
     notes += ["blamed as a whole"] if first.blamed else []
     notes += [] if total else ["its ranks are unknown"]
     name = count(len(nodes), "node") if nodes[1:] else first.name or "node unknown"

@@ -1,17 +1,33 @@
 """The part that each rank plays, which every section marks in the same way."""
 
-import re
 from collections.abc import Collection
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from hangwatch.model import Incident, Snapshot
+from hangwatch.model import Incident, Snapshot, from_runs
+from hangwatch.model.calls import MAX_RANKS
+from hangwatch.model.incident import NamedRanks
+from hangwatch.runtime import words
 
 Role = Literal["suspect", "unheard", "ended", "waiting", "other"]
 ORDER: tuple[Role, ...] = ("suspect", "unheard", "ended", "waiting", "other")  # the odd ones first
-MAX_RANKS = 2**20
 
-_NAMED = re.compile(r"ranks? ([-\d,.]{1,320})(?: and (\d{1,9}) more)?")
-_SPAN = re.compile(r"(\d{1,9})(?:-(\d{1,9})|,(\d{1,9}),\.\.\.,(\d{1,9}))?")
+
+class ListedRanks(NamedTuple):
+    """The ranks that a label shows, and how many more it only counts, as in `and 12 more`."""
+
+    ranks: set[int]
+    more: int
+
+
+def listed(named: NamedRanks) -> ListedRanks:
+    """Split a label's ranks into those that it shows and a count of the rest.
+
+    The page relies only on the ranks that are shown, because an incident of revision 0 has kept
+    no others, and the same fault should give the same page.
+    """
+    known = set(from_runs(named.runs))
+    shown = words.listed(known)
+    return ListedRanks(shown, len(known) - len(shown) + named.unknown)
 
 
 class Roles:
@@ -45,22 +61,9 @@ class Roles:
         found = set(map(self.of, ranks))
         return found.pop() if len(found) == 1 else "other"
 
-    def of_named(self, who: str) -> Role:
-        ranks, more = named(who)
-        role = self.shared(ranks)
-        # Those that a long list leaves out may be innocent.
-        doubt = role == "suspect" and more and len(ranks) + more != len(self.suspects)
-        return "other" if doubt else role
-
-
-def named(who: str) -> tuple[set[int], int]:
-    """The ranks that `words.ranks` has written, and how many more it has only counted.
-
-    An incident has its stacks and tables in words alone, and may have lost its snapshot.
-    """
-    match = _NAMED.match(who)
-    ranks: set[int] = set()
-    for first, last, second, end in _SPAN.findall(match[1])[:16] if match else ():
-        stride = max(1, int(second or 0) - int(first))
-        ranks.update(range(int(first), min(int(last or end or first) + 1, MAX_RANKS), stride))
-    return ranks, int(match[2] or 0) if match else 0
+    def of_label(self, label: ListedRanks) -> Role:
+        """Return the role that all the ranks of a label have, or "other"."""
+        role = self.shared(label.ranks)
+        # The ranks that a long label only counts may be innocent.
+        unsure = label.more and len(label.ranks) + label.more != len(self.suspects)
+        return "other" if role == "suspect" and unsure else role

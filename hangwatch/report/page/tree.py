@@ -8,7 +8,7 @@ from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import Frame, Incident, Snapshot, Stack, StackGroup
 from hangwatch.model.stacks import library_frames
 from hangwatch.report.page.markup import clip, count
-from hangwatch.report.page.roles import Role, Roles, named
+from hangwatch.report.page.roles import Role, Roles, listed
 from hangwatch.report.wording.stacks import describe_stacks
 from hangwatch.runtime import words
 
@@ -140,17 +140,18 @@ class _Grower:
     def _together(self, paths: list[Path]) -> str:
         ranks: set[int] = set()
         for group, _ in paths:
-            listed, more = named(group.who)
-            if more or not (listed and group.main):
+            shown, more = listed(group.ranks)
+            if more or not (shown and group.main):
                 return f"shared by {count(len(paths), 'stack')}"
-            ranks |= listed
+            ranks |= shown
         return words.ranks(ranks)
 
     def _leaf(self, group: StackGroup, lines: tuple[Line, ...]) -> Branch:
-        role = self._roles.of_named(group.who) if group.notable else "other"
+        label = listed(group.ranks)
+        role = self._roles.of_label(label) if group.notable else "other"
         role = role if group.main or role == "suspect" else "other"
         branch = Branch(group.who, role, group.state, _runs(lines))
-        suspects = named(group.who)[0] & self._roles.suspects if group.notable else set()
+        suspects = label.ranks & self._roles.suspects if group.notable else set()
         if suspects:
             frames = (line for line in reversed(lines) if isinstance(line, Frame) and line.user)
             branch.place = next((f for f in frames if (f.file, f.line) in self._places), None)

@@ -2,17 +2,15 @@
 
 from dataclasses import dataclass
 
-from msgspec.structs import replace
-
 from hangwatch.model import Frame, Incident, ReportedSuspect, Snapshot
 from hangwatch.model.record import Record
 from hangwatch.report import text
 from hangwatch.report.page.markup import count
+from hangwatch.report.wording.suspects import verb_for
 from hangwatch.runtime import words
 
 _MAX_PLACES = 16
 _MAX_PIDS = 4
-_PLURAL = {"is": "are", "was": "were", "has": "have"}
 
 
 @dataclass
@@ -39,10 +37,9 @@ class Places:
 
 def banner(incident: Incident | None, snapshot: Snapshot | None, record: Record | None) -> Banner:
     if incident is not None:
-        label = text.headline(replace(incident, headline="")).removeprefix("hangwatch: ")
         notice = incident.kind in ("slowdown", "straggler", "early_exit")
         tone = "calm" if incident.resolved else "notice" if notice else "alarm"
-        label = ("Resolved: " if incident.resolved else "") + label.rstrip(": ")
+        label = ("Resolved: " if incident.resolved else "") + text.label(incident)
         return Banner(tone, label, incident.headline[:1].upper() + incident.headline[1:])
     if record is None:
         what = "This is where the ranks stood" if snapshot else "Nothing is known of this job"
@@ -72,12 +69,9 @@ def _place(group: list[ReportedSuspect]) -> Place:
     pids = [str(suspect.pid) for suspect in group if suspect.pid]
     facts += [f"pid {', '.join(pids)}"] if 0 < len(pids) <= _MAX_PIDS else []
     who = words.ranks(ranks) if ranks else words.nodes(hosts or ["?"])
-    if first.process != "rank":
+    if first.role != "rank":
         who = f"{first.process}{f' (x{len(group)})' if group[1:] else ''} of {who}"
-    verb = " ".join(_PLURAL.get(word, word) if group[1:] else word for word in first.verb.split())
-    if first.file is None:
-        unplaced = first.pid is not None or verb.endswith(" at")
-        verb += " no known line of the user's code" if unplaced else ""
-        return Place(who, verb, None, facts, first.details)
-    frame = Frame(first.file, first.line, first.function or "?", True, first.code)
-    return Place(who, verb, frame, facts, first.details)
+    frame = None
+    if first.file is not None:
+        frame = Frame(first.file, first.line, first.function or "?", True, first.code)
+    return Place(who, verb_for(group), frame, facts, first.details)

@@ -11,7 +11,8 @@ from hangwatch.diagnosis.reading import call_at, place
 from hangwatch.diagnosis.rules import cycles
 from hangwatch.diagnosis.waits import Graph, Wait, pending_call
 from hangwatch.model import CallTable, Incident, Snapshot
-from hangwatch.report.page.roles import Role, Roles, named
+from hangwatch.model.incident import NamedRanks, TableCell
+from hangwatch.report.page.roles import ListedRanks, Role, Roles, listed
 from hangwatch.report.wording import phrases
 from hangwatch.report.wording.passage import describe
 from hangwatch.report.wording.phrases import where
@@ -48,10 +49,6 @@ class Waits:
     total: int = 0
 
 
-def is_ring(table: CallTable | None) -> bool:
-    return table is not None and table.columns == ["who", "waits in", "for"]
-
-
 def draw(incident: Incident | None, snapshot: Snapshot | None, graph: Graph, roles: Roles) -> Waits:
     drawn = Waits(total=len(graph.waits))
     if incident is not None and incident.advisory and not incident.waiting:
@@ -65,18 +62,20 @@ def draw(incident: Incident | None, snapshot: Snapshot | None, graph: Graph, rol
         if cycle := graph.cycle(snapshot.ranks):
             finding = cycles.explain(snapshot, graph, cycle)
             table = describe(finding.reason, finding, snapshot).calls
-    if table is not None and is_ring(table):
-        # The verdict's own cycle: on NCCL it comes from a replay, and not from the counts.
-        rows = [row for row in table.rows[:_MAX_RING] if len(row) > 1]
-        drawn.ring = [_box_of(row[0], row[1], roles) for row in rows]
-        ends = ends.union(*(named(box.who)[0] for box in drawn.ring))
+    if table is not None and table.shape == "cycle":
+        # Draw the verdict's own cycle. On NCCL it comes from a replay, so the graph may lack it.
+        links = [
+            (row, listed(ranks))
+            for row, ranks in zip(table.cells[:_MAX_RING], table.row_ranks, strict=False)
+            if len(row) > 1
+        ]
+        drawn.ring = [_box_of(row[0].text, label, row[1], roles) for row, label in links]
+        ends = ends.union(*(label.ranks for _, label in links))
         behind = _behind(snapshot, graph, roles, ends)
         drawn.top = Box("the cycle", "other", behind=behind) if behind else None
-    elif incident and incident.kind == "collective_mismatch" and (top := _sides(table, roles)):
-        drawn.top, drawn.mismatch = top, True
-        sides = [named(box.who) for box in top.behind]
-        rest = (ends | roles.waiting).difference(*(ranks for ranks, _ in sides))
-        drawn.left_out = words.ranks(rest) if rest and not any(more for _, more in sides) else ""
+    elif table and incident and incident.kind == "collective_mismatch" and _marked_calls(table):
+        drawn.top, drawn.left_out = _mismatch(table, roles)
+        drawn.mismatch = True
     elif ends:
         # Those that wait for a straggler do so in every step, and not in one call.
         chance = incident is not None and incident.advisory
@@ -98,20 +97,28 @@ def _listed(snapshot: Snapshot, wait: Wait, roles: Roles) -> tuple[str, str, str
     return words.ranks(wait.waiters), phrases.call_name(pending_call(snapshot, wait)), whom
 
 
-def _box_of(who: str, cell: str, roles: Roles) -> Box:
-    call, _, at = cell.partition("\t")
-    ranks, more = named(who)
-    return Box(who, roles.of_named(who), len(ranks) + more, call=call if ranks else "", at=at)
+def _box_of(who: str, label: ListedRanks, cell: TableCell, roles: Roles) -> Box:
+    """Return the box for a row or a column of the incident's table."""
+    call = cell.text if label.ranks else ""
+    return Box(who, roles.of_label(label), len(label.ranks) + label.more, call=call, at=cell.place)
 
 
-def _sides(table: CallTable | None, roles: Roles) -> Box | None:
-    if table is None or table.marked is None or not 0 <= table.marked < len(table.rows):
-        return None
-    row = table.rows[table.marked]
-    sides = list(zip(table.columns[1:], row[1:], strict=False))[: _MAX_BRANCHES + 1]
-    behind = [_box_of(who, cell, roles) for who, cell in sides]
-    note = table.title.rstrip(":")
-    return Box(f"call {row[0]}", "other", note=note, behind=behind) if sides else None
+def _marked_calls(table: CallTable) -> list[tuple[str, NamedRanks, TableCell]]:
+    """Return each side's label, ranks and call in the table's marked row."""
+    if table.marked is None or not 0 <= table.marked < len(table.cells):
+        return []
+    sides = zip(table.columns, table.column_ranks, table.cells[table.marked], strict=False)
+    return list(sides)[1 : _MAX_BRANCHES + 2]
+
+
+def _mismatch(table: CallTable, roles: Roles) -> tuple[Box, str]:
+    """Return a box for the mismatched call with each side behind it, and the ranks left out."""
+    sides = [(who, listed(ranks), cell) for who, ranks, cell in _marked_calls(table)]
+    behind = [_box_of(*side, roles) for side in sides]
+    top = Box(f"call #{table.seq}", "other", note=table.title.rstrip(":"), behind=behind)
+    labels = [label for _, label, _ in sides]
+    rest = (roles.suspects | roles.waiting).difference(*(label.ranks for label in labels))
+    return top, words.ranks(rest) if rest and not any(label.more for label in labels) else ""
 
 
 def _rest(ranks: Collection[int], roles: Roles) -> Box:

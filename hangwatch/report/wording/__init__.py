@@ -7,6 +7,7 @@ share.
 
 from hangwatch.model import INCIDENT_FORMAT, Incident, Snapshot
 from hangwatch.model.findings import HardwareFault, Verdict
+from hangwatch.model.incident import INCIDENT_REVISION
 from hangwatch.report.wording import calls, exits, hardware, sampled, slowness, stalls
 from hangwatch.report.wording.gaps import describe_gaps
 from hangwatch.report.wording.passage import describe
@@ -31,6 +32,7 @@ def render(verdict: Verdict, snapshot: Snapshot) -> Incident:
     gave_up = words.ranks(symptom.gave_up, "gave up waiting, and failed only for that")
     incident = Incident(
         format=INCIDENT_FORMAT,
+        revision=INCIDENT_REVISION,
         world=snapshot.world,
         kind=verdict.kind,
         phase=verdict.phase,

@@ -1,8 +1,9 @@
 """Words the findings about calls that cannot meet: mismatches, cycles and failed rendezvous."""
 
 from hangwatch.diagnosis.reading import place
-from hangwatch.model import Call, CallTable, Snapshot, as_runs
+from hangwatch.model import Call, CallTable, Snapshot
 from hangwatch.model.findings import CallComparison, Divergence, Finding
+from hangwatch.model.incident import NamedRanks, TableCell
 from hangwatch.model.reasons import Cycle, GroupMisnumbered, Misjoined, Mismatch, TieBreak
 from hangwatch.report.wording import advice
 from hangwatch.report.wording.passage import Passage, describe
@@ -128,42 +129,55 @@ def _tie_break_lines(tie_break: TieBreak) -> list[str]:
 
 
 def _sides_table(title: str, comparison: CallComparison, with_steps: bool = False) -> CallTable:
-    rows = [
-        [f"#{number}", *(_cell(call, with_steps) for call in calls)]
+    cells = [
+        [TableCell(f"#{number}"), *(_cell(call, with_steps) for call in calls)]
         for number, calls in comparison.rows
     ]
     return CallTable(
         title,
         ["call", *map(words.ranks, comparison.sides)],
-        rows,
-        marked=len(rows) - 1,
+        _rows(cells),
+        marked=len(cells) - 1,
         shape="sides",
+        cells=cells,
         channel=comparison.channel.key,
+        group=group_name(comparison.channel),
         seq=comparison.seq,
-        column_ranks=[(), *map(as_runs, comparison.sides)],
+        column_ranks=[NamedRanks(), *map(NamedRanks.of, comparison.sides)],
     )
 
 
-def _cell(call: Call | None, with_steps: bool) -> str:
+def _cell(call: Call | None, with_steps: bool) -> TableCell:
     if call is None:
-        return "?"
+        return TableCell("?")
     frame = place(call.site)
     facts = [*([where(frame)] if frame else []), *([f"step {call.step}"] if with_steps else [])]
-    return f"{signature(call)}\t{', '.join(facts)}" if facts else signature(call)
+    return TableCell(signature(call), ", ".join(facts))
 
 
 def _cycle_table(cycle: Cycle) -> CallTable:
-    rows = [
+    cells = [
         [
-            words.ranks(link.ranks),
-            call_name(link.wait) + (f"\t{where(link.place)}" if link.place else ""),
-            words.ranks(link.awaited),
+            TableCell(words.ranks(link.ranks)),
+            TableCell(call_name(link.wait), where(link.place) if link.place else ""),
+            TableCell(words.ranks(link.awaited)),
         ]
         for link in cycle.links
     ]
-    row_ranks = [as_runs(link.ranks) for link in cycle.links]
+    row_ranks = [NamedRanks.of(link.ranks) for link in cycle.links]
     if more := cycle.length - len(cycle.links):
-        rows.append([f"{more} more", "...", words.ranks(cycle.links[0].ranks)])
-        row_ranks.append(())
-    columns = ["who", "waits in", "for"]
-    return CallTable("The waits form a cycle:", columns, rows, shape="cycle", row_ranks=row_ranks)
+        last = (f"{more} more", "...", words.ranks(cycle.links[0].ranks))
+        cells.append(list(map(TableCell, last)))
+        row_ranks.append(NamedRanks())
+    return CallTable(
+        "The waits form a cycle:",
+        ["who", "waits in", "for"],
+        _rows(cells),
+        shape="cycle",
+        cells=cells,
+        row_ranks=row_ranks,
+    )
+
+
+def _rows(cells: list[list[TableCell]]) -> list[list[str]]:
+    return [[f"{c.text}\t{c.place}" if c.place else c.text for c in row] for row in cells]

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from hangwatch.model import StackGroup, from_runs
 from hangwatch.model.findings import MergedStack, StackOwner
 from hangwatch.model.gaps import Gap
+from hangwatch.model.incident import NamedRanks
 from hangwatch.model.status import Dump
 from hangwatch.model.suspects import Fate
 from hangwatch.report.wording.gaps import describe_gaps
@@ -29,7 +30,7 @@ def describe_stacks(stacks: Iterable[MergedStack]) -> list[StackGroup]:
             merged.stack,
             main=merged.owner.role == "rank" and merged.owner.thread is None,
             notable=merged.notable,
-            ranks=merged.ranks,
+            ranks=NamedRanks(merged.ranks),
         )
         for merged in stacks
     ]

@@ -23,6 +23,17 @@ _VERBS: dict[PlaceMeaning, str] = {
     "no dump": "left no dump",
     "exited": "has exited",
 }
+# The other verbs are the same in the plural.
+_PLURAL_VERBS: dict[PlaceMeaning | None, str] = {
+    "current": "are at",
+    "earlier": "were at",
+    "last seen": "were last seen at",
+    "slow": "were slow at",
+    "unheard": "have not been heard from",
+    "lost": "have stopped answering",
+    "exited": "have exited",
+}
+_NEEDS_NO_PLACE = ("unheard", "lost", "no dump", "exited", None)
 _STATES = {
     "stopped": "stopped by a signal or a debugger",
     "disk": "in an uninterruptible wait for a disk, a mount or a driver",
@@ -54,9 +65,21 @@ def describe_suspects(suspects: Iterable[Suspect]) -> list[ReportedSuspect]:
                 process=process_name(suspect.role, suspect.name),
                 verb=_VERBS[suspect.meaning],
                 details=details.copy(),
+                role=suspect.role,
+                name=suspect.name if suspect.role == "child" else "",
+                meaning=suspect.meaning,
             )
         )
     return found
+
+
+def verb_for(alike: list[ReportedSuspect]) -> str:
+    """Return the verb for suspects that share it and a place. It says if the place is unknown."""
+    first = alike[0]
+    verb = _PLURAL_VERBS.get(first.meaning, first.verb) if len(alike) > 1 else first.verb
+    if first.file is None and (first.pid is not None or first.meaning not in _NEEDS_NO_PLACE):
+        return f"{verb} no known line of the user's code"
+    return verb
 
 
 def _detail(fact: Fact) -> str:
