@@ -11,6 +11,7 @@ import pytest
 from jobs import WAIT_LIMIT_S, blamed, details, needs, torchrun, until
 
 from hangwatch.cli.unwatched import examine
+from hangwatch.model.saved import read_snapshot
 from hangwatch.probes import procfs, pyspy
 from hangwatch.runtime.errors import HangwatchError
 from hangwatch.sources.attach import ranks, snapshots
@@ -200,6 +201,8 @@ def test_the_command_names_a_rank_that_holds_the_gil_and_changes_nothing(job):
 
     printed = until(saved)
     assert job.incidents()[-1] == printed and blamed(printed) == [(2, job.line())]
+    snapshot = read_snapshot(max(job.folder.glob("out/snapshot-*.json")).read_bytes())
+    assert json.loads(examine(snapshot, None, as_json=True)) == printed
 
 
 HANGS = {

@@ -126,22 +126,20 @@ def _by_variables(table: ProcessTable, first: LocalProcess) -> LocalRanks:
     launcher, near = _launcher(table, first), table.ancestors(first)
 
     def is_peer(process: LocalProcess) -> bool:
-        if (
-            not process.is_python
-            or process.rank_variables is None
-            or process.rank_variables.launch != launch
-        ):
+        variables = process.rank_variables if process.is_python else None
+        if variables is None or variables.launch != launch:
             return False
         if launcher is not None and _launcher(table, process) is not launcher:
             # One job may have two launchers on a node. If their GROUP_RANK is the same,
             # they are two jobs that happen to use the same port.
             return process.int_variable("GROUP_RANK") != first.int_variable("GROUP_RANK")
+        # Where the variables name no job (the last two are the size and the network
+        # namespace), only siblings can be taken to belong together.
         return any(launch[:-2]) or process.stat.parent == first.stat.parent
 
     def distance(process: LocalProcess) -> int:
-        return min(
-            (near.index(p) for p in table.ancestors(process) if p in near), default=len(near)
-        )
+        common = (near.index(p) for p in table.ancestors(process) if p in near)
+        return min(common, default=len(near))
 
     peers = [p for p in table.by_pid.values() if is_peer(p) and _is_rank(table, p)]
     ranks: dict[int, LocalProcess] = {}
@@ -174,11 +172,8 @@ def _exited(table: ProcessTable, first: LocalProcess, ranks: dict[int, LocalProc
     # has not started Python yet.
     if any(p.is_script and p.rank_variables is None and p not in ranks.values() for p in others):
         return set()
-    return (
-        set(expected[:_MAX_LOCAL])
-        - set(ranks)
-        - {p.rank_variables.rank for p in others if p.rank_variables}
-    )
+    starting = {p.rank_variables.rank for p in others if p.rank_variables}
+    return set(expected[:_MAX_LOCAL]) - set(ranks) - starting
 
 
 def _by_process_tree(table: ProcessTable, first: LocalProcess) -> LocalRanks:
@@ -193,12 +188,11 @@ def _by_process_tree(table: ProcessTable, first: LocalProcess) -> LocalRanks:
     family = [starter, *table.descendants(starter)] if starter else []
     job = _job_key(table, first)
     found = [p for p in family if _is_rank(table, p) and _job_key(table, p) == job]
-    found = [
-        p for p in found if p.has_process_group or not set(table.ancestors(p)) & set(found)
-    ] or [first]
-    return LocalRanks(
-        dict(enumerate(found)), len(found), numbered=len(found) == 1 and not first.has_process_group
-    )
+    # A script that a rank has started is no rank, unless it has a process group of its own.
+    found = [p for p in found if p.has_process_group or set(found).isdisjoint(table.ancestors(p))]
+    found = found or [first]
+    alone = len(found) == 1 and not first.has_process_group
+    return LocalRanks(dict(enumerate(found)), len(found), numbered=alone)
 
 
 def _by_spawn_frames(table: ProcessTable, first: LocalProcess) -> LocalRanks | None:
@@ -215,14 +209,11 @@ def _by_spawn_frames(table: ProcessTable, first: LocalProcess) -> LocalRanks | N
             exited = set(range(min(size, _MAX_LOCAL))) - set(ranks) if complete else set()
             return LocalRanks(dict(sorted(ranks.items())), size, exited, numbered=False)
         return LocalRanks(dict(enumerate(children)), size, numbered=False)
-    siblings = (
-        table.children(parent) if parent and first.has_process_group and parent.is_script else []
-    )
-    alike = [
-        process
-        for process in siblings
-        if process.has_process_group and process.rank_variables == first.rank_variables
-    ]
+    if parent is None or not (first.has_process_group and parent.is_script):
+        return None
+    # Without those frames, siblings that each have a process group are taken for its ranks.
+    joined = (process for process in table.children(parent) if process.has_process_group)
+    alike = [process for process in joined if process.rank_variables == first.rank_variables]
     return LocalRanks(dict(enumerate(alike)), len(alike), numbered=False) if alike[1:] else None
 
 

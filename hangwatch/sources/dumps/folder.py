@@ -7,6 +7,7 @@ from pathlib import Path
 from hangwatch.agent.layout import runs
 from hangwatch.model import (
     DUMP_COVERAGE,
+    MAX_RANKS,
     Call,
     Channel,
     Count,
@@ -23,7 +24,6 @@ from hangwatch.runtime.stderr import say
 from hangwatch.sources.dumps import entries, reader
 from hangwatch.sources.dumps.entries import RecordedCall
 
-MAX_RANKS = 2**20
 # A dump that does not list the default group is assumed to have every rank in it. This bounds the
 # work that one absurd rank number can cause: such dumps, times the ranks that have no dump.
 _MAX_ASSUMED_MEMBERS = 2**21
