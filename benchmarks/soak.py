@@ -64,9 +64,9 @@ class Job:
                 stderr=err,
             )
 
-    def end(self, patience_s: float = 0.0) -> None:
+    def end(self, timeout_s: float = 0.0) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(patience_s)
+            self.process.wait(timeout_s)
         self.process.terminate()
         self.process.wait()
 

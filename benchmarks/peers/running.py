@@ -16,7 +16,7 @@ from tools import RANKS, TOOLS, command
 
 JOB = Path(__file__).with_name("job.py").resolve()
 FORESEEN = 10  # as in clients.py, which only the ranks can import
-PATIENCE = 6  # times the timeout
+LIMIT_FACTOR = 6  # times the timeout
 _LIMIT_S = 600
 _AFTERMATH_S = 45  # for a launcher's summary
 
@@ -56,14 +56,14 @@ def _run(tool: str, case: str, folder: Path, programs: Path, timeout_s: float) -
         limit = time.time() + _LIMIT_S
         while job.poll() is None and not (folder / "started").exists() and time.time() < limit:
             time.sleep(0.2)
-    fault, limit = folder / "fault", time.time() + _LIMIT_S + PATIENCE * timeout_s
+    fault, limit = folder / "fault", time.time() + _LIMIT_S + LIMIT_FACTOR * timeout_s
     try:
         while job.poll() is None:
             alarms = [at for at, text in lines if re.search(TOOLS[tool].alarm, text)]
             if alarms:
                 limit = alarms[0] + _AFTERMATH_S
             elif fault.exists():
-                limit = fault.stat().st_mtime + PATIENCE * timeout_s
+                limit = fault.stat().st_mtime + LIMIT_FACTOR * timeout_s
             if time.time() > limit:
                 break
             time.sleep(0.2)

@@ -32,7 +32,7 @@ JOB = """
     --output_dir trained --overwrite_output_dir --overwrite_cache --preprocessing_num_workers 2
     --ddp_timeout 180000000 --ddp_backend gloo --report_to none --deepspeed zero2.json
 """
-PATIENCE_S = 1200
+TIMEOUT_S = 1200
 
 
 def run(*command: str | Path) -> None:
@@ -82,7 +82,7 @@ def report(name: str, checks: dict[str, bool]) -> bool:
 def healthy() -> bool:
     shutil.rmtree("trained", ignore_errors=True)
     with watched("healthy") as job:
-        status = job.wait(PATIENCE_S)
+        status = job.wait(TIMEOUT_S)
     log = Path("healthy.log").read_text()
     if status:
         sys.exit(log)
@@ -103,7 +103,7 @@ def second_lock() -> Path:
 
 def stuck() -> bool:
     file, lock = Path("stuck/incident-0001.json"), second_lock()
-    log, limit = Path("stuck.log"), time.monotonic() + PATIENCE_S
+    log, limit = Path("stuck.log"), time.monotonic() + TIMEOUT_S
     with open(lock, "w") as held:
         fcntl.flock(held, fcntl.LOCK_EX)
         with watched("stuck") as job:
@@ -113,7 +113,7 @@ def stuck() -> bool:
                 time.sleep(0.5)
             incident = json.loads(file.read_text())
             fcntl.flock(held, fcntl.LOCK_UN)
-            status = job.wait(PATIENCE_S)
+            status = job.wait(TIMEOUT_S)
     before, mark, rest = so_far.partition("hangwatch:")
     text = mark + rest.partition("Full report")[0]
     print(text, flush=True)

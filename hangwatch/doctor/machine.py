@@ -139,7 +139,7 @@ def key() -> CheckResult:
 
 
 def scheduler(checked: Scheduler) -> CheckResult:
-    """CheckResult that the scheduler's programs are installed, and that its controller answers."""
+    """Check that the scheduler's programs are installed, and that its controller answers."""
     missing = [program for program in checked.programs if shutil.which(program) is None]
     if len(missing) == len(checked.programs):
         return CheckResult("absent", f"not installed; only {checked.needed_by} need it")
