@@ -1,4 +1,4 @@
-"""A running job's status as text, 80 columns wide however many ranks it has."""
+"""Lays out `hangwatch status`: 80 columns and a few rows, however many ranks the job has."""
 
 import textwrap
 from collections.abc import Iterator
@@ -17,14 +17,16 @@ _STYLES = {
     **dict.fromkeys(("quiet", "awaited", "missing", "exited", "slow", "suspended"), "bold yellow"),
     "running": "green",
 }
-_HEADS = {"waiting": "NOT STUCK"}
+_STATE_LABELS = {"waiting": "NOT STUCK"}  # Every other state is shown as its own name, in capitals.
 
 
 def render(statuses: list[Status]) -> Text:
+    """Return the status of each job, with colours."""
     return Text("\n\n").join(Text("\n").join(_job(status)) for status in statuses)
 
 
 def _wrapped(line: str, indent: str = "", limit: int = 3) -> list[str]:
+    """Wrap a line to at most `limit` lines. Widths count terminal cells, not characters."""
     lines = textwrap.wrap(words.plain(line), WIDTH - len(indent) - 2, break_on_hyphens=False)
     lines = [part for one in lines for part in chop_cells(one, WIDTH - len(indent) - 2)]
     if len(lines) > limit:
@@ -60,7 +62,7 @@ def _job(status: Status) -> Iterator[Text]:
 
 
 def _state(state: str, summary: str) -> Iterator[Text]:
-    head = _HEADS.get(state, state.upper())
+    head = _STATE_LABELS.get(state, state.upper())
     first, *rest = _wrapped(f"{head}: {summary}")
     yield Text.assemble((head, _STYLES.get(state, "bold")), first.removeprefix(head))
     yield from map(Text, rest)
@@ -73,7 +75,7 @@ def _world(world: WorldStatus, slow: bool) -> Iterator[Text]:
     yield from _state("slow" if slow and world.state == "running" else world.state, summary)
     yield Text()
     yield Text(" ".join([*(name.ljust(width) for name, width in _COLUMNS.items()), "GPU"]), "dim")
-    # The last row is the commonest, and stays as the measure for the odd ones.
+    # The last row has the most usual state. It is always shown, to compare the others with.
     hidden = world.rows[_MAX_ROWS - 1 : -1] if len(world.rows) > _MAX_ROWS else []
     for row in world.rows[: _MAX_ROWS - 1] if hidden else world.rows:
         yield from _row(row)
@@ -85,6 +87,7 @@ def _world(world: WorldStatus, slow: bool) -> Iterator[Text]:
 
 
 def _span(span: tuple[int, int] | None, width: int) -> str:
+    """Format a lowest and a highest value as `3-5`, or only the lowest if both do not fit."""
     if span is None:
         return "-"
     both = "-".join(map(str, dict.fromkeys(span)))
@@ -107,6 +110,7 @@ def _gpu(row: Row) -> str:
 
 
 def _row(row: Row) -> Iterator[Text]:
+    """Yield the table's line for a group of ranks, and a second line if there are details."""
     listed = words.ranges(row.ranks)
     fits = len(listed) <= _COLUMNS["RANKS"]
     idle = words.duration(row.since_progress_s[1]) if row.since_progress_s else "-"
@@ -134,10 +138,10 @@ def _row(row: Row) -> Iterator[Text]:
 
 
 def _notice(notice: Notice, shown: bool) -> list[str]:
-    """`shown`: its headline stands above already."""
+    """Return the lines about an incident. `shown` says that its headline is already on screen."""
     resolved = "" if notice.open else " (resolved)" if notice.resolved else " (of earlier ranks)"
     lines = [] if shown else _wrapped(f"{notice.kind}{resolved}: {notice.headline}")
     if notice.path is not None and not notice.resolved:
-        # In pieces, but whole: it is there to be copied.
+        # The path is wrapped and never shortened, because the user will copy it.
         lines += chop_cells(words.plain(f"Report: {words.near(notice.path)}"), WIDTH)
     return lines

@@ -1,4 +1,8 @@
-"""Where every rank stood when Slurm ended the job. This is no incident: nothing need be wrong."""
+"""Describes where every rank was when the scheduler stopped the job.
+
+This is not an incident, because a job can reach its time limit with nothing wrong. If it did hang,
+these lines are the only trace.
+"""
 
 from hangwatch.diagnosis.reading import place
 from hangwatch.model import Frame, RankHeartbeat, RankState, Snapshot
@@ -10,6 +14,7 @@ _MAX_ROWS = 8
 
 
 def render(snapshot: Snapshot, path: str | None = None, full: bool = False) -> str:
+    """Return a line for each group of ranks at one place. `full` lifts the limit on lines."""
     known: list[tuple[RankHeartbeat, RankState | None]] = [
         (s.beat, s) for s in snapshot.ranks.values()
     ]
@@ -24,7 +29,7 @@ def render(snapshot: Snapshot, path: str | None = None, full: bool = False) -> s
             f"last call {signature(call)} #{call.seq}" if call else "",
         )
         alike.setdefault(row, []).append(beat)
-    groups = sorted(alike.items(), key=lambda item: len(item[1]))  # the odd ones first
+    groups = sorted(alike.items(), key=lambda item: len(item[1]))  # the rarest first
     rows = [
         [f"{words.ranks(b.rank for b in beats)} ({words.nodes(b.host for b in beats)})", *row]
         for row, beats in groups[: None if full else _MAX_ROWS]
@@ -37,6 +42,7 @@ def render(snapshot: Snapshot, path: str | None = None, full: bool = False) -> s
 
 
 def _place(beat: RankHeartbeat, state: RankState | None) -> Frame | None:
+    """Return the rank's line of user code: from its stack, or else the last one recorded."""
     if state is None:
         return beat.place
     return place(state.process.stack) or place(state.process.last_place) or beat.place

@@ -1,4 +1,4 @@
-"""An incident as text: one screen for the job's log, or all of it for the file."""
+"""Lays out an incident as text: one screen for the job's log, or all of it for the file."""
 
 import os
 import textwrap
@@ -14,8 +14,8 @@ from hangwatch.runtime import words
 WIDTH = 100
 _MAX_PLACES = 4
 _MAX_STACKS = 8
-_MAX_TRAIL = 3
-_MAX_DUMPED = 1000
+_MAX_SUMMARY_FRAMES = 3
+_MAX_DUMP_STACKS = 1000
 _NOTICES = {"slowdown": "SLOWDOWN", "straggler": "STRAGGLER", "early_exit": "EARLY EXIT"}
 
 
@@ -33,7 +33,7 @@ def headline(incident: Incident) -> str:
 
 
 def render(incident: Incident, path: str | None = None, full: bool = False) -> str:
-    """`path` is where the full report lies. With `full`, every stack is given whole."""
+    """Return the report. `path` names the full report, and `full` adds every stack and suspect."""
     sections = [
         [headline(incident)],
         list(_suspects(incident.suspects, None if full else _MAX_PLACES)),
@@ -51,8 +51,9 @@ def render(incident: Incident, path: str | None = None, full: bool = False) -> s
 
 
 def render_dump(job: str, dump: Dump) -> str:
+    """Return what `hangwatch dump` prints for one world."""
     ranks = f"{dump.size} rank{'s' * (dump.size != 1)}"
-    shown = dump.stacks[:_MAX_DUMPED]
+    shown = dump.stacks[:_MAX_DUMP_STACKS]
     rest = len(dump.stacks) - len(shown)
     return _joined(
         [
@@ -73,7 +74,7 @@ def _joined(sections: list[list[str]]) -> str:
 
 
 def coloured(text: str, terminal: bool) -> str:
-    """The headline in bold red, on a terminal only."""
+    """Make the first line bold and red, if the output is a terminal that wants colour."""
     if not terminal or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
         return text
     first, _, rest = text.partition("\n")
@@ -81,6 +82,7 @@ def coloured(text: str, terminal: bool) -> str:
 
 
 def wrapped(lines: list[str], indent: str = "  ") -> Iterator[str]:
+    """Wrap each line to the report's width. Words stay whole, so that paths can be copied."""
     for line in lines:
         yield from textwrap.wrap(
             words.plain(line),
@@ -93,6 +95,7 @@ def wrapped(lines: list[str], indent: str = "  ") -> Iterator[str]:
 
 
 def _suspects(suspects: list[ReportedSuspect], limit: int | None) -> Iterator[str]:
+    """Yield the lines about the suspects. Those at one place with equal details are merged."""
     alike: dict[tuple[object, ...], list[ReportedSuspect]] = {}
     for s in suspects:
         alike.setdefault(
@@ -113,6 +116,7 @@ def _suspects(suspects: list[ReportedSuspect], limit: int | None) -> Iterator[st
 
 
 def _names(group: list[ReportedSuspect]) -> str:
+    """Name a group of suspects, with their hosts and pids if these are few."""
     first = group[0]
     if first.rank is None:
         return words.nodes(suspect.host or "?" for suspect in group)
@@ -130,6 +134,7 @@ def _names(group: list[ReportedSuspect]) -> str:
 
 
 def columns(rows: list[list[str]], gap: str = "  ") -> list[str]:
+    """Return the rows as lines, with each column padded to one width."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [gap.join(map(str.ljust, row, widths)) for row in rows]
 
@@ -152,17 +157,26 @@ def _user_frames(stack: Stack) -> list[Frame]:
     return [frame for frame in stack if frame.user]
 
 
-def _trail(stack: Stack, shared: int) -> str:
-    """The user's frames past the shared ones, then the library's call and where that stands."""
+def _stack_summary(stack: Stack, shared: int) -> str:
+    """Summarise a stack in one line, leaving out its first `shared` frames of user code.
+
+    The line has the innermost frames of user code, the library function that they called, and the
+    innermost library function.
+    """
     frames = _user_frames(stack)[shared:]
-    parts = [f"{where(frame)} {frame.function}" for frame in frames[-_MAX_TRAIL:]]
-    parts = ["...", *parts] if len(frames) > _MAX_TRAIL else parts
+    parts = [f"{where(frame)} {frame.function}" for frame in frames[-_MAX_SUMMARY_FRAMES:]]
+    parts = ["...", *parts] if len(frames) > _MAX_SUMMARY_FRAMES else parts
     names = [frame.function for frame in library_frames(stack)]
+    # This frame only hands over to torch's C++ engine; `backward`, just above it, says more.
     names = names[:-1] if names[-1:] == ["_engine_run_backward"] else names
     return " > ".join([*parts, *dict.fromkeys(names[:1] + names[-1:])]) or "-"
 
 
 def _stack_tree(groups: list[StackGroup], rest: str = "in the full report") -> Iterator[str]:
+    """Yield the frames that all main threads share, and then one line for each stack.
+
+    `rest` says where the stacks that do not fit can be found.
+    """
     if not groups:
         return
     shown = groups[:_MAX_STACKS]
@@ -174,9 +188,13 @@ def _stack_tree(groups: list[StackGroup], rest: str = "in the full report") -> I
         shared.append(frames[0])
     yield "  Stacks"
     if shared:
-        yield f"      {_trail(tuple(shared), 0)}"
+        yield f"      {_stack_summary(tuple(shared), 0)}"
     rows = [
-        [words.plain(g.who), words.plain(_trail(g.stack, len(shared) if g.main else 0)), g.state]
+        [
+            words.plain(g.who),
+            words.plain(_stack_summary(g.stack, len(shared) if g.main else 0)),
+            g.state,
+        ]
         for g in shown
     ]
     for index, line in enumerate(columns(rows), 1):

@@ -1,4 +1,4 @@
-"""The ranks' collectives side by side, around the call at which they part."""
+"""The page's tables of collectives, with the ranks side by side around the call that matters."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,49 +8,60 @@ from hangwatch.diagnosis.reading import place
 from hangwatch.diagnosis.sequences import Sequences, sides
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import Call, CallTable, Channel, Incident, Snapshot
-from hangwatch.report.page.roles import Role, Roles, listed
+from hangwatch.report.page.roles import RankRoles, Role, listed
 from hangwatch.report.wording import phrases
 from hangwatch.report.wording.phrases import signature, where
 from hangwatch.runtime import words
 
-_BEFORE, _AFTER = 6, 3
+_BEFORE, _AFTER = 6, 3  # how many calls are shown around a marked one
 _MAX_TABLES = 3
 _MAX_COLUMNS = 4
 _MAX_TRIED = 64  # ranks whose groups are searched for the one that the verdict names
-_MAX_ROWS = 16  # of a table in the incident
+_MAX_ROWS = 16  # of a table that is copied from the incident
 
-Marks = dict[int, str]  # by the call's number, what happened there
+CallNotes = dict[int, str]  # a note such as "differ here", by the call's number
 
 
 @dataclass
-class Cell:
+class AlignedCell:
+    """The call that the ranks of one column made under one number."""
+
     call: str
     at: str = ""
-    absent: bool = False
-    unlike: int = 0  # ranks of the column that made another call
+    absent: bool = False  # there is no call to show, and `call` says why
+    unlike: int = 0  # how many ranks of the column made another call
 
 
 @dataclass
-class Row:
+class AlignedRow:
+    """The calls that have one sequence number."""
+
     number: str
-    cells: list[Cell]
+    cells: list[AlignedCell]
     mark: str = ""
     differs: bool = False
-    after_gap: bool = False
+    after_gap: bool = False  # calls are left out above this row
 
 
 @dataclass
-class Table:
+class AlignedCalls:
+    """A table of one channel's calls. Ranks that made the same calls share a column."""
+
     title: str
     columns: list[tuple[str, Role]]
-    rows: list[Row]
+    rows: list[AlignedRow]
     left_out: list[str] = field(default_factory=list)
 
 
 def align(
-    incident: Incident | None, snapshot: Snapshot | None, graph: Graph, roles: Roles
-) -> list[Table]:
-    told = [
+    incident: Incident | None, snapshot: Snapshot | None, graph: Graph, roles: RankRoles
+) -> list[AlignedCalls]:
+    """Return the tables for the calls that the incident marks, and for those that ranks wait in.
+
+    They are built from the snapshot, which has more calls than the incident. Where that is not
+    possible, the incident's own table is copied.
+    """
+    reported = [
         (table, mark)
         for table, mark in (
             (incident and incident.calls, "differ here"),
@@ -59,16 +70,16 @@ def align(
         if table and table.shape == "sides"
     ]
     if snapshot is None:
-        return [_as_told(table, mark, roles) for table, mark in told]
+        return [_copied(table, mark, roles) for table, mark in reported]
     sequences, copied = Sequences(snapshot), []
-    found: dict[Channel, Marks] = {}
-    for table, mark in told:
+    found: dict[Channel, CallNotes] = {}
+    for table, mark in reported:
         if spot := _locate(table, snapshot, sequences, roles):
             found.setdefault(spot[0], {}).setdefault(spot[1], mark)
         else:
-            copied.append(_as_told(table, mark, roles))
+            copied.append(_copied(table, mark, roles))
     if incident is None or not (incident.advisory or incident.kind == "collective_mismatch"):
-        for channel, seq, mark in _standstills(snapshot, graph, roles):
+        for channel, seq, mark in _calls_waited_in(snapshot, graph, roles):
             found.setdefault(channel, {}).setdefault(seq, mark)
     shown = list(found)[:_MAX_TABLES]
     made = (_table(snapshot, sequences, channel, found[channel], roles) for channel in shown)
@@ -78,11 +89,12 @@ def align(
     return tables
 
 
-def _as_told(table: CallTable, mark: str, roles: Roles) -> Table:
+def _copied(table: CallTable, mark: str, roles: RankRoles) -> AlignedCalls:
+    """Convert one of the incident's tables as it is."""
     rows = [
-        Row(
+        AlignedRow(
             row[0].text,
-            [Cell(cell.text, cell.place) for cell in row[1 : _MAX_COLUMNS + 1]],
+            [AlignedCell(cell.text, cell.place) for cell in row[1 : _MAX_COLUMNS + 1]],
             mark if index == table.marked else "",
         )
         for index, row in enumerate(table.cells[:_MAX_ROWS])
@@ -90,13 +102,13 @@ def _as_told(table: CallTable, mark: str, roles: Roles) -> Table:
     ]
     labels = list(zip(table.columns, table.column_ranks, strict=False))[1 : _MAX_COLUMNS + 1]
     columns = [(who, roles.of_label(listed(ranks))) for who, ranks in labels]
-    return Table(table.title.rstrip(":"), columns, rows)
+    return AlignedCalls(table.title.rstrip(":"), columns, rows)
 
 
 def _locate(
-    table: CallTable, snapshot: Snapshot, sequences: Sequences, roles: Roles
+    table: CallTable, snapshot: Snapshot, sequences: Sequences, roles: RankRoles
 ) -> tuple[Channel, int] | None:
-    """The channel and the number of the call that the verdict has marked."""
+    """Find the channel and the number of the table's marked call among the suspects' channels."""
     seq = table.seq
     if seq is None:
         return None
@@ -107,13 +119,14 @@ def _locate(
         for channel in channels.values()
         if sequences.at(channel, seq) and phrases.group_name(channel) == table.group
     ]
-    return (fitting[0], seq) if len(fitting) == 1 else None  # Pairs of ranks share a name.
+    # The channels between pairs of ranks all have their group's name, so it can be ambiguous.
+    return (fitting[0], seq) if len(fitting) == 1 else None
 
 
-def _standstills(
-    snapshot: Snapshot, graph: Graph, roles: Roles
+def _calls_waited_in(
+    snapshot: Snapshot, graph: Graph, roles: RankRoles
 ) -> Iterator[tuple[Channel, int, str]]:
-    """The waits for the suspects, and theirs. Where nobody is behind, the last call."""
+    """Yield the calls in which suspects wait or are waited for. Without any, yield a last call."""
     ranks = sorted(roles.suspects or roles.waiting or snapshot.ranks)[:_MAX_TRIED]
     own = (wait for rank in ranks for wait in graph.of.get(rank, ()))
     waits = [*graph.on(ranks), *own] if roles.suspects else graph.waits
@@ -126,7 +139,8 @@ def _standstills(
                 yield count.channel, state.calls[-1].seq, "last call"
 
 
-def _looks(call: Call | None) -> tuple[object, ...] | None:
+def _comparable(call: Call | None) -> tuple[object, ...] | None:
+    """Return what must be equal for two calls to be shown as one."""
     if call is None:
         return None
     shape = (call.op, call.dtype, call.elements, call.root, call.reduce_op, call.flaw)
@@ -134,8 +148,9 @@ def _looks(call: Call | None) -> tuple[object, ...] | None:
 
 
 def _table(
-    snapshot: Snapshot, sequences: Sequences, channel: Channel, marks: Marks, roles: Roles
-) -> Table:
+    snapshot: Snapshot, sequences: Sequences, channel: Channel, marks: CallNotes, roles: RankRoles
+) -> AlignedCalls:
+    """Build the table for one channel, around its marked calls."""
     members = channel.members
     issued = {
         rank: next((c.issued for c in state.beat.counts if c.channel.key == channel.key), 0)
@@ -146,11 +161,14 @@ def _table(
     marked = [(seq, sequences.at(channel, seq)) for seq in marks]
     found = sides(
         {
-            rank: (rank in roles.suspects, *((n < seq, _looks(at.get(rank))) for seq, at in marked))
+            rank: (
+                rank in roles.suspects,
+                *((n < seq, _comparable(at.get(rank))) for seq, at in marked),
+            )
             for rank, n in issued.items()
         }
     )
-    # The largest side is the measure, and the suspects come next.
+    # The largest side comes first, as the reference, and then the suspects.
     found[1:] = sorted(found[1:], key=lambda side: side[0] not in roles.suspects)
     shown = found[:_MAX_COLUMNS]
     near = sorted({n for seq in marks for n in range(seq - _BEFORE, seq + _AFTER + 1)})
@@ -161,7 +179,7 @@ def _table(
         made = {(cell.call, cell.at) for cell in cells if not cell.absent}
         differs = len(made) > 1 and channel.kind != "pair"
         gap = index > 0 and numbers[index - 1] < number - 1
-        rows.append(Row(f"#{number}", cells, marks.get(number, ""), differs, gap))
+        rows.append(AlignedRow(f"#{number}", cells, marks.get(number, ""), differs, gap))
     hidden = [rank for side in found[_MAX_COLUMNS:] for rank in side]
     unseen = [rank for rank in members if rank not in issued]
     notes = [f"{words.ranks(hidden)}, with yet other calls"] if hidden else []
@@ -171,7 +189,7 @@ def _table(
         else []
     )
     columns = [(words.ranks(side), roles.shared(side)) for side in shown]
-    return Table(_title(channel), columns, rows, notes)
+    return AlignedCalls(_title(channel), columns, rows, notes)
 
 
 def _title(channel: Channel) -> str:
@@ -182,15 +200,17 @@ def _title(channel: Channel) -> str:
     return f"Messages of {words.ranks(channel.members)} in {phrases.group_name(channel)}"
 
 
-def _cell(side: list[int], number: int, calls: dict[int, Call], issued: dict[int, int]) -> Cell:
-    """The side's commonest call. Of an abridged rank only the last is known."""
+def _cell(
+    side: list[int], number: int, calls: dict[int, Call], issued: dict[int, int]
+) -> AlignedCell:
+    """Return the side's most common call. An abridged rank has only its last call to count."""
     made = [calls[rank] for rank in side if rank in calls]
     if not made:
         behind = all(issued[rank] < number for rank in side)
-        return Cell("not called" if behind else "not in the snapshot", absent=True)
-    looks = list(map(_looks, made))
-    [(commonest, times)] = Counter(looks).most_common(1)
-    call = made[looks.index(commonest)]
+        return AlignedCell("not called" if behind else "not in the snapshot", absent=True)
+    keys = list(map(_comparable, made))
+    [(commonest, times)] = Counter(keys).most_common(1)
+    call = made[keys.index(commonest)]
     frame = place(call.site)
     facts = [*([where(frame)] if frame else []), *([f"step {call.step}"] if call.step else [])]
-    return Cell(signature(call), ", ".join(facts), unlike=len(made) - times)
+    return AlignedCell(signature(call), ", ".join(facts), unlike=len(made) - times)

@@ -1,4 +1,8 @@
-"""Fills the templates. Whatever they print is made plain, cut to a length and escaped."""
+"""Fills the page's templates.
+
+Every string that a template prints is stripped of control characters, cut to a length and escaped,
+because paths, source lines and error messages come from the job.
+"""
 
 import base64
 import functools
@@ -17,7 +21,7 @@ MAX_CHARS = 240
 
 
 def clip(text: str, limit: int = MAX_CHARS) -> str:
-    """A long text loses its middle, since a path or a message tells most at its ends."""
+    """Make a text printable and cut out its middle, since its two ends say the most."""
     if len(text) > 2 * limit:
         text = text[:limit] + text[-limit:]
     text = words.plain(text)
@@ -25,11 +29,12 @@ def clip(text: str, limit: int = MAX_CHARS) -> str:
 
 
 def count(number: int, noun: str) -> str:
+    """Return `1 rank` or `4,096 ranks`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _moment(text: str) -> str:
-    """`2026-03-02 02:51:07 UTC`, from ISO 8601."""
+    """Format an ISO 8601 time as `2026-03-02 02:51:07 UTC`."""
     return re.sub(r"(?<=\d)T(?=\d)", " ", text).replace("+00:00", " UTC")
 
 
@@ -57,10 +62,12 @@ def _template() -> jinja2.Template:
         brief=words.brief_duration,
     )
     style = (resources.files(__package__) / "templates" / "page.css").read_text("utf-8")
+    # The page's content security policy allows only the style sheet with this digest.
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     environment.globals.update(style=Markup(style), digest=digest, version=__version__)
     return environment.get_template("page.html")
 
 
 def fill(**sections: object) -> bytes:
+    """Return the page, given the variables for its templates."""
     return _template().render(sections).encode()

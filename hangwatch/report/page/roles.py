@@ -1,4 +1,4 @@
-"""The part that each rank plays, which every section marks in the same way."""
+"""Each rank's role in the verdict, which every section of the page marks in the same way."""
 
 from collections.abc import Collection
 from typing import Literal, NamedTuple
@@ -9,7 +9,8 @@ from hangwatch.model.incident import NamedRanks
 from hangwatch.runtime import words
 
 Role = Literal["suspect", "unheard", "ended", "waiting", "other"]
-ORDER: tuple[Role, ...] = ("suspect", "unheard", "ended", "waiting", "other")  # the odd ones first
+# The most notable role comes first.
+ORDER: tuple[Role, ...] = ("suspect", "unheard", "ended", "waiting", "other")
 
 
 class ListedRanks(NamedTuple):
@@ -30,19 +31,21 @@ def listed(named: NamedRanks) -> ListedRanks:
     return ListedRanks(shown, len(known) - len(shown) + named.unknown)
 
 
-class Roles:
+class RankRoles:
+    """Knows which ranks are suspects, were not heard from, have ended, or only wait."""
+
     def __init__(self, incident: Incident | None, snapshot: Snapshot | None) -> None:
         suspects = incident.suspects if incident else []
         self.suspects = {suspect.rank for suspect in suspects if suspect.rank is not None}
         self.waiting = set(incident.waiting if incident else ()) - self.suspects
         self._of: dict[int, Role] = dict.fromkeys(self.waiting, "waiting")
         if snapshot is not None:
-            # A rank that is merely not in the snapshot may have been left out to save room.
+            # A rank may have been trimmed from the snapshot, so its absence alone means nothing.
             lost = (beat.rank for node in snapshot.lost for beat in node.beats)
             undumped = snapshot.coverage.missing_rank == "no dump"
             expected = range(min(snapshot.size, MAX_RANKS)) if undumped else snapshot.homes
-            unborn = set(expected) - snapshot.ranks.keys() - self.waiting
-            for rank in (*snapshot.unanswered, *lost, *unborn):
+            absent = set(expected) - snapshot.ranks.keys() - self.waiting
+            for rank in (*snapshot.unanswered, *lost, *absent):
                 self._of[rank] = "unheard"
             for rank, state in snapshot.ranks.items():
                 if state.beat.dead:
@@ -51,13 +54,14 @@ class Roles:
 
     @property
     def known(self) -> Collection[int]:
+        """The ranks whose role is not "other"."""
         return self._of.keys()
 
     def of(self, rank: int) -> Role:
         return self._of.get(rank, "other")
 
     def shared(self, ranks: Collection[int]) -> Role:
-        """The role of them all, or else none in particular."""
+        """Return the role that all these ranks have, or "other" if they differ."""
         found = set(map(self.of, ranks))
         return found.pop() if len(found) == 1 else "other"
 

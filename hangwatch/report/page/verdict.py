@@ -15,13 +15,17 @@ _MAX_PIDS = 4
 
 @dataclass
 class Banner:
-    tone: str
+    """The page's title."""
+
+    tone: str  # a CSS class: alarm, notice, calm or plain
     label: str
     headline: str
 
 
 @dataclass
-class Place:
+class SuspectPlace:
+    """The suspects that are at one line, and what is known about them."""
+
     who: str
     verb: str
     frame: Frame | None
@@ -30,12 +34,15 @@ class Place:
 
 
 @dataclass
-class Places:
-    shown: list[Place]
+class SuspectPlaces:
+    """The places that the page shows, and how many more there are."""
+
+    shown: list[SuspectPlace]
     left_out: int
 
 
 def banner(incident: Incident | None, snapshot: Snapshot | None, record: Record | None) -> Banner:
+    """Return the incident's headline, or the state of the job if it has no incident."""
     if incident is not None:
         notice = incident.kind in ("slowdown", "straggler", "early_exit")
         tone = "calm" if incident.resolved else "notice" if notice else "alarm"
@@ -52,16 +59,19 @@ def banner(incident: Incident | None, snapshot: Snapshot | None, record: Record 
     return Banner("calm", "No incident", f"The job ended after {steps}")
 
 
-def places(incident: Incident | None) -> Places:
+def places(incident: Incident | None) -> SuspectPlaces:
+    """Group the suspects by place. Those with a known place come first."""
     alike: dict[tuple[object, ...], list[ReportedSuspect]] = {}
     for one in incident.suspects if incident else ():
         key = (one.process, one.file, one.line, one.verb, one.rank is None, tuple(one.details))
         alike.setdefault(key, []).append(one)
     groups = sorted(alike.values(), key=lambda group: group[0].file is None)
-    return Places([_place(group) for group in groups[:_MAX_PLACES]], len(groups[_MAX_PLACES:]))
+    return SuspectPlaces(
+        [_place(group) for group in groups[:_MAX_PLACES]], len(groups[_MAX_PLACES:])
+    )
 
 
-def _place(group: list[ReportedSuspect]) -> Place:
+def _place(group: list[ReportedSuspect]) -> SuspectPlace:
     first = group[0]
     hosts = [suspect.host for suspect in group if suspect.host]
     ranks = [suspect.rank for suspect in group if suspect.rank is not None]
@@ -74,4 +84,4 @@ def _place(group: list[ReportedSuspect]) -> Place:
     frame = None
     if first.file is not None:
         frame = Frame(first.file, first.line, first.function or "?", True, first.code)
-    return Place(who, verb_for(group), frame, facts, first.details)
+    return SuspectPlace(who, verb_for(group), frame, facts, first.details)

@@ -1,7 +1,8 @@
-"""The wait-for graph, with like ranks folded: a cycle, the sides of a mismatch, or a tree.
+"""The page's diagram of who waits for whom: a cycle, the sides of a mismatch, or a tree.
 
-In the tree each rank has the one wait that leads most directly to the top. So folding cannot
-make up a cycle, and nothing points away from the suspects.
+Ranks that wait alike share a box. In the tree, each rank appears once, with the wait that leads
+most directly to the root. That way, merging ranks cannot invent a cycle, and no arrow points away
+from the suspects.
 """
 
 from collections.abc import Collection
@@ -12,7 +13,7 @@ from hangwatch.diagnosis.rules import cycles
 from hangwatch.diagnosis.waits import Graph, Wait, pending_call
 from hangwatch.model import CallTable, Incident, Snapshot
 from hangwatch.model.incident import NamedRanks, TableCell
-from hangwatch.report.page.roles import ListedRanks, Role, Roles, listed
+from hangwatch.report.page.roles import ListedRanks, RankRoles, Role, listed
 from hangwatch.report.wording import phrases
 from hangwatch.report.wording.passage import describe
 from hangwatch.report.wording.phrases import where
@@ -26,36 +27,41 @@ _MAX_RING = 8
 
 
 @dataclass
-class Box:
-    """Some ranks, with the arrow that leaves them."""
+class WaitBox:
+    """A box of ranks, and the arrow from it to the ranks that they wait for."""
 
     who: str
     role: Role
-    size: int = 0
+    size: int = 0  # how many ranks it holds
     note: str = ""
-    call: str = ""  # empty where it is not known
-    at: str = ""
-    alike: int = 0  # further waits that are folded into it
-    behind: list["Box"] = field(default_factory=list)
+    call: str = ""  # the call that they wait in, if it is known
+    at: str = ""  # the place of that call
+    alike: int = 0  # how many more waits, in groups of the same name, it stands for
+    behind: list["WaitBox"] = field(default_factory=list)  # those that wait for it
 
 
 @dataclass
-class Waits:
-    ring: list[Box] = field(default_factory=list)
-    top: Box | None = None
-    mismatch: bool = False
-    left_out: str = ""
-    listed: list[tuple[str, str, str]] = field(default_factory=list)
-    total: int = 0
+class WaitDiagram:
+    """Everything that the section on waits shows."""
+
+    ring: list[WaitBox] = field(default_factory=list)  # a cycle, in order
+    top: WaitBox | None = None  # the root of the tree
+    mismatch: bool = False  # the root is a call, and the boxes behind it are its sides
+    left_out: str = ""  # the ranks of further sides
+    listed: list[tuple[str, str, str]] = field(default_factory=list)  # who, in what, for whom
+    total: int = 0  # how many waits there are
 
 
-def draw(incident: Incident | None, snapshot: Snapshot | None, graph: Graph, roles: Roles) -> Waits:
-    drawn = Waits(total=len(graph.waits))
+def draw(
+    incident: Incident | None, snapshot: Snapshot | None, graph: Graph, roles: RankRoles
+) -> WaitDiagram:
+    """Return the diagram for the incident, or for the snapshot's own waits if there is none."""
+    drawn = WaitDiagram(total=len(graph.waits))
     if incident is not None and incident.advisory and not incident.waiting:
-        return Waits()  # The job runs, so a wait of this instant means nothing.
+        return WaitDiagram()  # The job is running, so a wait at this instant means nothing.
     if snapshot is not None:
         first = dict.fromkeys((*graph.on(roles.suspects), *graph.waits))
-        drawn.listed = [_listed(snapshot, wait, roles) for wait in list(first)[:_MAX_LISTED]]
+        drawn.listed = [_table_row(snapshot, wait, roles) for wait in list(first)[:_MAX_LISTED]]
     table, ends = (incident.calls if incident else None), roles.suspects
     if incident is None and snapshot is not None:
         ends = graph.roots(snapshot.ranks)
@@ -69,38 +75,48 @@ def draw(incident: Incident | None, snapshot: Snapshot | None, graph: Graph, rol
             for row, ranks in zip(table.cells[:_MAX_RING], table.row_ranks, strict=False)
             if len(row) > 1
         ]
-        drawn.ring = [_box_of(row[0].text, label, row[1], roles) for row, label in links]
+        drawn.ring = [_box_from_table(row[0].text, label, row[1], roles) for row, label in links]
         ends = ends.union(*(label.ranks for _, label in links))
         behind = _behind(snapshot, graph, roles, ends)
-        drawn.top = Box("the cycle", "other", behind=behind) if behind else None
+        drawn.top = WaitBox("the cycle", "other", behind=behind) if behind else None
     elif table and incident and incident.kind == "collective_mismatch" and _marked_calls(table):
         drawn.top, drawn.left_out = _mismatch(table, roles)
         drawn.mismatch = True
     elif ends:
-        # Those that wait for a straggler do so in every step, and not in one call.
-        chance = incident is not None and incident.advisory
-        behind = _behind(None if chance else snapshot, graph, roles, ends)
+        # Ranks wait for a straggler in every step, so the call in this snapshot is incidental.
+        incidental = incident is not None and incident.advisory
+        behind = _behind(None if incidental else snapshot, graph, roles, ends)
         if behind:
-            drawn.top = Box(words.ranks(ends), roles.shared(ends), len(ends), behind=behind)
+            drawn.top = WaitBox(words.ranks(ends), roles.shared(ends), len(ends), behind=behind)
     elif roles.waiting and incident is not None:
         hosts = [suspect.host for suspect in incident.suspects if suspect.host]
-        top = Box(words.nodes(hosts), "suspect") if hosts else Box("no rank is named", "unheard")
-        top.behind = [_rest(roles.waiting, roles)]
+        top = (
+            WaitBox(words.nodes(hosts), "suspect")
+            if hosts
+            else WaitBox("no rank is named", "unheard")
+        )
+        top.behind = [_plain_box(roles.waiting, roles)]
         drawn.top = top
     return drawn
 
 
-def _listed(snapshot: Snapshot, wait: Wait, roles: Roles) -> tuple[str, str, str]:
-    """At the rendezvous, a waiting rank that the snapshot leaves out would pass for absent."""
+def _table_row(snapshot: Snapshot, wait: Wait, roles: RankRoles) -> tuple[str, str, str]:
+    """Return who waits, in which call, and for whom.
+
+    At the rendezvous, a waiting rank that a trimmed snapshot lacks would look absent, so it is not
+    named as late.
+    """
     late = [rank for rank in wait.laggards if rank in snapshot.ranks or rank not in roles.waiting]
     whom = words.ranks(late) if late else "unknown"
     return words.ranks(wait.waiters), phrases.call_name(pending_call(snapshot, wait)), whom
 
 
-def _box_of(who: str, label: ListedRanks, cell: TableCell, roles: Roles) -> Box:
+def _box_from_table(who: str, label: ListedRanks, cell: TableCell, roles: RankRoles) -> WaitBox:
     """Return the box for a row or a column of the incident's table."""
     call = cell.text if label.ranks else ""
-    return Box(who, roles.of_label(label), len(label.ranks) + label.more, call=call, at=cell.place)
+    return WaitBox(
+        who, roles.of_label(label), len(label.ranks) + label.more, call=call, at=cell.place
+    )
 
 
 def _marked_calls(table: CallTable) -> list[tuple[str, NamedRanks, TableCell]]:
@@ -111,47 +127,51 @@ def _marked_calls(table: CallTable) -> list[tuple[str, NamedRanks, TableCell]]:
     return list(sides)[1 : _MAX_BRANCHES + 2]
 
 
-def _mismatch(table: CallTable, roles: Roles) -> tuple[Box, str]:
+def _mismatch(table: CallTable, roles: RankRoles) -> tuple[WaitBox, str]:
     """Return a box for the mismatched call with each side behind it, and the ranks left out."""
     sides = [(who, listed(ranks), cell) for who, ranks, cell in _marked_calls(table)]
-    behind = [_box_of(*side, roles) for side in sides]
-    top = Box(f"call #{table.seq}", "other", note=table.title.rstrip(":"), behind=behind)
+    behind = [_box_from_table(*side, roles) for side in sides]
+    top = WaitBox(f"call #{table.seq}", "other", note=table.title.rstrip(":"), behind=behind)
     labels = [label for _, label, _ in sides]
     rest = (roles.suspects | roles.waiting).difference(*(label.ranks for label in labels))
     return top, words.ranks(rest) if rest and not any(label.more for label in labels) else ""
 
 
-def _rest(ranks: Collection[int], roles: Roles) -> Box:
-    return Box(words.ranks(ranks), roles.shared(ranks), len(ranks))
+def _plain_box(ranks: Collection[int], roles: RankRoles) -> WaitBox:
+    return WaitBox(words.ranks(ranks), roles.shared(ranks), len(ranks))
 
 
-def _behind(snapshot: Snapshot | None, graph: Graph, roles: Roles, ends: set[int]) -> list[Box]:
-    """Those that wait for `ends`, level by level. What does not fit joins the last box."""
-    top = Box("", "other")
-    seen, crossed = set(ends), set[Wait]()
+def _behind(
+    snapshot: Snapshot | None, graph: Graph, roles: RankRoles, ends: set[int]
+) -> list[WaitBox]:
+    """Return the tree of ranks that wait for `ends`. Those that do not fit share a last box."""
+    top = WaitBox("", "other")
+    seen, visited = set(ends), set[Wait]()
     pending = [(top, ends, 0)]
     for parent, awaited, depth in pending:
         if snapshot is None or depth == _MAX_DEPTH:
             break
         alike: dict[tuple[str, str], list[Wait]] = {}
         for wait in graph.on(awaited):
-            if wait not in crossed:
-                crossed.add(wait)
+            if wait not in visited:
+                visited.add(wait)
                 alike.setdefault((wait.channel.kind, wait.channel.label), []).append(wait)
-        # The narrowest group first, since its members stand there, and only later in a wider one.
+        # The smallest group comes first: its members are blocked there before any larger one.
         for waits in sorted(alike.values(), key=lambda waits: len(waits[0].waiters)):
             waits = [wait for wait in waits if not seen.issuperset(wait.waiters)]
             if waits and len(parent.behind) < _MAX_BRANCHES and len(pending) < _MAX_BOXES:
                 ranks = {rank for wait in waits for rank in wait.waiters} - seen
                 seen |= ranks
-                parent.behind.append(_waiters(snapshot, waits, ranks, roles))
+                parent.behind.append(_waiting_box(snapshot, waits, ranks, roles))
                 pending.append((parent.behind[-1], ranks, depth + 1))
     rest = (roles.waiting or graph.upstream(ends)) - seen
-    return top.behind + ([_rest(rest, roles)] if rest else [])
+    return top.behind + ([_plain_box(rest, roles)] if rest else [])
 
 
-def _waiters(snapshot: Snapshot, waits: list[Wait], ranks: set[int], roles: Roles) -> Box:
-    box, first = _rest(ranks, roles), waits[0]
+def _waiting_box(
+    snapshot: Snapshot, waits: list[Wait], ranks: set[int], roles: RankRoles
+) -> WaitBox:
+    box, first = _plain_box(ranks, roles), waits[0]
     calls = (call_at(snapshot.ranks[rank], first.channel.key, first.seq) for rank in first.waiters)
     call = next(filter(None, calls), None)
     frame = place(call.site) if call else None
