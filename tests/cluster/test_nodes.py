@@ -32,6 +32,15 @@ def start(network, command=static, options=KILL):
     return network.hosts
 
 
+def start_without_torchrun(network, options):
+    """Start one rank on each host directly, which saves half of the job's imports of torch."""
+    for rank, host in enumerate(network.hosts):
+        host.env |= {"RANK": str(rank), "WORLD_SIZE": "2"}
+        host.env |= {"MASTER_ADDR": "alpha", "MASTER_PORT": "29500"}
+        host.start(options=options)
+    return network.hosts
+
+
 def steps(host):
     return host.stdout.count("step")
 
@@ -169,7 +178,7 @@ def test_without_a_shared_secret_each_node_watches_itself(network):
 
 
 def test_a_partition_is_a_lost_node_and_resolves_when_it_heals(network):
-    alpha, beta = start(network.write(WORLD, STEADY), options=[])
+    alpha, beta = start_without_torchrun(network.write(WORLD, STEADY), options=[])
     beta.until(lambda: steps(beta) > 40)
     network.cut()
     incident = alpha.verdict()
@@ -184,7 +193,7 @@ def test_a_partition_is_a_lost_node_and_resolves_when_it_heals(network):
 
 
 def test_losing_hangwatchs_own_link_ends_nothing(network):
-    alpha, beta = start(
+    alpha, beta = start_without_torchrun(
         network.write(WORLD, STEADY), options=["--timeout=train=5s", "--on-hang=kill"]
     )
     beta.until(lambda: steps(beta) > 40)
@@ -209,10 +218,8 @@ def test_a_node_that_loses_power_is_named_and_the_rest_is_ended(network, dead):
     assert [(i["kind"], hosts(i)) for i in left.incidents()] == [("node_lost", [lost.name])]
 
 
-@pytest.mark.parametrize("dead", [0, 1], ids=["head", "other"])
-def test_a_node_whose_processes_are_all_killed_is_named_after_the_crash(network, dead):
-    start(network.write(WORLD, STEADY), options=[])
-    lost, left = network.hosts[dead], network.hosts[1 - dead]
+def test_a_head_node_whose_processes_are_all_killed_is_named_after_the_crash(network):
+    lost, left = start(network.write(WORLD, STEADY), options=[])
     left.until(lambda: steps(left) > 40)
     processes = lost.running()
     for number in (signal.SIGSTOP, signal.SIGKILL):
@@ -227,7 +234,7 @@ def test_a_coordinator_that_dies_is_found_again_by_the_other_node(network):
         WORLD, STEADY.replace("dist.destroy_process_group()\n", ""), TRAINING[len(WORLD) :]
     )
     network.beta.env["HANG"] = "1"
-    alpha, beta = start(network, options=QUICK)
+    alpha, beta = start_without_torchrun(network, options=QUICK)
     beta.until(lambda: steps(beta) > 20)
     first = alpha.helper("coordinator.server")
     os.kill(first, signal.SIGKILL)
@@ -237,7 +244,7 @@ def test_a_coordinator_that_dies_is_found_again_by_the_other_node(network):
 
 
 def test_a_node_that_is_suspended_is_blamed_and_does_not_stop_the_clock(network):
-    alpha, beta = start(network.write(WORLD, STEADY), options=QUICK)
+    alpha, beta = start_without_torchrun(network.write(WORLD, STEADY), options=QUICK)
     beta.until(lambda: steps(beta) > 20)
     for pid, command in beta.running().items():
         if "import hangwatch." not in command:

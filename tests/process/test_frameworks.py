@@ -1,7 +1,7 @@
 """Phases and steps under each framework, with no annotation."""
 
 import pytest
-from jobs import details, forked, summary, torchrun
+from jobs import details, forked, summary
 
 # Each script hangs once for every phase. The test frees it, and the next hang follows.
 STICK = """\
@@ -170,7 +170,7 @@ def test_map_workers_that_wait_for_their_own_ranks_lock(job):
                 datasets.Dataset.from_dict({"x": range(8)}).map(tokenize, num_proc=2)  # here
         """
     )
-    incident = job.start(torchrun(2), OPTIONS).verdict()
+    incident = job.start(forked(2, "accelerate", "datasets"), OPTIONS).verdict()
     places = [(0, job.line()), (0, job.line("worker")), (0, job.line("worker"))]
     assert summary(incident) == ("lagging_rank", "data", places)
     assert "vocab.lock, held by rank 0" in details(incident, 1)

@@ -63,10 +63,12 @@ def test_a_mindspore_fine_tune(job):
     assert [summary(i) for i in job.incidents()] == [("slowdown", "train", [(0, job.line())])]
 
 
-@pytest.mark.parametrize("since", [0, 15], ids=["from the start", "as a slowdown"])
-def test_a_fixed_laggard_is_one_straggler_incident(job, since):
+@pytest.mark.parametrize(
+    ("since", "launcher"), [(0, torchrun), (15, forked)], ids=["from the start", "as a slowdown"]
+)
+def test_a_fixed_laggard_is_one_straggler_incident(job, since, launcher):
     job.write(WORLD, lagging(f"rank == 1 and step >= {since}"))
-    incident = job.start(torchrun(3), KILL).verdict()
+    incident = job.start(launcher(3), KILL).verdict()
     assert summary(incident) == ("straggler", "train", [(1, job.line())])
     assert "rank 1 holds the others back" in incident["headline"] and incident["waiting"] == [0, 2]
 

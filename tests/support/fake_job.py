@@ -117,9 +117,9 @@ class FakeJob:
         """Have a rank call barrier where the others call all_reduce."""
         self.ranks[rank].next_op = "barrier"
 
-    def crash(self, rank, stays_alive=False):
+    def crash(self, rank, stays_alive=False, text="ValueError: bad batch"):
         """Have a rank raise. The launcher does not notice, so the others wait for it."""
-        error = Error("ValueError: bad batch", (states.at(RAISE),))
+        error = Error(text, (states.at(RAISE),))
         self._end(rank, Ending("exception", 0.0, "train", 1, None, error.stack, error))
         self.ranks[rank].dead = not stays_alive
 

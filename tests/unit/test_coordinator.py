@@ -193,6 +193,16 @@ def test_a_lost_node_is_reported_before_any_deadline_and_resolved_when_it_is_bac
     assert job.warnings == ["node n2 has not answered for 10 s", "node n2 answers again"]
 
 
+def test_a_node_whose_processes_are_all_killed_is_named_after_the_crash():
+    job = training(size=2, nodes=2)
+    job.cut("n2")
+    job.run(0.3).crash(0, text="RuntimeError: Connection closed by peer [192.0.2.2]:4711")
+    job.run(0.5).end(1, "n1")
+    [incident] = job.run(60).incidents
+    assert (incident.kind, [suspect.host for suspect in incident.suspects]) == ("node_lost", ["n2"])
+    assert job.exited and not job.kills
+
+
 def test_a_node_whose_relay_alone_is_cut_off_is_no_incident():
     job = training(size=4, nodes=2, timeout=3, on_hang="kill")
     job.cut("n2", ranks_too=False)
