@@ -1,6 +1,6 @@
 """`hangwatch status` and `dump` from another node of the job, and from a login node."""
 
-from commands import SOLO, ask, dump_shows, rows, status_when
+from commands import SOLO, dump_shows, hangwatch, rows, status_when
 from jobs import TRAINING, needs
 
 
@@ -29,4 +29,4 @@ def test_a_slurm_job_is_reached_from_a_login_node(slurm):
     dump_shows(job, "train.py:", slurm.id, login)
     (job.folder / "end").touch()
     slurm.assert_healthy()
-    assert "that job ended" in ask(job, "status", "out", prefix=login).stderr
+    assert "that job ended" in hangwatch(job, "status", "out", prefix=login).stderr

@@ -9,7 +9,7 @@ import urllib.request
 from pathlib import Path
 
 import pytest
-from commands import SOLO, ask, dump_shows, rows, status_when
+from commands import SOLO, dump_shows, hangwatch, rows, status_when
 from jobs import ROOT, WAIT_LIMIT_S, WORLD, free_port, needs, torchrun, until
 
 from hangwatch.client import local
@@ -49,7 +49,7 @@ def test_a_job_is_followed_from_health_to_a_hang_and_back(job):
     assert usual["call_number"][0] == odd["call_number"][0] + 1 == odd["step"][0] + 1
 
     job.verdict()
-    shown = ask(job, "status", str(job.process.pid)).stdout
+    shown = hangwatch(job, "status", str(job.process.pid)).stdout
     assert "HUNG: rank 1 is stuck" in shown and f"at train.py:{job.line()} in load" in shown
     assert "Report: out/incident-0001.txt" in shown
     merged = rf"\|- rank 1 .*train.py:{job.line()} load.*\n.*`- ranks 0,2 .*all_reduce +waiting"
@@ -98,16 +98,16 @@ def test_a_healthy_job_is_found_by_itself_and_has_a_page(job):
     rank = int(job.until(lambda: job.stdout.endswith("\n") and job.stdout))
     assert status_when(job, lambda s: s["worlds"][0]["step"] > 9, str(rank))
     title = f"job {job.process.pid} on "
-    listing = job.until(lambda: re.search(f"{title}.*训练.*", ask(job, "status").stdout))
+    listing = job.until(lambda: re.search(f"{title}.*训练.*", hangwatch(job, "status").stdout))
     assert "\\x1b[31m.py" in listing[0] and "\x1b" not in listing.string
-    job.until(lambda: "libc" in ask(job, "dump", "--native", "out").stdout, "C frames")
-    assert ask(job, "report", "out", "--html").stdout == "out/job.html\n"
+    job.until(lambda: "libc" in hangwatch(job, "dump", "--native", "out").stdout, "C frames")
+    assert hangwatch(job, "report", "out", "--html").stdout == "out/job.html\n"
 
     (job.folder / "end").touch()
     job.assert_healthy()
-    gone = ask(job, "status", "out")
+    gone = hangwatch(job, "status", "out")
     assert (gone.returncode, gone.stdout) == (125, "") and "that job ended at" in gone.stderr
-    assert ask(job, "--out=pages", "report", "out", "--html").stdout == "pages/job.html\n"
+    assert hangwatch(job, "--out=pages", "report", "out", "--html").stdout == "pages/job.html\n"
     record = json.loads((job.folder / "out/job.json").read_text())
     assert record["ended"] and record["points"] and record["steps"] >= record["points"][-1][0]
 
@@ -125,7 +125,7 @@ def test_a_healthy_job_is_found_by_itself_and_has_a_page(job):
     ids=["no folder", "no path", "no record", "not watched", "no page", "no port"],
 )
 def test_what_is_no_job_gets_one_line(job, args, remedy):
-    done = ask(job, *args)
+    done = hangwatch(job, *args)
     assert done.returncode == 125 and done.stdout == "" and remedy in done.stderr
     assert done.stderr.count("\n") == 1
 

@@ -25,17 +25,6 @@ def doctor(job, *args, path=BIN, **options):
     return done.returncode, {name: (level, text) for level, name, text in rows}
 
 
-def hangwatch(job, *args):
-    return subprocess.run(
-        ["hangwatch", *args],
-        cwd=job.folder,
-        env=job.env,
-        capture_output=True,
-        text=True,
-        timeout=WAIT_LIMIT_S,
-    )
-
-
 SOLO = """\
 import os, time, hangwatch
 print(os.getpid(), flush=True)
@@ -45,7 +34,8 @@ while not os.path.exists("end"):
 """
 
 
-def ask(job, *args, prefix=()):
+def hangwatch(job, *args, prefix=()):
+    """Run `hangwatch ARGS` to its end, in the job's folder and on its host."""
     return subprocess.run(
         [*job.enter, *prefix, "hangwatch", *args],
         cwd=job.folder,
@@ -60,7 +50,7 @@ def status_when(job, condition, name="out", prefix=()):
     """Poll `hangwatch status --json` until the status meets the condition, and return it."""
 
     def met():
-        done = ask(job, "status", name, "--json", prefix=prefix)
+        done = hangwatch(job, "status", name, "--json", prefix=prefix)
         print(done.stdout, done.stderr)  # pytest shows it if the test has failed
         [status] = json.loads(done.stdout)["jobs"] if done.returncode == 0 else [None]
         return status if status and status["worlds"] and condition(status) else None
@@ -70,7 +60,7 @@ def status_when(job, condition, name="out", prefix=()):
 
 def dump_shows(job, pattern, name="out", prefix=()):
     """Repeat `hangwatch dump` until it matches, since a busy rank may not answer in time."""
-    until(lambda: re.search(pattern, ask(job, "dump", name, prefix=prefix).stdout), pattern)
+    until(lambda: re.search(pattern, hangwatch(job, "dump", name, prefix=prefix).stdout), pattern)
 
 
 def rows(status):

@@ -9,6 +9,7 @@ from zlib import crc32
 
 import pytest
 from msgspec import msgpack
+from seeds import seeds
 
 from hangwatch.agent import layout
 from hangwatch.agent.journal import Journal
@@ -209,7 +210,7 @@ def scribbles(dice, turn, heap):
 
 def test_whatever_a_journal_holds_becomes_a_sound_message(tmp_path):
     seen = Counter()
-    for seed in range(50):
+    for seed in seeds(50):
         dice, path = random.Random(seed), tmp_path / f"{os.getpid()}-{seed}.journal"
         heap = bytearray(b"".join(map(framed, DEFINITIONS[: seed % 5])))
         watched = None

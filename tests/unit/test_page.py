@@ -9,6 +9,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 from pages import LIMIT, hang, incident_of, mismatch, record_of, slowdown, stuck_job, with_suffix
+from seeds import seeds
 from simulation import Layout, Play
 from states import at, channel, snapshot, state
 
@@ -165,7 +166,7 @@ def test_odd_records_are_drawn_within_the_plot(points, words):
 
 def test_every_generated_fault_is_drawn_as_the_verdict_has_it():
     kinds = set()
-    for seed in range(80):
+    for seed in seeds(80):
         dice = random.Random(seed)
         layout = Layout(dice, dice.choice(["gloo", "nccl"]))
         layout.inject_fault(dice)

@@ -31,7 +31,7 @@ def test_the_steps_before_a_lag_do_not_make_a_fixed_laggard_rotate(slow_steps):
 
 def test_seeded_series_of_step_times():
     assert not any(series.false_alarm(random.Random(seed), 2000) for seed in seeds(50))
-    delays = [series.delay(random.Random(seed), 1.5, limit=50) for seed in range(100)]
+    delays = [series.delay(random.Random(seed), 1.5, limit=50) for seed in seeds(100)]
     assert delays.count(None) <= 1
 
 
@@ -62,7 +62,7 @@ def alarms(steps):
 def test_two_kinds_of_step_are_no_slowdown():
     dice = random.Random(0)
     assert not alarms((0.3 if number % 2 else 0.1,) for number in range(3000))
-    assert not any(alarms((dice.choice([0.1, 0.3]),) for _ in range(2000)) for _ in range(20))
+    assert not any(alarms((dice.choice([0.1, 0.3]),) for _ in range(2000)) for _ in seeds(20))
 
 
 def test_workers_that_deliver_in_bursts_are_averaged_and_an_epochs_start_is_not_a_slowdown():

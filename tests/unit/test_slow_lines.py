@@ -6,6 +6,7 @@ import random
 import laggards
 import pytest
 from laggards import CAUSE, COLLECTIVE, ITEM
+from seeds import seeds
 from states import blamed
 
 from hangwatch.agent.places import CodeMap
@@ -23,7 +24,7 @@ def in_turn(size, line=lambda rank: CAUSE):
 
 @pytest.mark.parametrize("kind", laggards.KINDS)
 def test_generated_faults(kind):
-    for seed in range(15):
+    for seed in seeds(15):
         verdict = laggards.play_a_fault(random.Random(seed), kind, longest_s=0.5)
         assert {suspect.line for suspect in verdict.suspects} - {None} == {CAUSE}, seed
 
@@ -42,13 +43,13 @@ def test_a_delay_after_the_collective_makes_a_rank_late_in_the_next_step(size, w
 
 
 def test_two_ranks_in_turn_are_not_blamed_for_the_wait_that_precedes_each_turn():
-    for seed in range(10):
+    for seed in seeds(10):
         verdict = laggards.play(random.Random(seed), 2, WORK_S, in_turn(2), wait=ITEM)
         assert blamed(verdict) == [(0, CAUSE), (1, CAUSE)]
 
 
 def test_samples_from_a_mild_rise_before_the_slowdown_are_left_out():
-    for seed in range(10):
+    for seed in seeds(10):
         verdict = laggards.play(
             random.Random(seed),
             2,
@@ -76,7 +77,7 @@ def test_no_line_is_guessed_where_the_late_rank_looks_like_those_that_wait():
 
 def test_short_steps_are_judged_by_seconds_of_samples():
     """25 such steps hold two or three samples."""
-    for seed in range(5):
+    for seed in seeds(5):
         verdict = laggards.play(
             random.Random(seed),
             4,
