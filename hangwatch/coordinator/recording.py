@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 MAX_BYTES = 64 * 2**20  # A replay needs the beginning, so the recording stops at this size.
 _LENGTH_BYTES = 4  # Each entry is its length, then MessagePack. The first entry is the plan.
 _BATCH_S = 1.0
+_CLOSE_TIMEOUT_S = 0.5
 
 
 class EventRecorder:
@@ -56,9 +57,9 @@ class EventRecorder:
             self._written_at = now
             self._submit_batch()
 
-    def close(self, timeout_s: float = 0.5) -> None:
+    def close(self) -> None:
         self._submit_batch()
-        self._thread.flush(timeout_s)
+        self._thread.flush(_CLOSE_TIMEOUT_S)
 
     def _append(self, entry: object) -> None:
         data = msgspec.msgpack.encode(entry)

@@ -9,7 +9,7 @@ from collections import deque
 from msgspec.structs import replace
 
 from hangwatch.coordinator.core import effects
-from hangwatch.coordinator.core.coordinator import TICK_S, Coordinator
+from hangwatch.coordinator.core.coordinator import REPORT_WAIT_S, TICK_S, Coordinator
 from hangwatch.coordinator.core.events import (
     Event,
     HandshakeRefused,
@@ -20,7 +20,6 @@ from hangwatch.coordinator.core.events import (
     Tick,
     TickMeasured,
 )
-from hangwatch.coordinator.core.job import REPORT_WAIT_S
 from hangwatch.coordinator.core.states import Reporting
 from hangwatch.coordinator.exporter import MetricsExporter
 from hangwatch.coordinator.output import OutputThread
@@ -39,6 +38,7 @@ from hangwatch.transport import wire
 log = logging.getLogger(__name__)
 
 _HURRIED_S = 0.01
+_LONG_ROUND_S = 0.05
 _MANY_NODES, _NAP_S = 256, 0.004  # Their messages cost less when read several at a time.
 _GOODBYE_S = 1.0
 
@@ -62,13 +62,20 @@ class Server:
         self._running = True
 
     def run(self) -> None:
+        try:
+            self._loop()
+        finally:  # After an exception, the recording must include the event that caused it.
+            self._stop_recording()
+        self.sockets.close()
+
+    def _loop(self) -> None:
         job, sockets, orphaned = self.core.job, self.sockets, False
         while self._running:
             if len(job.nodes.all) > _MANY_NODES and not sockets.backlog:
                 time.sleep(_NAP_S)
             hurried = job.is_finishing or isinstance(job.state, Reporting)
             messages = sockets.receive(_HURRIED_S if hurried else TICK_S)
-            now = self._now()
+            now, round_began_s = self._now(), time.thread_time()
             self.dispatch(Received(messages, sockets.read_at, sockets.backlog), now)
             if not orphaned and (orphaned := os.getppid() != self._plan.owner):
                 self._later.append(OwnerExited())
@@ -77,11 +84,19 @@ class Server:
                 self.dispatch(self._later.popleft(), now)
             began_s = time.thread_time()
             self.dispatch(Tick(), now)
-            self.dispatch(TickMeasured(time.thread_time() - began_s), self._now())
+            ended_s = time.thread_time()
+            # The clock tells a starved process from a suspended one by consecutive long gaps, so
+            # it is only read twice in a round that has done much work.
+            now = self._now() if ended_s - round_began_s > _LONG_ROUND_S else now
+            self.dispatch(TickMeasured(ended_s - began_s), now)
             self._exporter.tick(now)
-        if self._recorder is not None:
-            self._recorder.close()
-        sockets.close()
+            if job.nodes.home is not None and job.nodes.home.heartbeat.reports_to_head:
+                self._stop_recording()  # or thousands of idle nodes would fill the shared disk
+
+    def _stop_recording(self) -> None:
+        recorder, self._recorder = self._recorder, None
+        if recorder is not None:
+            recorder.close()
 
     def _now(self) -> float:
         return self._clock.now(paused=self.core.job.paused)
@@ -164,6 +179,7 @@ class Server:
 
     def _exit(self, effect: effects.Exit) -> None:
         self._running = False
+        self._stop_recording()
         if effect.summary is not None:
             self._store.save_record(replace(self._store.record(), ended=timestamp()))
             if not self._plan.settings.quiet:

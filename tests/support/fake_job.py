@@ -54,6 +54,7 @@ class FakeRank:
     active_at: float | None = None
     steps: list = field(default_factory=list)  # not yet sent
     next_op: str = "all_reduce"
+    stuck_since: float = 0.0
     stuck_until: float = 0.0
     stuck_doing: str | None = None
     stuck_phase: str = "train"
@@ -103,7 +104,7 @@ class FakeJob:
         self.kills = []  # for each kill order that a relay has had, its time and the node
         self.saving_takes_s = 0.0
         self._saving = []
-        self._group = states.channel(range(size))
+        self.group = states.channel(range(size))
         self._forgotten = set()
 
     # Faults
@@ -111,6 +112,7 @@ class FakeJob:
     def stick(self, rank, seconds=math.inf, doing=None, phase="train"):
         """Keep a rank from its next call. It may be `doing` "work" on the CPU, or "progress"."""
         one = self.ranks[rank]
+        one.stuck_since = self.now
         one.stuck_until, one.stuck_doing, one.stuck_phase = self.now + seconds, doing, phase
 
     def mismatch(self, rank):
@@ -224,7 +226,7 @@ class FakeJob:
             states.at(BARRIER if barrier else COLLECTIVE),
             () if barrier else (4, "float32"),
         )
-        call = Call(self._group.key, one.issued, one.next_op, one.step, (site,), *shape)
+        call = Call(self.group.key, one.issued, one.next_op, one.step, (site,), *shape)
         one.calls = [*one.calls[-_KEPT_CALLS:], call]
 
     def _speak(self, node):
@@ -232,7 +234,7 @@ class FakeJob:
             return
         ranks = [r for r in self.ranks if r.node == node.name and _id(r) not in self._forgotten]
         for request in node.requests:
-            asked = [self._state(one, request.stacks) for one in ranks if _id(one) in request.ids]
+            asked = [self.state_of(one, request.stacks) for one in ranks if _id(one) in request.ids]
             yield wire.StateReply(node.name, request.request_id, asked)
         node.requests = []
         quiet = [self.now - max(one.progress_at, one.call_at) >= 0.6 for one in ranks]
@@ -245,7 +247,7 @@ class FakeJob:
         if news == node.sent[0] and self.now - node.sent[1] < 1:
             return
         node.sent = (news, self.now)
-        if node.name != "n1" and (dead := [self._state(r, True) for r in ranks if r.dead]):
+        if node.name != "n1" and (dead := [self.state_of(r, True) for r in ranks if r.dead]):
             yield wire.StateReply(node.name, None, dead)
         heartbeat = wire.Heartbeat(node.name, node.name, [self._beat(one) for one in ranks])
         heartbeat.steps = {_id(one): one.steps for one in ranks if one.steps}
@@ -273,7 +275,7 @@ class FakeJob:
             progress_age_s=now - one.progress_at,
             call_age_s=now - one.call_at,
             active_age_s=None if one.active_at is None else now - one.active_at,
-            counts=[Count(self._group, one.issued)],
+            counts=[Count(self.group, one.issued)],
             place=one.calls[-1].site[0] if one.in_call else states.at(STUCK if stuck else COMPUTE),
             communicating=one.in_call and not ending,
             left=bool(ending) and ending.how != "signal",
@@ -282,7 +284,8 @@ class FakeJob:
         )
         return replace(beat, **one.fields) if one.fields else beat
 
-    def _state(self, one, stacks):
+    def state_of(self, one, stacks):
+        """Return what the relay answers about a rank."""
         beat = self._beat(one)
         process = Process(beat.pid, state="dead" if one.dead else "sleeping")
         if stacks and not one.dead:

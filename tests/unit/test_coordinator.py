@@ -4,11 +4,20 @@ import math
 
 import pytest
 from fake_job import BARRIER, EXIT, RAISE, STUCK, FakeJob
-from states import blamed
+from msgspec.structs import replace
+from states import beat, blamed
 
 from hangwatch.coordinator.core import effects
-from hangwatch.coordinator.core.events import OwnerExited, Peer, Received, Tick, TickMeasured
-from hangwatch.model import Bar
+from hangwatch.coordinator.core.events import (
+    HandshakeRefused,
+    ListenFailed,
+    OwnerExited,
+    Peer,
+    Received,
+    Tick,
+    TickMeasured,
+)
+from hangwatch.model import Bar, Count, Process
 from hangwatch.model.plan import Reruns, SchedulerInfo
 from hangwatch.transport import wire
 
@@ -152,7 +161,19 @@ def test_a_job_that_dies_of_its_hang_is_rerun_on_every_node(action, rerun):
     ]
 
 
-def test_an_interrupted_job_is_neither_a_crash_nor_rerun():
+@pytest.mark.parametrize("why", ["interrupted", "recovers"])
+def test_a_hung_job_is_not_rerun_if_it_was_interrupted_or_restarts_its_own_ranks(why):
+    job = training(on_hang="restart")
+    job.mismatch(2)
+    assert job.run(3).incidents
+    (job.nodes["n1"] if why == "interrupted" else job.ranks[0]).fields[why] = True
+    for rank in range(3):
+        job.crash(rank)
+    job.run(0.1 if why == "interrupted" else 2).end(130)
+    assert job.run(5).exited and job.killed_at is None
+
+
+def test_an_interrupted_job_has_not_crashed():
     job = training(on_hang="restart")
     job.nodes["n1"].fields["interrupted"] = True
     job.crash(0)
@@ -336,3 +357,99 @@ def test_a_slowdown_is_asked_about_once_and_again_when_it_is_much_worse():
             rank.step_s = step_s
         assert sum(bool(request.periods) for _, request in job.run(40).requests) == asked
     assert not job.kills
+
+
+def test_a_slow_diagnosis_does_not_use_up_the_wait_for_the_report():
+    job = training(timeout=3, on_hang="kill")
+    job.saving_takes_s, original = math.inf, job.handle
+
+    def handle(event):
+        job.now += 6 * (isinstance(event, TickMeasured) and job.core.job.is_killing)
+        original(event)
+
+    job.handle = handle
+    job.stick(1)
+    job.run(10, until=lambda: job.reported_at)
+    for delay_s, killed in ((4.9, False), (0.2, True)):
+        job.now += delay_s
+        original(Tick())
+        assert (job.killed_at is not None) == killed
+
+
+def test_a_node_of_the_next_run_is_not_told_to_kill_it():
+    job = training(size=4, nodes=2, timeout=3, on_hang="restart")
+    job.stick(0)
+    job.run(5, until=lambda: job.killed_at)
+    newcomer = Peer(False, b"next")
+    job.deliver([(newcomer, wire.Heartbeat("n2/next", "n2", []))])
+    assert job.kills and all(newcomer not in kill.peers for _, kill in job.effects(effects.Kill))
+
+
+def test_no_deadline_applies_while_the_connections_of_a_returned_node_heal():
+    job = training(size=4, nodes=2, timeout=3, on_hang="kill")
+    job.cut("n2", 15, ranks_too=False)
+    job.run(15.5).stick(3)
+    assert not job.run(25).incidents and job.run(15).incidents
+
+
+@pytest.mark.parametrize(("phase", "overdue"), [("startup", False), ("data", True)])
+def test_an_idle_helper_beside_a_job_has_no_deadline_unless_it_converts_data(phase, overdue):
+    job = training(timeout=3)
+    helper = beat(9, key=None, asked=None, epoch=0, step=0, phase=phase, size=1)
+    for second in range(10):
+        idle = replace(helper, rank=0, progress_age_s=float(second))
+        job.deliver([(Peer(False, b"other"), wire.Heartbeat("other", "other", [idle]))])
+        job.run(1)
+    assert job.states_of() == ["Checking"] * overdue
+
+
+def test_ranks_that_only_keepalives_report_are_seen_to_move():
+    job = training(timeout=3)
+    job.cut("n1", ranks_too=False)
+    for moved, asked in (((7, 7, 0), False), ((0, 0, 0), True)):
+        for _ in range(10):
+            keepalive = wire.Keepalive("n1", 0, moved, False, 1, "train", job.now)
+            job.deliver([(job.nodes["n1"].peer, keepalive)])
+            job.run(1)
+        assert ("Checking" in job.states_of()) == asked
+
+
+@pytest.mark.parametrize("event", [ListenFailed(), HandshakeRefused()])
+def test_nodes_that_cannot_connect_are_not_called_absent(event):
+    job = FakeJob(size=0, timeout=3)
+    waiting = wire.LauncherInfo(1, "torchrun", "id", min_nodes=2, waiting=True)
+    job.nodes["n1"].fields["launcher"] = waiting
+    job.run(1).handle(event)
+    assert not job.run(10).incidents
+
+
+def test_a_stall_that_nothing_explains_is_examined_less_and_less_often():
+    job = FakeJob(timeout=3)
+    for rank in job.ranks:
+        rank.fields["size"] = 4  # The fourth rank has joined, but is not watched.
+    job.run(FAULT_AT).stick(0)
+    job.ranks[0].fields["counts"] = [Count(job.group, 26)]
+    job.ranks[0].in_call = True
+    job.ranks[0].calls[-1] = replace(job.ranks[0].calls[-1], op="never finishes", seq=0)
+    asked = [at for at, request in job.run(70).requests if request.stacks]
+    assert not job.incidents and 5 <= len(asked) <= 7 and asked[-1] - asked[-2] > 15
+
+
+def test_a_tie_is_held_back_for_five_seconds_while_a_rank_has_not_shown_its_calls():
+    class Unread(FakeJob):
+        def state_of(self, one, stacks):
+            state = super().state_of(one, stacks)
+            return replace(state, calls=[], process=Process(102)) if one.rank == 2 else state
+
+    job = Unread(timeout=3).run(FAULT_AT)
+    job.mismatch(1)
+    [incident] = job.run(20).incidents
+    assert {rank for rank, _ in blamed(incident)} == {0, 1} and job.reported_at == after_fault(8.4)
+
+
+def test_a_verdict_is_kept_when_a_victim_fails_afterwards():
+    job = training(timeout=3)
+    job.stick(1)
+    job.run(5).crash(0)
+    [incident] = job.run(10).incidents
+    assert (incident.kind, blamed(incident)) == ("lagging_rank", [(1, STUCK)])

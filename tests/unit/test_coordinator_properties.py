@@ -25,6 +25,7 @@ lasting_faults = st.one_of(
 )
 faults = st.one_of(
     lasting_faults,
+    st.tuples(st.just("interrupt")),
     st.tuples(st.just("stick"), ranks, lengths, st.sampled_from([None, "work", "progress"])),
     st.tuples(st.just("cut"), st.just("n2"), lengths, st.booleans()),
     st.tuples(st.just("end"), st.sampled_from([0, 1]), st.sampled_from([None, "n1", "n2"])),
@@ -33,8 +34,29 @@ faults = st.one_of(
 sequences = st.lists(st.tuples(faults, st.sampled_from([0.2, 1, 4, 11])), min_size=1, max_size=4)
 
 
+class ObservedJob(FakeJob):
+    """Notes how the ranks really stand at the moment when the coordinator decides to kill."""
+
+    decided_at = None
+
+    def interrupt(self):
+        self.nodes["n1"].fields["interrupted"] = True
+
+    def handle(self, event):
+        super().handle(event)
+        if self.decided_at is None and self.core.job.is_killing:
+            self.decided_at = now = self.now
+            still_s = {one.rank: now - one.progress_at for one in self.ranks}
+            still_s["step"] = now - max(one.stepped_at for one in self.ranks)
+            working = (one for one in self.ranks if one.active_at and now - one.active_at < 0.1)
+            busy = {one.rank for one in working if now - one.stuck_since > 2}
+            failed = any(node.status for node in self.nodes.values())
+            died = failed or all(one.dead for one in self.ranks)
+            self.truth = still_s, busy, died, self.core.job.interrupted
+
+
 def play(sequence, timeout, action, recovers=False, saving_s=0.0, last_s=12):
-    job = FakeJob(SIZE, nodes=2, tick_s=0.2, timeout={"default": timeout}, on_hang=action)
+    job = ObservedJob(SIZE, nodes=2, tick_s=0.2, timeout={"default": timeout}, on_hang=action)
     job.saving_takes_s = saving_s
     job.ranks[0].fields["recovers"] = recovers
     job.run(2)
@@ -42,12 +64,12 @@ def play(sequence, timeout, action, recovers=False, saving_s=0.0, last_s=12):
         getattr(job, fault)(*arguments)
         job.run(seconds)
     job.run(last_s, until=lambda: job.core.job.is_killing)
-    job.decided_at = next((at for at, e in job.log if getattr(e, "after", "") == "Reporting"), None)
     return job.run(6 if job.core.job.is_killing else 0)
 
 
 @given(sequences, timeouts, actions, st.booleans())
 @example([(("mismatch", 1), 11)], "auto", "kill", True)
+@example([(("stick", 1, math.inf, "work"), 11)], 3.0, "kill", False)
 def test_nothing_is_killed_unless_the_policy_allows_it(sequence, timeout, action, recovers):
     job = play(sequence, timeout, action, recovers)
     if job.killed_at is None:
@@ -56,13 +78,16 @@ def test_nothing_is_killed_unless_the_policy_allows_it(sequence, timeout, action
     kill = job.effects(effects.Kill)[0][1]
     saved = [e for _, e in job.effects(effects.SaveIncident) if e.incident == kill.incident][-1]
     assert not (saved.verdict.advisory or saved.verdict.crashed)
-    # The simulation knows when the job last moved, whatever the coordinator believes.
-    still_s = job.decided_at - max(rank.stepped_at for rank in job.ranks)
+    # The simulation knows how the ranks stood, whatever the coordinator believes.
+    still_s, busy, died, interrupted = job.truth
     recovers = recovers and any(beat.recovers for beat in saved.snapshot.beats.values())
-    by_proof = saved.verdict.proven and not recovers and still_s >= 10
-    by_timeout = isinstance(timeout, float) and still_s >= timeout
-    died = any(fault[:2] == ("end", 1) for fault, _ in sequence) or all(r.dead for r in job.ranks)
-    assert by_proof or by_timeout or (died and action in ("restart", "requeue"))
+    by_proof = saved.verdict.proven and not recovers and still_s["step"] >= 10
+    suspects = {suspect.rank for suspect in saved.verdict.suspects}
+    by_timeout = isinstance(timeout, float) and still_s["step"] >= timeout
+    if by_timeout and saved.verdict.kind == "lagging_rank":
+        stretch = 5 if suspects & busy else 1
+        by_timeout = all(still_s[rank] >= stretch * timeout for rank in suspects)
+    assert by_proof or by_timeout or (died and not interrupted and action != "kill")
 
 
 @given(sequences, st.sampled_from([3.0, "auto"]), st.sampled_from([0.0, 1.0, 4.0, math.inf]))

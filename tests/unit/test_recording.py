@@ -16,12 +16,17 @@ class RecordedJob(FakeJob):
         super().handle(event)
 
 
+@pytest.fixture(autouse=True)
+def wait_for_the_disk(monkeypatch):
+    monkeypatch.setattr(recording, "_CLOSE_TIMEOUT_S", 60)
+
+
 def record(folder):
     """Record a job that is killed for a mismatch, and return it with the recording's path."""
     job = RecordedJob(size=4, nodes=2, on_hang="kill", debug=True, notify_url="https://h/T0KEN")
     job.recorder = recording.EventRecorder(replace(job.plan, out=str(folder)))
     job.run(2).mismatch(3)
-    job.run(20).recorder.close(timeout_s=60)
+    job.run(20).recorder.close()
     [path] = folder.iterdir()
     return job, path
 

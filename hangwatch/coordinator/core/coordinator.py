@@ -45,6 +45,7 @@ from hangwatch.model.plan import JobPlan, Meeting
 from hangwatch.transport import wire
 
 TICK_S = 0.1
+REPORT_WAIT_S = 5.0  # A dead mount or an unread stderr delays a kill by no more than this.
 _TICK_S_PER_NODE = 0.5 / 2**14
 _ORPHANED_S = 10.0
 _DRAINING_S = 15.0
@@ -186,7 +187,7 @@ class Coordinator:
         job = self.job
         if node.heartbeat.failed and job.reruns_after_hang and not job.interrupted:
             for incident in self._open_hangs():  # The command has died of the hang.
-                job.act(incident, now)
+                job.act(incident)
         if node is not job.nodes.home:
             # A relay that is released leaves at once, so it must have the kill order first.
             if not isinstance(job.state, Reporting):
@@ -232,7 +233,7 @@ class Coordinator:
     def _tick(self, now: float) -> None:
         job = self.job
         if isinstance(job.state, Reporting):
-            if now >= job.state.until:
+            if job.state.until is not None and now >= job.state.until:
                 self._kill(job.state.incident, "the report is taking too long", now)
         elif not job.is_killing and self._is_tick_due(now):
             self._ticked_at = now
@@ -292,7 +293,9 @@ class Coordinator:
             monitor.log.report_unchecked(now)
 
     def _finish_tick(self, cost_s: float, now: float) -> None:
-        """Share the tick's cost among the worlds that it checked, and send their requests."""
+        """Share the tick's cost among the worlds that it checked, and start what must wait."""
+        if isinstance(self.job.state, Reporting) and self.job.state.until is None:
+            self.job.state.until = now + REPORT_WAIT_S
         checked, self._checked = self._checked, []
         measured = [one for one in checked if one.schedule.checked_at == self._ticked_at]
         ranks = sum(monitor.world.size for monitor in measured)

@@ -1,6 +1,7 @@
 """Everything that the coordinator's core can ask for. These are its only outputs.
 
-Effects hold data and no wording. The server performs them in order, and `report/` words them.
+The server performs them in order. They hold data, which `report/` words for the user. Only the
+entries of the debug log carry text of their own.
 """
 
 from collections.abc import Mapping
@@ -105,7 +106,7 @@ class Exit(Struct, frozen=True):
 
 
 class Transition(Struct, frozen=True):
-    """For the debug log: the job, a world or the rendezvous has changed its state."""
+    """For the debug log: the job or a world has changed its state."""
 
     subject: str
     before: str

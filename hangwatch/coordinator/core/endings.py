@@ -33,7 +33,7 @@ def close_incident(
     elif not crashed or recovers or not job.reruns_after_hang:
         incident.note(EndedUnresolved())
     elif not interrupted:
-        job.act(incident, now)
+        job.act(incident)
 
 
 def needs_explaining(world: World, beats: Mapping[int, RankHeartbeat]) -> bool:

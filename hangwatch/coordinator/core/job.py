@@ -8,8 +8,6 @@ from hangwatch.coordinator.core.worlds import Worlds
 from hangwatch.model.notices import ActionDue
 from hangwatch.model.plan import JobPlan
 
-REPORT_WAIT_S = 5.0  # A dead mount or an unread stderr delays a kill by no more than this.
-
 
 class Job:
     """A job as its coordinator knows it."""
@@ -35,7 +33,7 @@ class Job:
         if self.settings.debug:
             self.emit(Observation(subject, text, facts))
 
-    def act(self, incident: OpenIncident, now: float) -> None:
+    def act(self, incident: OpenIncident) -> None:
         """Take the `--on-hang` action, once per incident. This is the only way to a kill."""
         if incident.acted or self.is_killing:
             return
@@ -43,7 +41,7 @@ class Job:
         action = self.settings.on_hang
         incident.note(ActionDue(action))
         if action != "report":
-            reporting = Reporting(incident, (incident.id, incident.revision), now + REPORT_WAIT_S)
+            reporting = Reporting(incident, (incident.id, incident.revision))
             self.enter(reporting, f"--on-hang {action} is due")
 
     @property

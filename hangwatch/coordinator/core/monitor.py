@@ -67,7 +67,7 @@ class WorldMonitor:
     def incident(self) -> OpenIncident | None:
         """The hang that is open in this world."""
         state = self.state.hung if isinstance(self.state, Recovering) else self.state
-        return state.incident if isinstance(state, (Hung, Closing)) else None
+        return state.incident if isinstance(state, (Hung, Closing, Done)) else None
 
     @property
     def interrupted(self) -> bool:
@@ -258,7 +258,7 @@ class WorldMonitor:
             endings.close_incident(self._job, self.incident, beats, self.interrupted, now)
         elif endings.needs_explaining(self.world, beats) and not self.interrupted:
             return self._request("final")
-        return self._enter(Done(), "nothing more is to be explained")
+        return self._enter(Done(self.incident), "nothing more is to be explained")
 
     def take_snapshot(
         self, request: SnapshotRequest, snapshot: Snapshot, taken_at: float, now: float
@@ -274,7 +274,7 @@ class WorldMonitor:
             self._positions_saved = True
             job.emit(SavePositions(snapshot))
         elif not snapshot.ranks and self._has_ended:
-            self._enter(Done(), "no rank is left to examine")
+            self._enter(Done(self.incident), "no rank is left to examine")
         elif isinstance(state, Closing):
             if self._has_ended:
                 self._conclude(diagnose(snapshot), snapshot, taken_at)
@@ -362,11 +362,11 @@ class WorldMonitor:
         hung = Hung(incident, _counts(beats, incident.ranks), retries)
         self._enter(hung, f"{verdict.kind}: {cause}")
         if self._may_act(incident, beats, snapshot.stall, now):
-            self._job.act(incident, now)
+            self._job.act(incident)
 
     def _conclude(self, verdict: Verdict | None, snapshot: Snapshot, taken_at: float) -> None:
         endings.report_end(self._job, self.world, verdict, snapshot, taken_at)
-        self._enter(Done(), "the last snapshot has been examined")
+        self._enter(Done(self.incident), "the last snapshot has been examined")
 
 
 def _counts(beats: Beats, ranks: Iterable[int]) -> object:

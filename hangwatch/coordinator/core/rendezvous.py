@@ -50,7 +50,7 @@ class RendezvousMonitor:
             if verdict := diagnose(snapshot):
                 self.incident = job.incidents.report(self.incident, verdict, snapshot, now)
         if self.incident and overdue and not job.is_finishing and policy.allows_for_stall(stall):
-            job.act(self.incident, now)
+            job.act(self.incident)
 
     def _find_absence(self, now: float) -> Absence | None:
         nodes = self._job.nodes

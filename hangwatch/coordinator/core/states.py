@@ -1,7 +1,7 @@
 """The states of a job and of each of its worlds. A state holds the timers that only it needs.
 
-docs/internals.md lists the transitions. `Job` makes those of the job, and `WorldMonitor` those of
-a world.
+`WorldMonitor` moves a world between its states, as docs/internals.md shows. `Coordinator` moves the
+job, except that `Job.act` starts a kill.
 """
 
 from dataclasses import dataclass, field
@@ -108,6 +108,8 @@ class Closing:
 class Done:
     """Nothing more is to be decided about this world, or about the job."""
 
+    incident: OpenIncident | None = None  # a world's hang, of which the command may yet die
+
 
 WorldState = Running | Checking | Confirming | AwaitingDeadline | Hung | Recovering | Closing | Done
 
@@ -140,7 +142,8 @@ class Reporting:
 
     incident: OpenIncident
     awaited: tuple[int, int]  # the incident's id, and the revision that announces the kill
-    until: float
+    # Set when the tick is over. Diagnosing a very large job could otherwise use up the wait.
+    until: float | None = None
 
 
 @dataclass
