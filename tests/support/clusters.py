@@ -232,7 +232,9 @@ class Slurm:
 
     def wait(self):
         """Wait until the submitted job has left the queue, and return its exit status."""
-        until(lambda: not self.run("squeue", "-h", "-j", self.id).stdout, "the job's end")
+        until(
+            lambda: not self.run("squeue", "-h", "-j", self.id).stdout, "the job's end", pause_s=0.5
+        )
         return int(self.field("ExitCode").partition(":")[0])
 
     def verdicts(self):

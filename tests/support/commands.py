@@ -55,7 +55,7 @@ def status_when(job, condition, name="out", prefix=()):
         [status] = json.loads(done.stdout)["jobs"] if done.returncode == 0 else [None]
         return status if status and status["worlds"] and condition(status) else None
 
-    return until(met, "a status")
+    return until(met, "a status", pause_s=1)
 
 
 def dump_shows(job, pattern, name="out", prefix=()):

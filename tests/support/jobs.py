@@ -64,12 +64,15 @@ def skip_or_fail(what):
     (pytest.fail if os.environ.get("TEST_EVERYTHING") else pytest.skip)(f"needs {what}")
 
 
-def until(condition, what="a condition", limit_s=WAIT_LIMIT_S):
-    """Poll `condition` and return its first true value. Fail after `limit_s` seconds."""
+def until(condition, what="a condition", limit_s=WAIT_LIMIT_S, pause_s=0.05):
+    """Poll `condition` and return its first true value. Fail after `limit_s` seconds.
+
+    A condition that starts a program needs a longer `pause_s`, or it keeps a core busy.
+    """
     deadline = time.monotonic() + limit_s
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.05)
+        time.sleep(pause_s)
     return value
 
 
