@@ -9,7 +9,7 @@ from hangwatch.diagnosis.reading import is_blocked
 from hangwatch.model import Process, RankState, Snapshot, Stack
 from hangwatch.model.gaps import Gap, NoHistory, NotInSnapshot, NotSampled, RankNumbers
 from hangwatch.model.samples import ProcessSamples, Sampling
-from hangwatch.model.stacks import library_frames, passes, stuck_children
+from hangwatch.model.stacks import library_frames, passes_through, stuck_children
 
 _COMMUNICATION = frameworks.attach_communication_paths()
 _NOT_COMMUNICATION = ("/torch/distributed/checkpoint/", "/torch/distributed/elastic/")
@@ -105,14 +105,16 @@ class SampledJob:
         if state.beat.left:
             return RankActivity("left")
         stack = process.stack
-        on_gpu = bool(_GPU_CALL.search(stack[-1].code or "")) or passes(stack[-1:], "/torch/cuda/")
+        on_gpu = bool(_GPU_CALL.search(stack[-1].code or "")) or passes_through(
+            stack[-1:], "/torch/cuda/"
+        )
         if own == "gil":
             # Launching a kernel keeps the GIL, and blocks once the GPU's queue is full.
             holder = motion.gil_holder(samples)
-            launching = on_gpu or passes(stack[-1:], "/triton/", "/torch/")
+            launching = on_gpu or passes_through(stack[-1:], "/triton/", "/torch/")
             queued = samples.uses_gpu and holder is not None and holder.main and launching
             return RankActivity("gpu" if queued else "stuck")
-        backward = passes(stack[-1:], "/torch/autograd/")
+        backward = passes_through(stack[-1:], "/torch/autograd/")
         if backward and _backward_hook_is_stuck(state):
             return RankActivity("stuck")
         if _communicates(state):
@@ -131,7 +133,11 @@ class SampledJob:
         """
         process = state.process
         awaits_child = process.awaits is not None and process.awaits.kind == "child"
-        if process.main is None or awaits_child or passes(process.stack[-2:], "/subprocess.py"):
+        if (
+            process.main is None
+            or awaits_child
+            or passes_through(process.stack[-2:], "/subprocess.py")
+        ):
             awaited = state.children
         elif own == "polls":
             awaited = [child for child in state.children if self.is_busy(child)]
@@ -166,15 +172,15 @@ def _backward_hook_is_stuck(state: RankState) -> bool:
 def _communicates(state: RankState) -> bool:
     """Return whether the main thread is in a call that waits for other ranks."""
     stack = state.process.stack
-    top = next(((f,) for f in stack[::-1] if f.user or not passes((f,), *_DISPATCH)), ())
+    top = next(((f,) for f in stack[::-1] if f.user or not passes_through((f,), *_DISPATCH)), ())
     if is_blocked(state) or any(_WAITING_LINE.search(frame.code or "") for frame in top):
         return True
-    return passes(top, *_COMMUNICATION) and not passes(top, *_NOT_COMMUNICATION)
+    return passes_through(top, *_COMMUNICATION) and not passes_through(top, *_NOT_COMMUNICATION)
 
 
 def _call_name(stack: Stack) -> str:
     """Return the outermost public function of torch.distributed in a stack, or the next best."""
     frames = library_frames(stack)
     public = [frame for frame in frames if not frame.function.startswith("_")]
-    named = [frame for frame in public if passes((frame,), *_C10D)] or public or frames
+    named = [frame for frame in public if passes_through((frame,), *_C10D)] or public or frames
     return named[0].function if named else "communication"

@@ -116,9 +116,9 @@ def _agrees(history: _History, histories: Counter[_History]) -> bool | None:
         if other == history and count == 1:
             continue  # its own
         pairs = enumerate(zip(history, other, strict=False))
-        parted = next((index for index, (mine, theirs) in pairs if mine != theirs), None)
-        if parted is None and len(other) >= len(history):
+        apart = next((index for index, (mine, theirs) in pairs if mine != theirs), None)
+        if apart is None and len(other) >= len(history):
             return True
         # It takes a whole step in common to count as a replica.
-        contradicted |= parted is not None and history[parted][0] != history[0][0]
+        contradicted |= apart is not None and history[apart][0] != history[0][0]
     return False if contradicted else None

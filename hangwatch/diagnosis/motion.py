@@ -10,7 +10,7 @@ from typing import Literal, TypeVar
 
 from hangwatch.model import Stack
 from hangwatch.model.samples import ProcessSamples, ResourceUse, StackSample, ThreadSamples
-from hangwatch.model.stacks import passes
+from hangwatch.model.stacks import passes_through
 
 T = TypeVar("T", bound=Hashable)
 Motion = Literal[
@@ -102,7 +102,7 @@ def _of_thread(thread: ThreadSamples) -> Motion:
     if _changes(thread):
         return "moves"
     if not in_wait and thread.main and use.wrote and use.wakes + use.cpu_share > 0:
-        return "still" if passes(stack[-1:], "/torch/distributed/") else "moves"
+        return "still" if passes_through(stack[-1:], "/torch/distributed/") else "moves"
     if sleeps and use.wakes > 1 and not in_wait:
         return "moves" if thread.loop == "for" else "polls"
     return "spins" if use.cpu_share >= _BUSY_SHARE else "still"
@@ -140,10 +140,12 @@ def _before_wait(stack: Stack) -> Stack:
     for index in range(max(own, default=-1) + 1, len(stack)):
         frame = stack[index]
         loader = frame.function == "_get_data" and frame.file.endswith("/dataloader.py")
-        polling = frame.function in _POLLING_FUNCTIONS and passes((frame,), *_WAITING_LIBRARIES)
+        polling = frame.function in _POLLING_FUNCTIONS and passes_through(
+            (frame,), *_WAITING_LIBRARIES
+        )
         if loader or polling:
             return stack[:index]
-    while stack and not stack[-1].user and passes(stack[-1:], *_WAITING_LIBRARIES):
+    while stack and not stack[-1].user and passes_through(stack[-1:], *_WAITING_LIBRARIES):
         stack = stack[:-1]
     return stack
 

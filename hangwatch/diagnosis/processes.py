@@ -13,7 +13,7 @@ from hangwatch.model.stacks import (
     POOL_PATHS,
     library_frames,
     own_frames,
-    passes,
+    passes_through,
     stuck_children,
 )
 from hangwatch.model.suspects import Obstacle, ProcessRole, Standstill
@@ -21,7 +21,7 @@ from hangwatch.model.suspects import Obstacle, ProcessRole, Standstill
 
 def waits_for_workers(process: Process) -> bool:
     """Return whether it waits for its loader's workers. The pipe that it reads is then no cause."""
-    return passes(library_frames(process.stack), LOADER_FILE) and passes(
+    return passes_through(library_frames(process.stack), LOADER_FILE) and passes_through(
         process.stack[-3:], *POOL_PATHS
     )
 
@@ -38,9 +38,9 @@ def stuck_stack(state: RankState) -> Stack:
 
 def child_role(child: Process) -> tuple[ProcessRole, str]:
     """Return what kind of child this is, and its name if it is no kind of worker."""
-    if passes(own_frames(child), LOADER_WORKER_FILE):
+    if passes_through(own_frames(child), LOADER_WORKER_FILE):
         return "loader worker", ""
-    return ("worker", "") if passes(child.stack, *POOL_PATHS) else ("child", child.name)
+    return ("worker", "") if passes_through(child.stack, *POOL_PATHS) else ("child", child.name)
 
 
 def summarise(states: Collection[RankState]) -> StuckRanks:
@@ -66,7 +66,7 @@ def _standstill(state: RankState) -> Standstill:
     for one in (*stuck_children(state), process):
         if one.awaits and one.awaits.kind in ("lock", "build", "stdin"):
             return Standstill(at, "awaits", _outline(one.awaits))
-    return Standstill(at, "loading" if passes(process.stack, LOADER_FILE) else None)
+    return Standstill(at, "loading" if passes_through(process.stack, LOADER_FILE) else None)
 
 
 def _outline(awaited: Awaited) -> Awaited:
@@ -79,7 +79,7 @@ def _outline(awaited: Awaited) -> Awaited:
 def _obstacles(state: RankState) -> list[Obstacle]:
     children, beat = stuck_children(state), state.beat
     found = [one for p in (state.process, *children) for one in _process_obstacle(p, beat.pid)]
-    if passes(state.process.stack, LOADER_FILE) and state.children:
+    if passes_through(state.process.stack, LOADER_FILE) and state.children:
         forked = any(len(own_frames(c)) < len(c.stack) and c.stack[0].user for c in children)
         found.append(
             Obstacle("forked loader" if forked else "loader", frameworks=tuple(beat.frameworks))

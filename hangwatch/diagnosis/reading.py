@@ -4,7 +4,7 @@ import re
 
 from hangwatch.agent import frameworks
 from hangwatch.model import Call, Frame, RankState, Stack
-from hangwatch.model.stacks import passes
+from hangwatch.model.stacks import passes_through
 
 _C10D = frameworks.waiting_paths()
 _PLUMBING = frameworks.plumbing_paths()
@@ -63,11 +63,11 @@ def is_blocked(state: RankState) -> bool:
     if main is None or not main.stack:
         return False
     top = main.stack[-1]
-    if passes((top,), *_C10D) or (top.function == "_create_c10d_store" and not top.user):
+    if passes_through((top,), *_C10D) or (top.function == "_create_c10d_store" and not top.user):
         return not top.function.startswith(("_object_to", "_tensor_to"))
     if state.process.state == "running":
         return False
-    if _WAIT_CALL.search(top.code or "") and not passes((top,), *_LOCAL_WAITS):
+    if _WAIT_CALL.search(top.code or "") and not passes_through((top,), *_LOCAL_WAITS):
         return True
     return in_last_call(state)
 
@@ -78,7 +78,9 @@ def in_last_call(state: RankState) -> bool:
     if main is None or not state.calls or not state.calls[-1].site:
         return False
     stack = list(main.stack)
-    while stack and passes((stack[-1],), *_C10D, *_PLUMBING, "/torch/distributed/rendezvous.py"):
+    while stack and passes_through(
+        (stack[-1],), *_C10D, *_PLUMBING, "/torch/distributed/rendezvous.py"
+    ):
         stack.pop()
     site = state.calls[-1].site
     return bool(stack) and stack[-1] == site[-1] and place(tuple(stack)) == place(site)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from hangwatch.diagnosis.processes import child_role, stuck_stack, waits_for_workers
 from hangwatch.diagnosis.reading import place
 from hangwatch.model import Call, Ending, Process, RankState, Snapshot, Stack
-from hangwatch.model.stacks import library_frames, own_frames, passes, stuck_children
+from hangwatch.model.stacks import library_frames, own_frames, passes_through, stuck_children
 from hangwatch.model.suspects import (
     Called,
     Fact,
@@ -121,7 +121,7 @@ def _condition(process: Process) -> list[Fact]:
 
 def _awaited_threads(process: Process) -> list[ThreadAt]:
     """If the main thread waits on a queue, a future or a join, the cause is in another thread."""
-    if not passes(process.stack[-1:], "/threading.py"):
+    if not passes_through(process.stack[-1:], "/threading.py"):
         return []
     others = [(t.name, place(t.stack)) for t in process.threads if not t.main]
     return [ThreadAt(name, frame) for name, frame in others if frame][:_MAX_THREADS]

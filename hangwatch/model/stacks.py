@@ -26,7 +26,7 @@ def library_frames(stack: Stack) -> Stack:
     return tuple(frame for frame in stack[start:] if frame.function not in _WRAPPERS)
 
 
-def passes(stack: Stack, *parts: str) -> bool:
+def passes_through(stack: Stack, *parts: str) -> bool:
     """Return whether the stack passes through a file whose path contains one of `parts`."""
     return any(part in frame.file for frame in stack for part in parts)
 
@@ -42,12 +42,16 @@ def stuck_children(state: RankState) -> list[Process]:
     """Return the children that the rank waits for and that are not idle themselves."""
     beneath = library_frames(state.process.stack)
     awaits = state.process.awaits
-    if passes(beneath, LOADER_FILE):
-        children = [c for c in state.children if passes(c.stack, LOADER_WORKER_FILE) or not c.stack]
-        children = [child for child in children if child.python]
-    elif passes(beneath, *_WAITS_FOR_CHILDREN) or (awaits and awaits.kind in ("child", "pipe")):
+    if passes_through(beneath, LOADER_FILE):
         children = [
-            child for child in state.children if not passes(child.stack, LOADER_WORKER_FILE)
+            c for c in state.children if passes_through(c.stack, LOADER_WORKER_FILE) or not c.stack
+        ]
+        children = [child for child in children if child.python]
+    elif passes_through(beneath, *_WAITS_FOR_CHILDREN) or (
+        awaits and awaits.kind in ("child", "pipe")
+    ):
+        children = [
+            child for child in state.children if not passes_through(child.stack, LOADER_WORKER_FILE)
         ]
     else:
         children = []
@@ -58,5 +62,7 @@ def _is_stuck(child: Process, parent: Stack) -> bool:
     if child.state == "stopped":
         return True
     if not child.python:
-        return not passes(parent, *_WAITS_FOR_CHILDREN) or passes(parent, "/subprocess.py")
-    return any(frame.user or not passes((frame,), *_IDLE) for frame in own_frames(child))
+        return not passes_through(parent, *_WAITS_FOR_CHILDREN) or passes_through(
+            parent, "/subprocess.py"
+        )
+    return any(frame.user or not passes_through((frame,), *_IDLE) for frame in own_frames(child))

@@ -66,6 +66,6 @@ RULES = (
     Rule(sampled.still_with_faulty_gpu, _SAMPLES, _SAMPLED),
     Rule(sampled.idle_ranks, _SAMPLES, _SAMPLED),
     Rule(nodes.node_lost, ("timing",), about="nodes"),
-    Rule(nodes.nodes_absent, ("timing",), about="nodes"),
+    Rule(nodes.nodes_absent, (), about="nodes"),
     Rule(hardware.gpu_fault, (), about="hardware"),
 )

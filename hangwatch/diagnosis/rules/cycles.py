@@ -12,7 +12,7 @@ from hangwatch.diagnosis.waits import Graph, Wait, pending_call
 from hangwatch.model import Call, RankState, Snapshot
 from hangwatch.model.findings import Finding
 from hangwatch.model.reasons import Cycle, CycleLink, GroupMisnumbered, Side
-from hangwatch.model.stacks import passes
+from hangwatch.model.stacks import passes_through
 
 # The waits of a cycle in order, each with those of its ranks that the previous wait is for.
 Ring = list[tuple[Wait, list[int]]]
@@ -163,7 +163,9 @@ def _is_proven(snapshot: Snapshot, graph: Graph, cycle: set[int]) -> bool:
 def _cannot_move(state: RankState, waits: list[Wait]) -> bool:
     """Return whether the rank is inside the waiting call, with no other thread to make calls."""
     others = (thread for thread in state.process.threads if not thread.main)
-    if not is_blocked(state) or not all(passes(t.stack, *_HARMLESS_THREADS) for t in others):
+    if not is_blocked(state) or not all(
+        passes_through(t.stack, *_HARMLESS_THREADS) for t in others
+    ):
         return False
     last = state.calls[-1] if in_last_call(state) else None
     wait = next((wait for wait in waits if last and wait.channel.key == last.channel), None)

@@ -28,7 +28,7 @@ from hangwatch.model import (
     Thread,
 )
 from hangwatch.model.samples import ProcessSamples, Sampling, StackSample, ThreadSamples
-from hangwatch.model.stacks import passes
+from hangwatch.model.stacks import passes_through
 from hangwatch.probes import procfs, pyspy, records
 from hangwatch.probes.awaited import WaitResolver
 from hangwatch.probes.base import ProbeTarget
@@ -152,7 +152,9 @@ class _RankBuilder:
         beat = RankHeartbeat(
             id=str(process.pid), host=node_name(), pid=process.pid, rank=rank, size=size
         )
-        beat.frameworks = [name for name, part in _FRAMEWORKS.items() if passes(stack, part)]
+        beat.frameworks = [
+            name for name, part in _FRAMEWORKS.items() if passes_through(stack, part)
+        ]
         beat.phase = _phase(stack, size == 1 or self._own.process.has_process_group)
         children = [self._process(child, resolver) for child in self._children]
         ending = None
@@ -202,7 +204,7 @@ class _RankBuilder:
         if readings.main is not None:
             main = threads[0]
             # A pool's pipes and sockets are only its way to reach the workers.
-            if not passes(main.stack[-1:], "/multiprocessing/", "/multiprocess/"):
+            if not passes_through(main.stack[-1:], "/multiprocessing/", "/multiprocess/"):
                 main.awaited = _awaited(local.pid, readings.threads[readings.main], resolver)
         moves = motion.of_process(samples)
         process = Process(
@@ -240,7 +242,9 @@ def _has_left(stack: Stack) -> bool:
 
 def _phase(stack: Stack, started: bool) -> str:
     shown, _ = phases.read((frame.file, frame.line, frame.function) for frame in stack)
-    return shown or ("train" if started and not passes(stack, "<frozen importlib") else "startup")
+    return shown or (
+        "train" if started and not passes_through(stack, "<frozen importlib") else "startup"
+    )
 
 
 def _last_error(pid: int, rank: int) -> records.ErrorRecord | None:
