@@ -2,9 +2,8 @@
 
 from collections.abc import Set
 
-from hangwatch.model import Gpu, GpuReading, Snapshot, Unavailable, as_runs
+from hangwatch.model import Gpu, GpuReading, Snapshot, as_runs
 from hangwatch.model.findings import GpuOverview
-from hangwatch.model.gaps import NoGpuReading
 
 _PROGRAM_XIDS = frozenset((13, 31, 43))  # These usually mean a bug in a kernel.
 _MAX_NOTABLE = 4
@@ -33,14 +32,3 @@ def overview(snapshot: Snapshot, blamed: Set[int]) -> GpuOverview:
         throttled=as_runs(rank for rank in uses if gpus[rank].throttled),
         program_error=any(not _PROGRAM_XIDS.isdisjoint(gpus[rank].xids) for rank in notable),
     )
-
-
-def unread(snapshot: Snapshot) -> list[NoGpuReading]:
-    """Return one gap for each reason why GPUs could not be read."""
-    failed = (item for item in snapshot.evidence_of(Unavailable) if item.probe == "gpu")
-    whys = {rank: item.why for item in failed for rank in item.ranks}
-    hosts: dict[str, dict[str, None]] = {}
-    for rank, state in snapshot.ranks.items() if whys else ():
-        if rank in whys:
-            hosts.setdefault(whys[rank], {})[state.beat.host] = None
-    return [NoGpuReading(hosts=tuple(names), why=why) for why, names in hosts.items()]

@@ -8,7 +8,7 @@ from hangwatch.diagnosis.context import RuleContext
 from hangwatch.diagnosis.ranking import rank_findings, with_hardware
 from hangwatch.diagnosis.rules import RULES, early, mismatch, slowness
 from hangwatch.diagnosis.waits import Graph
-from hangwatch.model import RankState, Snapshot, gaps
+from hangwatch.model import RankState, Snapshot, Unavailable, gaps
 from hangwatch.model.findings import Finding, MergedStack, Verdict
 from hangwatch.model.gaps import Gap
 from hangwatch.model.stacks import stuck_children
@@ -83,6 +83,24 @@ def merged_stacks(
     return stacks.merge(snapshot, waiting=(), blamed=None), tuple(found)
 
 
+def missing_readings(snapshot: Snapshot) -> list[Gap]:
+    """Return a gap for each probe and each reason why it has failed. Unread is never healthy."""
+    order = {rank: index for index, rank in enumerate(snapshot.ranks)}
+    failures = []
+    for item in snapshot.evidence_of(Unavailable):
+        # A failure that is about the node has no ranks, and comes last.
+        places = [order[rank] for rank in item.ranks if rank in order]
+        if places or not item.ranks:
+            failures.append((min(places, default=len(order)), item))
+    hosts: dict[tuple[str, str], dict[str, None]] = {}
+    for _, item in sorted(failures, key=lambda failure: failure[0]):
+        hosts.setdefault((item.probe, item.why), {})[item.host] = None
+    return [
+        gaps.NoReading(probe=probe, hosts=tuple(names), why=why)
+        for (probe, why), names in hosts.items()
+    ]
+
+
 def _advisory(snapshot: Snapshot, finding: Finding) -> Verdict:
     """Complete a finding about a job that neither hangs nor fails. Hardware may explain it too."""
     context = RuleContext(snapshot)
@@ -116,7 +134,7 @@ def _verdict(
         advisory=advisory,
         stacks=stacks.merge(snapshot, waiting, blamed) if with_stacks else (),
         gpus=gpus.overview(snapshot, blamed),
-        gaps=(*_snapshot_gaps(snapshot, blamed, not advisory), *gpus.unread(snapshot)),
+        gaps=(*_snapshot_gaps(snapshot, blamed, not advisory), *missing_readings(snapshot)),
     )
 
 

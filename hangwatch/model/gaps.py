@@ -150,9 +150,10 @@ class CallsNotRecorded(Gap, frozen=True):
     """The agent failed to record some collectives of these ranks."""
 
 
-class NoGpuReading(Gap, frozen=True, kw_only=True):
-    """The GPUs of these hosts could not be read."""
+class NoReading(Gap, frozen=True, kw_only=True):
+    """A probe could not take its reading on these hosts."""
 
+    probe: str
     hosts: tuple[str, ...]
     why: str
 

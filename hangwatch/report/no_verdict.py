@@ -3,6 +3,7 @@
 from hangwatch.diagnosis import gpus
 from hangwatch.diagnosis.activity import SampledJob
 from hangwatch.diagnosis.reading import place
+from hangwatch.diagnosis.verdict import missing_readings
 from hangwatch.model import RankState, Snapshot
 from hangwatch.report.text import columns, wrapped
 from hangwatch.report.wording import sampled
@@ -57,7 +58,7 @@ def _headline(job: SampledJob) -> str:
 def _of_samples(job: SampledJob) -> str:
     sections = [[f"hangwatch: {_headline(job)}"]]
     if job.snapshot.ranks:
-        unknown = describe_gaps([*job.gaps(), *gpus.unread(job.snapshot)])
+        unknown = describe_gaps([*job.gaps(), *missing_readings(job.snapshot)])
         if moving := job.ranks("moves"):
             endless = f"whether {words.ranks(moving)} will finish: an endless loop moves too"
             unknown.insert(0, endless)

@@ -5,11 +5,15 @@ import threading
 import time
 
 import pytest
+import states
+from msgspec.structs import replace
 
+from hangwatch.diagnosis import diagnose
 from hangwatch.model import Gpu, GpuReading, Unavailable
 from hangwatch.probes import nvml
 from hangwatch.probes.base import Probe, ProbeTarget
 from hangwatch.probes.runner import ProbeRunner
+from hangwatch.report.wording import render
 
 TARGETS = [ProbeTarget(4, 100, {}, "GPU-aa"), ProbeTarget(5, 101, {}, "GPU-bb")]
 READINGS = [GpuReading(4, Gpu("GPU-aa", 0)), GpuReading(5, Gpu("GPU-bb", 0))]
@@ -105,4 +109,14 @@ def test_a_gpu_fault_is_still_reported_after_nvml_has_begun_to_hang(monkeypatch,
     assert collect(runner, targets=targets) == [
         GpuReading(4, Gpu("GPU-aa", 0, xids=[79])),
         Unavailable("gpu", "n1", "NVML does not answer", (4, 5)),
+    ]
+
+
+def test_any_probe_that_has_failed_is_unknown_in_the_verdict():
+    stuck = states.snapshot(states.state(0, blocked=False), overdue=True)
+    failures = [Unavailable("ports", host, "no such folder") for host in ("n1", "n2")]
+    stuck = replace(stuck, evidence=(*failures, Unavailable("gpu", "n1", "no driver", (0,))))
+    assert render(diagnose(stuck), stuck).unknown == [
+        "GPU state (no driver on n1)",
+        "the ports readings (no such folder on n1, n2)",
     ]

@@ -49,6 +49,7 @@ _TEXTS: dict[type[Gap], str] = {
     ),
     gaps.CallsNotRecorded: "some collectives of {}: not recorded",
 }
+_READINGS = {"gpu": "GPU state"}  # by the name of the probe
 _WHY_MISSING = {
     "unheard": "no agent has reported",
     "no dump": "no dump",
@@ -83,6 +84,7 @@ def _text(gap: Gap) -> str:
         case gaps.NoHistory():
             calls = ", and the collectives' groups and sequence numbers" if gap.collectives else ""
             return f"the step, how long it has been so{calls}"
-        case gaps.NoGpuReading():
-            return f"GPU state ({gap.why} on {words.node_names(gap.hosts)})"
+        case gaps.NoReading():
+            what = _READINGS.get(gap.probe, f"the {gap.probe} readings")
+            return f"{what} ({gap.why} on {words.node_names(gap.hosts)})"
     return _TEXTS[type(gap)].format(words.ranks(gap.ranks))
