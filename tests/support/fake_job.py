@@ -8,6 +8,7 @@ what the coordinator has decided. No process is started, and ten minutes take ab
 import math
 from dataclasses import dataclass, field
 
+import pytest
 import states
 from msgspec.structs import replace
 
@@ -34,6 +35,7 @@ from hangwatch.transport import wire
 
 # Lines of the simulated script.
 COMPUTE, COLLECTIVE, STUCK, BARRIER, RAISE, EXIT = 10, 11, 20, 21, 22, 23
+FAULT_AT = 5.0
 _KEPT_CALLS = 16
 
 
@@ -342,3 +344,13 @@ class FakeJob:
 
 def _id(one):
     return f"{one.node}/{100 + one.rank}"
+
+
+def training(**options):
+    """Return a job that has trained healthily until FAULT_AT."""
+    return FakeJob(**options).run(FAULT_AT)
+
+
+def after_fault(at):
+    """Match a time that is about this many seconds after FAULT_AT."""
+    return pytest.approx(FAULT_AT + at, abs=0.7)

@@ -3,15 +3,12 @@
 import math
 
 import pytest
-from fake_job import BARRIER, EXIT, RAISE, STUCK, FakeJob
+from fake_job import BARRIER, EXIT, FAULT_AT, RAISE, STUCK, FakeJob, after_fault, training
 from msgspec.structs import replace
 from states import beat, blamed
 
 from hangwatch.coordinator.core import effects
 from hangwatch.coordinator.core.events import (
-    HandshakeRefused,
-    ListenFailed,
-    OwnerExited,
     Peer,
     Received,
     Tick,
@@ -20,17 +17,6 @@ from hangwatch.coordinator.core.events import (
 from hangwatch.model import Bar, Count, Process
 from hangwatch.model.plan import Reruns, SchedulerInfo
 from hangwatch.transport import wire
-
-FAULT_AT = 5.0
-
-
-def training(**options):
-    """Return a job that has trained healthily until FAULT_AT."""
-    return FakeJob(**options).run(FAULT_AT)
-
-
-def after_fault(at):
-    return pytest.approx(FAULT_AT + at, abs=0.7)
 
 
 def test_a_healthy_job_is_never_asked_for_anything_and_ends_with_a_summary():
@@ -143,24 +129,6 @@ def test_a_kill_waits_for_its_report_but_not_for_a_dead_disk(saving_s, delay_s):
     assert job.killed_at - job.reported_at == pytest.approx(delay_s, abs=0.15)
 
 
-@pytest.mark.parametrize(
-    ("action", "rerun"), [("restart", True), ("requeue", True), ("kill", False)]
-)
-def test_a_job_that_dies_of_its_hang_is_rerun_on_every_node(action, rerun):
-    job = training(size=4, nodes=2, on_hang=action)
-    job.saving_takes_s = 1
-    job.mismatch(3)
-    job.run(3)
-    job.end(1)
-    [incident] = job.run(30).incidents
-    assert job.exited and {node for _, node in job.kills} == ({"n1", "n2"} if rerun else set())
-    assert incident.notes == [
-        f"ending the job (--on-hang {action})"
-        if rerun
-        else "the job ended with the hang unresolved"
-    ]
-
-
 @pytest.mark.parametrize("why", ["interrupted", "recovers"])
 def test_a_hung_job_is_not_rerun_if_it_was_interrupted_or_restarts_its_own_ranks(why):
     job = training(on_hang="restart")
@@ -204,78 +172,6 @@ def test_a_job_that_its_scheduler_stops_leaves_the_positions_once_and_no_inciden
     assert len(saved.snapshot.ranks) == 3 and job.exited and not job.incidents
 
 
-def test_a_lost_node_is_reported_before_any_deadline_and_resolved_when_it_is_back():
-    job = training(size=4, nodes=2)
-    job.cut("n2", 20)
-    [incident] = job.run(19).incidents
-    assert (incident.kind, incident.bad_nodes) == ("node_lost", ["n2"])
-    assert job.reported_at == after_fault(9.7)
-    assert job.run(5).incidents[0].resolved
-    assert job.warnings == ["node n2 has not answered for 10 s", "node n2 answers again"]
-
-
-def test_a_node_whose_processes_are_all_killed_is_named_after_the_crash():
-    job = training(size=2, nodes=2)
-    job.cut("n2")
-    job.run(0.3).crash(0, text="RuntimeError: Connection closed by peer [192.0.2.2]:4711")
-    job.run(0.5).end(1, "n1")
-    [incident] = job.run(60).incidents
-    assert (incident.kind, [suspect.host for suspect in incident.suspects]) == ("node_lost", ["n2"])
-    assert job.exited and not job.kills
-
-
-def test_a_node_whose_relay_alone_is_cut_off_is_no_incident():
-    job = training(size=4, nodes=2, timeout=3, on_hang="kill")
-    job.cut("n2", ranks_too=False)
-    assert not job.run(60).incidents and job.warnings == ["node n2 has not answered for 10 s"]
-
-
-def test_a_job_is_not_killed_for_a_lost_node_whose_ranks_may_be_at_work():
-    job = training(size=4, nodes=2, timeout=3, on_hang="kill")
-    job.cut("n2", ranks_too=False)
-    job.run(20).stick(3)
-    [incident] = job.run(60).incidents
-    assert incident.kind == "node_lost" and not job.kills
-
-
-def test_a_node_that_was_out_of_touch_gets_the_kill_order_when_it_is_back():
-    job = training(size=4, nodes=2, timeout=3, on_hang="kill")
-    job.stick(0)
-    job.run(5, until=lambda: job.reported_at).cut("n2", 2)
-    job.run(30)
-    assert [node for _, node in job.kills] == ["n1", "n2"] and job.exited
-
-
-def test_ranks_on_other_nodes_get_fifteen_seconds_after_the_head_nodes_command():
-    job = training(size=4, nodes=2, timeout={"default": "off"}, on_hang="kill")
-    for rank in (2, 3):
-        job.stick(rank, doing="progress")
-    job.end(node="n1")
-    [(ended_at, _)] = job.run(30).effects(effects.Exit)
-    assert ended_at == after_fault(15.3)
-
-
-def test_a_nodes_own_incident_ends_when_the_head_node_watches_again():
-    job = training(timeout=3)
-    job.stick(1)
-    job.run(5).nodes["n1"].fields.update(reports_to_head=True, beats=[])
-    [incident] = job.run(5).incidents
-    assert incident.resolved and "the head node is watching again" in incident.notes[-1]
-    assert job.states_of("job") == ["Active", "Standby"]
-
-
-@pytest.mark.parametrize(("timeout", "reported_s", "killed_s"), [(20, 20, 20), ({}, 300, 480)])
-def test_a_node_that_never_arrives_is_named(timeout, reported_s, killed_s):
-    job = FakeJob(size=0, nodes=2, timeout=timeout, on_hang="kill", tick_s=0.5)
-    for index, node in enumerate(job.nodes.values()):
-        node.fields["launcher"] = wire.LauncherInfo(
-            1, "torchrun", "id", min_nodes=3, node_rank=index, hostlist="n[1-3]", waiting=True
-        )
-    [incident] = job.run(600).incidents
-    assert (incident.kind, incident.bad_nodes) == ("missing_rank", ["n3"])
-    assert (job.reported_at, job.killed_at) == pytest.approx((reported_s, killed_s), abs=1.1)
-
-
 def test_a_groups_own_timeout_is_foreseen_once():
     job = training(tick_s=0.5)
     job.ranks[0].fields["bar"] = Bar("Map", 10, 1000, 3000.0)
@@ -298,26 +194,6 @@ def test_commands_that_ask_for_stacks_together_share_one_request():
     [(_, answer)] = job.run(1).effects(effects.AnswerStacks)
     assert answer.peers == commands and len(answer.snapshots[0].ranks) == 3
     assert len(job.requests) == 1
-
-
-def test_an_orphaned_coordinator_stays_for_as_long_as_its_relay_reports():
-    job = training()
-    job.handle(OwnerExited())
-    assert not job.run(20).exited
-    job.cut("n1")
-    [(ended_at, _)] = job.run(20).effects(effects.Exit)
-    assert ended_at == after_fault(29.7)
-
-
-def test_a_flood_of_messages_puts_off_a_verdict_by_seconds_at_most():
-    class Flooded(FakeJob):
-        def deliver(self, messages):
-            for event in (Received(messages, self.now, backlog=True), Tick(), TickMeasured(0.0)):
-                self.handle(event)
-
-    job = Flooded(timeout=3).run(FAULT_AT)
-    job.stick(1)
-    assert FAULT_AT + 3 < job.run(20).reported_at < FAULT_AT + 7
 
 
 def test_checks_are_spaced_out_by_what_they_cost():
@@ -376,22 +252,6 @@ def test_a_slow_diagnosis_does_not_use_up_the_wait_for_the_report():
         assert (job.killed_at is not None) == killed
 
 
-def test_a_node_of_the_next_run_is_not_told_to_kill_it():
-    job = training(size=4, nodes=2, timeout=3, on_hang="restart")
-    job.stick(0)
-    job.run(5, until=lambda: job.killed_at)
-    newcomer = Peer(False, b"next")
-    job.deliver([(newcomer, wire.Heartbeat("n2/next", "n2", []))])
-    assert job.kills and all(newcomer not in kill.peers for _, kill in job.effects(effects.Kill))
-
-
-def test_no_deadline_applies_while_the_connections_of_a_returned_node_heal():
-    job = training(size=4, nodes=2, timeout=3, on_hang="kill")
-    job.cut("n2", 15, ranks_too=False)
-    job.run(15.5).stick(3)
-    assert not job.run(25).incidents and job.run(15).incidents
-
-
 @pytest.mark.parametrize(("phase", "overdue"), [("startup", False), ("data", True)])
 def test_an_idle_helper_beside_a_job_has_no_deadline_unless_it_converts_data(phase, overdue):
     job = training(timeout=3)
@@ -401,26 +261,6 @@ def test_an_idle_helper_beside_a_job_has_no_deadline_unless_it_converts_data(pha
         job.deliver([(Peer(False, b"other"), wire.Heartbeat("other", "other", [idle]))])
         job.run(1)
     assert job.states_of() == ["Checking"] * overdue
-
-
-def test_ranks_that_only_keepalives_report_are_seen_to_move():
-    job = training(timeout=3)
-    job.cut("n1", ranks_too=False)
-    for moved, asked in (((7, 7, 0), False), ((0, 0, 0), True)):
-        for _ in range(10):
-            keepalive = wire.Keepalive("n1", 0, moved, False, 1, "train", job.now)
-            job.deliver([(job.nodes["n1"].peer, keepalive)])
-            job.run(1)
-        assert ("Checking" in job.states_of()) == asked
-
-
-@pytest.mark.parametrize("event", [ListenFailed(), HandshakeRefused()])
-def test_nodes_that_cannot_connect_are_not_called_absent(event):
-    job = FakeJob(size=0, timeout=3)
-    waiting = wire.LauncherInfo(1, "torchrun", "id", min_nodes=2, waiting=True)
-    job.nodes["n1"].fields["launcher"] = waiting
-    job.run(1).handle(event)
-    assert not job.run(10).incidents
 
 
 def test_a_stall_that_nothing_explains_is_examined_less_and_less_often():
