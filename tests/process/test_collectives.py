@@ -232,7 +232,7 @@ flight.dump = slow
 def test_without_the_hook_flight_recorder_shows_the_mismatch(job):
     hooked = 'torch._C._dispatch_has_kernel_for_dispatch_key("c10d::barrier", "BackendSelect")'
     job.write(WORLD, f"assert not {hooked}\n", ONE_SLOW_ANSWER, ODD_CALL)
-    incident = job.start(forked(3), ["--timeout=train=3s", "--collectives=recorder"]).verdict()
+    incident = job.start(torchrun(3), ["--timeout=train=3s", "--collectives=recorder"]).verdict()
     assert summary(incident) == ("collective_mismatch", "train", [(1, job.line())])
 
 

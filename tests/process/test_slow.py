@@ -164,7 +164,7 @@ def test_the_closing_summary(job):
         dist.destroy_process_group()
         """,
     )
-    assert job.start(forked(2), []).wait() == 0
+    assert job.start(torchrun(2), []).wait() == 0
     first, phases, pace, waits = job.stderr.splitlines()[-4:]
     assert first.startswith("hangwatch: summary: 20 steps on 2 ranks in ")
     assert first.endswith("incidents: none") and "startup" in phases and "train" in phases
