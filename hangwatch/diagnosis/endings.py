@@ -63,7 +63,7 @@ def has_left(state: RankState) -> bool:
 
 
 def fate(ending: Ending) -> Fate:
-    """Reduce an ending to what a headline tells of it."""
+    """Reduce an ending to the facts that a headline needs."""
     frame = place(ending.stack)
     at = frame.location if frame else None
     if ending.how == "exception" and ending.error is not None:

@@ -14,10 +14,10 @@ from hangwatch.runtime import words
 from hangwatch.transport import wire
 
 
-def test_pulses_keep_every_ranks_age_within_a_second_and_never_older_than_it_is():
+def test_keepalives_hold_every_ranks_age_within_a_second_and_never_older_than_it_is():
     chance, group = random.Random(7), channel(range(8))
-    cadence, worlds = HeartbeatPacer(0.5), Worlds()
-    cadence.on_ack(wire.Ack(wire.SendPolicy(heartbeat_s=64, quiet_s=3)))
+    pacer, worlds = HeartbeatPacer(0.5), Worlds()
+    pacer.on_ack(wire.Ack(wire.SendPolicy(heartbeat_s=64, quiet_s=3)))
     moved_at, calls, heartbeats = [0.0] * 8, [0] * 8, 0
     for now in range(1, 600):
         for rank in range(8):
@@ -27,7 +27,7 @@ def test_pulses_keep_every_ranks_age_within_a_second_and_never_older_than_it_is(
             beat(rank, [(group, calls[rank])], size=8, progress_age_s=now - moved_at[rank])
             for rank in range(8)
         ]
-        sent = cadence.choose(wire.Heartbeat("n1", "n1", beats), False, now)
+        sent = pacer.choose(wire.Heartbeat("n1", "n1", beats), False, now)
         message = wire.decode(wire.encode(sent))
         if isinstance(message, wire.Keepalive):
             worlds.note_movement(message, now)
@@ -40,11 +40,11 @@ def test_pulses_keep_every_ranks_age_within_a_second_and_never_older_than_it_is(
     assert heartbeats < 60
 
 
-def test_a_months_course_takes_bounded_memory_and_keeps_its_shape():
-    course, step = StepHistory(), Step(0, 0, 1.0)
+def test_a_months_step_history_takes_bounded_memory_and_keeps_its_shape():
+    history, step = StepHistory(), Step(0, 0, 1.0)
     for number in range(1, 20_001):
-        course.add(replace(step, number=number, length_s=1.0 if number <= 10_000 else 3.0))
-    points = course.points()
+        history.add(replace(step, number=number, length_s=1.0 if number <= 10_000 else 3.0))
+    points = history.points()
     assert MAX_POINTS / 2 <= len(points) <= MAX_POINTS
     assert (points[0].length_s, points[-1].length_s, points[-1].step) == (1.0, 3.0, 20_000)
     assert points[0].gpu is None

@@ -18,8 +18,10 @@ Capability = Literal["calls", "stacks", "steps", "timing", "samples"]  # fields 
 class Rule(NamedTuple):
     """One row of `RULES`.
 
-    Of the rules about ranks, only the first that finds something counts. The rules about nodes
-    and hardware are all checked besides, and `ranking.rank_findings` weighs what they add.
+    Of the rules about ranks, only the first that finds something counts. `nobody_behind` explains
+    nearly any passed deadline, so a new rule for one belongs above it. The other rules are all
+    checked besides, but `ranking.py` drops a finding that it does not know: one about hardware
+    needs a `HardwareFault` as its reason, and one about nodes needs a case in `_main_finding`.
     """
 
     check: Callable[[RuleContext], Finding | None]
