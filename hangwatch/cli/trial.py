@@ -11,7 +11,7 @@ from hangwatch.cli.options import chosen_settings
 )
 @click.pass_context
 def doctor(context: click.Context, python: str | None) -> int:
-    """Say what will work here, and how to mend the rest.
+    """Say what will work here, and how to fix the rest.
 
     The status is 1 if something would stop watching altogether, and otherwise 0.
 

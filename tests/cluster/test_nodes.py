@@ -218,8 +218,10 @@ def test_a_node_that_loses_power_is_named_and_the_rest_is_ended(network, dead):
     assert [(i["kind"], hosts(i)) for i in left.incidents()] == [("node_lost", [lost.name])]
 
 
-def test_a_head_node_whose_processes_are_all_killed_is_named_after_the_crash(network):
-    lost, left = start(network.write(WORLD, STEADY), options=[])
+@pytest.mark.parametrize("dead", [0, 1], ids=["head", "other"])
+def test_a_node_whose_processes_are_all_killed_is_named_after_the_crash(network, dead):
+    start(network.write(WORLD, STEADY), options=[])
+    lost, left = network.hosts[dead], network.hosts[1 - dead]
     left.until(lambda: steps(left) > 40)
     processes = lost.running()
     for number in (signal.SIGSTOP, signal.SIGKILL):
@@ -234,7 +236,7 @@ def test_a_coordinator_that_dies_is_found_again_by_the_other_node(network):
         WORLD, STEADY.replace("dist.destroy_process_group()\n", ""), TRAINING[len(WORLD) :]
     )
     network.beta.env["HANG"] = "1"
-    alpha, beta = start_without_torchrun(network, options=QUICK)
+    alpha, beta = start(network, options=QUICK)
     beta.until(lambda: steps(beta) > 20)
     first = alpha.helper("coordinator.server")
     os.kill(first, signal.SIGKILL)
