@@ -103,6 +103,7 @@ class Uplink:
         """Count the head node as lost, and report to this node's own coordinator instead."""
         if self._head is not None and self.reports_to_head:
             self.reports_to_head, self._warned = False, True
+            self.heard_at = now  # This node's own coordinator gets its full time to answer.
             head, silent_s = self._head.meeting.hosts[0], now - (self._head.heard_at or now)
             log.warning("lost the head node %s after %.1f s of silence", head, silent_s)
             say(

@@ -59,7 +59,9 @@ def test_a_parting_that_has_left_the_journal_is_said_to_be_unknown(job):
     job.write(
         WORLD, "train(9)\nhangwatch.step() if rank else train(1)\ntrain(4500)\ndist.barrier()\n"
     )
-    incident = job.start(forked(2), []).verdict()
+    job.start(forked(2), [])
+    # On a busy machine, so many tiny steps may show a slowdown first.
+    [incident] = job.until(lambda: [i for i in job.incidents() if i["proven"]], "a proof")
     assert incident["parting"] is None and "have left the journal" in " ".join(incident["unknown"])
 
 

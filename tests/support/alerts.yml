@@ -1,5 +1,5 @@
 # For `promtool test rules`: each alert at a time when it must be silent, and at one when it must fire.
-rule_files: [../configs/alerts.yml]
+rule_files: [../../configs/alerts.yml]
 tests:
   - interval: 1m
     input_series:
