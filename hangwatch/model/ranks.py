@@ -43,6 +43,7 @@ class RankHeartbeat(Struct, omit_defaults=True, kw_only=True):
     frameworks: list[str] = []
     compiling: bool = False
     communicating: bool = False
+    awaits_gpu: bool = False  # its main thread is known to wait for its own GPU
     shadowing: bool = False  # inside Join, where it only mirrors the others' collectives
     broken: bool = False  # some calls were not recorded, so its counts prove nothing
     recovers: bool = False  # its launcher or framework restarts failed ranks by itself
@@ -155,8 +156,14 @@ class RankState(Struct, omit_defaults=True):
     calls: list[Call] = []  # oldest first
     children: list[Process] = []
     ending: Ending | None = None
-    # By channel, how many of its last calls are enqueued and not complete. None is unknown.
+    # By channel, how many of its last calls have not finished. None is unknown.
     outstanding: dict[str, int | None] = {}
+    # By channel, how many of its last calls its GPU has not reached, where start events tell.
+    unstarted: dict[str, int] = {}
+    # The channel and number of the call inside which its host still stands, as while NCCL connects.
+    blocked_in: tuple[str, int] | None = None
+    replays: int = 0  # of CUDA graphs
+    direct_calls: int = 0  # made on NCCL without torch
     periods: list[Period] = []  # the healthy one and the present, where they were asked for
     line_samples: list[LineSamples] = field(default=[], name="sightings")  # along with the periods
     thread_error: tuple[str, Error] | None = None  # the last thread that an exception ended
