@@ -9,6 +9,7 @@ from jobs import free_port, until
 
 from hangwatch.coordinator.sockets import Sockets
 from hangwatch.model.plan import Meeting
+from hangwatch.node.uplink import Uplink
 from hangwatch.runtime.errors import HangwatchError
 from hangwatch.runtime.rundir import RunDir
 from hangwatch.transport import keys, link, wire
@@ -97,3 +98,25 @@ def test_nothing_crosses_the_wire_in_the_clear(coordinator):
                         sink.sendall(data)
     assert messages[0][1] == wire.Hello("a-telling-name")
     assert b"CURVE" in seen and b"telling" not in seen
+
+
+def test_after_the_head_node_is_lost_the_nodes_own_coordinator_has_its_full_time(
+    coordinator, tmp_path
+):
+    uplink = Uplink(RunDir(tmp_path), "n2/run", "n2")
+    uplink.connect(Meeting("job", ("127.0.0.1",), False, coordinator.port), now=0.0)
+
+    def answered():
+        uplink.tick(1.0, joined=False)
+        for peer, _ in coordinator.receive(0.05):
+            coordinator.send(peer, wire.Ack())
+        return uplink.receive(1.0)
+
+    until(answered)
+    assert (uplink.reports_to_head, uplink.heard_at) == (True, 1.0)
+    lost_at = 1.0 + wire.LOST_S
+    uplink.tick(lost_at, joined=True)
+    # The relay leaves a few seconds after `heard_at`, once its command has ended.
+    assert (uplink.reports_to_head, uplink.heard_at) == (False, lost_at)
+    uplink._head.close()
+    uplink.sockets[0].close()
