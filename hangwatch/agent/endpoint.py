@@ -45,6 +45,8 @@ class StackEndpoint:
         self._place: object = ()
         self._published_at = 0.0
         self._catches_faults = False
+        # A rank replaces this with a function that says how far its NCCL calls have come.
+        self.read_queues: Callable[[], object] = lambda: None
         self.main_thread = _thread.get_ident()
         self.agent_thread: int | None = None
         # When the GIL is held and ptrace is forbidden, only faulthandler can still get a stack.
@@ -105,11 +107,12 @@ class StackEndpoint:
                 attempt(self._answer)
 
     def _answer(self) -> None:
-        from .introspection import describe_process
+        from .introspection import describe_threads
 
         for index, dump in enumerate(self._traces()):
             self._write(f".{index}.trace", dump)
-        self._write(".answer", encode(describe_process(self.main_thread)))
+        answer = {"threads": describe_threads(self.main_thread), "queues": self.read_queues()}
+        self._write(".answer", encode(answer))
 
     def note_place(self) -> None:
         """Publish the main thread's stack if it has changed. This is a worker process's tick.

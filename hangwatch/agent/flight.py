@@ -1,4 +1,4 @@
-"""Asks torch's Flight Recorder how many of a rank's NCCL collectives are still unfinished.
+"""Asks torch's Flight Recorder how far a rank's NCCL calls have come.
 
 An NCCL call returns as soon as it is enqueued, so the stack does not show whether a rank waits.
 Gloo's status is not used: its threads finish calls out of order, so the number of the last
@@ -10,35 +10,100 @@ from __future__ import annotations
 import os
 import sys
 
+from .queues import NO_STATUS, CallQueue
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
+
+    from .queues import Row, Status
 
 # The variable's name before torch 2.8, and its name since.
 _BUFFER_SIZES = ("TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_BUFFER_SIZE")
-_BLOCKING_WAITS = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
+_LEGACY = "nccl"  # The recorder of `ProcessGroupNCCL`. From torch 2.16 the default is "nccl2".
+
+
+def is_on(name: str) -> bool:
+    """Return whether torch takes its variable `TORCH_NCCL_<name>` to be true.
+
+    As in torch's `getCvarBool`, the older name without `TORCH_` counts only if the newer is unset.
+    """
+    value = os.environ.get(f"TORCH_NCCL_{name}", os.environ.get(f"NCCL_{name}", ""))
+    return value.lower() in ("y", "yes", "1", "t", "true")
+
+
+class GroupOptions:
+    """What is set for a group. torch reads its variables once, as it makes the group."""
+
+    def __init__(self) -> None:
+        # In blocking-wait mode torch does not update the status, but the stack shows the wait.
+        self.blocking = is_on("BLOCKING_WAIT")
+        self.timed = is_on("ENABLE_TIMING") or is_on("DESYNC_DEBUG")
+        self.row: int | None = None  # Its row, if it feeds the recorder through a hook.
+        self.batching = False
 
 
 class NcclGroup:
-    """Where to find an NCCL group's status: the name of its recorder, and its row there."""
+    """An NCCL group's queue of calls, and where to find its status."""
 
-    def __init__(self, recorder: str, row: int | None) -> None:
-        self.recorder, self.row = recorder, row
-        # Whether it has had a send or receive, which disturbs the row's numbers.
-        self.messages = False
+    def __init__(self, queue: CallQueue, backend: Any, options: GroupOptions) -> None:
+        self.queue, self.options = queue, options
+        self.recorder = str(backend.name()) if hasattr(backend, "name") else _LEGACY
+        self.row = getattr(backend, "uid", None) if self.recorder == _LEGACY else options.row
+        self._count = getattr(backend, "_get_sequence_number_for_group", lambda: None)
+        self.polled = False  # Whether its calls are counted by torch, and seen by no hook.
+
+    def reject(self, channel: int) -> None:
+        """Note that torch has rejected the call on `channel` in which the host stands."""
+        self.queue.reject(channel, self._count())
+
+    def rows(self, statuses: dict[str, Status], issued: Callable[[int], int]) -> list[Row]:
+        """Return how far each of its channels has come, given its recorder's status rows."""
+        queue, status = self.queue, statuses.get(str(self.row))
+        if self.options.blocking:
+            return queue.rows(None, issued)
+        if self.recorder != _LEGACY:
+            return self._hooked_rows(status, issued)
+        if status is not None and status[1] > 0:
+            self.options.timed = True
+        if self.polled:
+            # torch numbers a call before it connects, and enqueues it afterwards.
+            count, enqueued = issued(queue.channel), max((status or NO_STATUS)[0], 0)
+            held = count == enqueued + 1 and not (queue.captured or queue.lost)
+            queue.inside = (queue.channel, count) if held and (status or count == 1) else None
+        return queue.rows(status, issued)
+
+    def _hooked_rows(self, status: Status | None, issued: Callable[[int], int]) -> list[Row]:
+        """Read the newer recorder, which numbers each call as it begins and has no start events."""
+        queue = self.queue
+        rows = queue.rows(None, issued)
+        # It marks the calls of a batch complete as soon as they are issued.
+        if status is None or queue.batched or queue.captured or queue.lost:
+            return rows
+        count, unfinished = issued(queue.channel), status[0] - status[2]
+        if len(queue.communicators) > 1 or not 0 <= unfinished <= count:
+            return rows
+        return [(queue.channel, count, count - max(unfinished, queue.inside is not None), None)]
 
 
-nccl_groups: dict[int, NcclGroup] = {}  # Keyed by channel.
-# Since torch 2.16 each group feeds the recorder through a hook, and its row is the number of that
-# hook. This maps group names to those numbers.
-_hooked: dict[str, int] = {}
+nccl_groups: dict[str, NcclGroup] = {}  # By name.
+by_channel: dict[int, NcclGroup] = {}  # It includes the channels of messages.
+_options: dict[str, GroupOptions] = {}  # By the group's name.
 _hooks = 0
 
 
+def options_of(name: str) -> GroupOptions:
+    """Return the options of a group. The first call for a group reads torch's variables."""
+    if name not in _options:
+        _options[name] = GroupOptions()
+    return _options[name]
+
+
 def hook_attached(handle: Any, *args: Any) -> None:
-    """Note the row of a group to which torch has just attached its recorder hook."""
+    """Note a group's row. Since torch 2.16 that is the number of its recorder hook."""
     global _hooks
-    _hooked[str(handle.group_name)], _hooks = _hooks, _hooks + 1
+    options_of(str(handle.group_name)).row, _hooks = _hooks, _hooks + 1
 
 
 def release(torch: Any) -> tuple[int, int]:
@@ -53,50 +118,60 @@ def turn_on(torch: Any) -> None:
         os.environ[_BUFFER_SIZES[release(torch) >= (2, 8)]] = "2000"
 
 
-def add_group(channel: int, group_name: str, backend: Any) -> None:
-    """Include an NCCL group in the results of `outstanding`."""
-    recorder = str(backend.name()) if hasattr(backend, "name") else "nccl"
-    row = getattr(backend, "uid", None) if recorder == "nccl" else _hooked.get(group_name)
-    nccl_groups.setdefault(channel, NcclGroup(recorder, row))
+def add_group(channel: int, name: str, backend: Any, eager: bool = False) -> None:
+    """Follow an NCCL group's calls. `eager` says that its messages share its communicator."""
+    if name not in nccl_groups:
+        options = options_of(name)
+        queue = CallQueue(channel, options.timed, eager)
+        if options.batching:
+            queue.open_batch()
+        nccl_groups[name] = by_channel[channel] = NcclGroup(queue, backend, options)
 
 
-def outstanding() -> dict[int, int | None]:
-    """Return the number of unfinished calls on each NCCL channel, or None where it is unknown."""
-    # In blocking-wait mode torch does not update the status, but the stack shows the wait.
-    if any(os.environ.get(name, "0") != "0" for name in _BLOCKING_WAITS):
-        return {}
-    groups = dict(nccl_groups)
-    status = {name: _status(name) for name in {group.recorder for group in groups.values()}}
-    return {
-        channel: count(status[group.recorder].get(str(group.row)), group)
-        for channel, group in groups.items()
-    }
+def add_pair(group_channel: int, channel: int, peer: int) -> None:
+    """Follow the messages to or from `peer`, if their group is an NCCL group."""
+    group = by_channel.get(group_channel)
+    if group is not None:
+        # Before torch 2.7, messages and batches were numbered in other ways.
+        group.queue.lost |= not channel or release(sys.modules["torch"]) < (2, 7)
+        if channel:
+            group.queue.add_pair(channel, peer)
+            by_channel[channel] = group
 
 
-def count(row: dict[str, Any] | None, group: NcclGroup) -> int | None:
-    """Return an upper bound on a group's unfinished calls from its status row, or None.
+def forget(name: str | None = None) -> None:
+    """Stop following a destroyed group, or all groups, since a name may be used again."""
+    for gone in [*_options] if name is None else [name]:
+        _options.pop(gone, None)
+        group = nccl_groups.pop(gone, None)
+        for channel in group.queue.communicators if group else ():
+            by_channel.pop(channel, None)
 
-    It is only a bound, because coalesced batches and calls captured in a graph are numbered too.
+
+def read(issued: Callable[[int], int]) -> tuple[list[Row], tuple[int, int] | None]:
+    """Return how far each NCCL channel has come, and the call in which the host stands.
+
+    Raises RuntimeError if the job makes a call meanwhile.
     """
-    legacy = group.recorder == "nccl"
-    # The newer recorder marks a batch of messages complete as soon as it is issued.
-    if row is None or (group.messages and not legacy):
-        return None
-    enqueued, completed = (int(row[f"last_{end}_collective"]) for end in ("enqueued", "completed"))
-    if enqueued == completed:
-        return 0
-    if group.messages or completed > enqueued:
-        return None
-    # The older recorder numbers calls from 1, and the newer from 0.
-    return enqueued - max(completed, 0 if legacy else -1)
+    groups = list(nccl_groups.values())
+    statuses = {name: _statuses(name) for name in {group.recorder for group in groups}}
+    rows = [row for group in groups for row in group.rows(statuses[group.recorder], issued)]
+    return rows, next(filter(None, (group.queue.inside for group in groups)), None)
 
 
-def _status(recorder: str) -> dict[str, Any]:
+def _statuses(recorder: str) -> dict[str, Status]:
     try:
         status = sys.modules["pickle"].loads(dump(recorder, entries=False))["pg_status"]
     except (AttributeError, KeyError, TypeError):
         return {}  # There is no status before torch 2.5.
-    return {str(row): values for row, values in status.items()}
+    return {
+        str(row): (
+            int(numbers["last_enqueued_collective"]),
+            int(numbers.get("last_started_collective", -1)),
+            int(numbers["last_completed_collective"]),
+        )
+        for row, numbers in status.items()
+    }
 
 
 def dump(recorder: str, entries: bool) -> bytes:
@@ -108,7 +183,7 @@ def dump(recorder: str, entries: bool) -> bytes:
     """
     torch = sys.modules["torch"]
     c10d = torch._C._distributed_c10d
-    if recorder == "nccl":
+    if recorder == _LEGACY:
         # This raises TypeError in torch 2.3.
         return bytes(c10d._dump_nccl_trace(entries, False, False))
     try:

@@ -9,7 +9,7 @@ import _thread
 import os
 import sys
 
-from . import flight, places, syscalls
+from . import places, syscalls
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,13 +18,13 @@ if TYPE_CHECKING:
 MAX_THREADS = 256
 
 
-def describe_process(main_thread: int) -> dict[str, object]:
-    """Return the stack and state of each other thread, and the count of unfinished NCCL calls."""
+def describe_threads(main_thread: int) -> list[dict[str, object]]:
+    """Return the stack and state of each thread but the calling one."""
     frames = places.current_frames()
     del frames[_thread.get_ident()]
     known = dict(getattr(sys.modules.get("threading"), "_active", {}))
     handled: dict[int, object] = getattr(sys, "_current_exceptions", dict)()
-    threads = []
+    threads: list[dict[str, object]] = []
     for ident in sorted({main_thread, *frames}, key=lambda i: i != main_thread)[:MAX_THREADS]:
         main = ident == main_thread
         native_id = os.getpid() if main else getattr(known.get(ident), "native_id", None)
@@ -41,7 +41,7 @@ def describe_process(main_thread: int) -> dict[str, object]:
                 "handling": describe_error(error) if isinstance(error, Exception) else None,
             }
         )
-    return {"threads": threads, "outstanding": list(flight.outstanding().items())}
+    return threads
 
 
 def describe_error(error: BaseException) -> dict[str, object]:

@@ -173,6 +173,10 @@ class Journal:
         self._map[start : start + layout.STEP_SIZE] = data + crc32(data).to_bytes(4, "little")
         self.counters[layout.TIMED] = order
 
+    def issued(self, channel: int) -> int:
+        """Return the number of the channel's last call."""
+        return int(self._counts[channel * CHANNEL_NUMBERS])
+
     def retract(self, channel: int) -> None:
         """Undo the channel's last call, which the framework rejected."""
         at = channel * CHANNEL_NUMBERS

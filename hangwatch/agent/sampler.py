@@ -7,7 +7,7 @@ import os
 import sys
 import time
 
-from . import flight, layout, phases, places
+from . import layout, phases, places
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -51,20 +51,17 @@ class RankSampler:
         )
         del frames, main  # Frames keep the job's local variables alive.
         phase, flags = phases.read(stack)
-        # Before the first step, unfinished NCCL calls tell a world that is waiting from one that is
-        # idle.
-        if (
-            flight.nccl_groups
-            and not rank.tracker.counters[layout.STEP]
-            and any(flight.outstanding().values())
-        ):
-            flags.add(phases.COMMUNICATING)
         if phase is not None or flags & {phases.COMPILING, phases.IN_JOIN}:
             rank.tracker.clock.disturbed = True
         self._follow_compiler(phases.COMPILING in flags)
         self._follow_bars()
         if rank.poller is not None:
             rank.poller.poll(rank)
+        queues = rank.queues.sample()
+        # Before the first step, unfinished NCCL calls tell a world that is waiting from one that is
+        # idle.
+        if rank.queues.waiting and not rank.tracker.counters[layout.STEP]:
+            flags.add(phases.COMMUNICATING)
         rank.tracker.check_evaluation()
         sample = {
             "at": time.monotonic(),
@@ -73,6 +70,7 @@ class RankSampler:
             "flags": sorted(flags | {phases.TRANSFERRING} if transferring else flags),
             "place": places.brief(stack, rank.code),
             "bar": self._bar,
+            "queues": queues,
             # Collections are counted, not timed, because a `gc` callback would swallow a Ctrl-C.
             "collections": gc.get_stats()[-1]["collections"],
         }

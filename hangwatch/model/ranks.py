@@ -172,7 +172,7 @@ class RankState(Struct, omit_defaults=True):
 
     @property
     def in_flight(self) -> bool | None:
-        """Whether a GPU collective is enqueued and not complete. None is unknown."""
-        if any(self.outstanding.values()):
+        """Whether a GPU collective is issued and not complete. None is unknown."""
+        if self.blocked_in or any(self.outstanding.values()):
             return True
         return None if not self.outstanding or None in self.outstanding.values() else False

@@ -8,11 +8,13 @@ import logging
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from signal import SIGABRT
 from typing import Literal
 
 from hangwatch.agent import layout
 from hangwatch.agent.places import AGENT_DIR
 from hangwatch.model import Call, Ending, Process, RankHeartbeat, RankState, Shortfall, Thread
+from hangwatch.node import queues
 from hangwatch.node.journal import CallRecord
 from hangwatch.node.tracker import RankTracker
 from hangwatch.probes import loops, procfs, records, stacks
@@ -24,6 +26,7 @@ from hangwatch.sources.dumps import entries, reader
 
 log = logging.getLogger(__name__)
 
+_ABORTED = "Fatal Python error: Aborted"  # faulthandler writes this on SIGABRT.
 _STATES: dict[str, Literal["running", "disk", "stopped"]] = {
     "R": "running",
     "D": "disk",
@@ -152,18 +155,34 @@ def _state(
         ],
         children=[child for pid in family if (child := processes.process(pid, frames))],
         ending=_ending(run_dir, tracker, frames),
-        outstanding={
-            reading.channel_keys[number]: count
-            for number, count in (captured.record.outstanding if captured else ())
-            if number in reading.channel_keys
-        },
     )
+    _add_open_calls(run_dir, state, reading, captured.record.queues if captured else None)
     if (failed := reading.thread_error) is not None:
         state.thread_error = (failed.thread, frames.error(failed.error))
         state.thread_error_age_s = time.monotonic() - failed.at
     if captured is not None:
         state.calls += _flight_recorder_calls(run_dir, beat)
     return state
+
+
+def _add_open_calls(
+    run_dir: Path, state: RankState, reading: JournalReading, answer: records.QueuesRecord | None
+) -> None:
+    """Say which NCCL calls are open, from the agent's answer or else from its last sample."""
+    tracker = reading.tracker
+    last = answer or tracker.sample.queues or records.QueuesRecord()
+    died_at = tracker.lifetime.died_at
+    if died_at is None or state.ending is None:
+        fresh = time.monotonic() - last.at <= queues.FRESH_S
+        holds = answer is not None or (fresh and queues.is_stuck(last))
+    else:
+        aborted = state.ending.signal == SIGABRT or _ABORTED in stacks.read_dump(
+            run_dir, tracker.pid
+        )
+        # A rank that has left its script has come out of its wait, unless the abort freed it.
+        sudden = tracker.ending is None and died_at - last.at <= queues.FRESH_S
+        holds = queues.is_stuck(last) and (aborted or sudden)
+    queues.fill(state, last, reading.channel_keys, holds)
 
 
 def _ending(run_dir: Path, tracker: RankTracker, frames: FrameBuilder) -> Ending | None:

@@ -38,6 +38,24 @@ class IdentityRecord(Struct):
     versions: dict[str, str] = {}
 
 
+class QueueRow(Struct, array_like=True, frozen=True):
+    """How many of a rank's calls on one NCCL channel have finished and started. None is unknown."""
+
+    channel: int
+    issued: _Natural
+    finished: _Natural | None
+    started: _Natural | None  # known only with start events
+
+
+class QueuesRecord(Struct, frozen=True):
+    """How far a rank's GPU had come through its NCCL calls, when the agent last read that."""
+
+    at: _Seconds = 0.0
+    since: _Seconds = 0.0  # from when the open calls have neither started nor finished
+    rows: tuple[QueueRow, ...] = ()
+    blocked_in: tuple[int, int] | None = None  # the channel and number of the host's call
+
+
 class SampleRecord(Struct):
     """Where the rank's main thread was when the agent last sampled it."""
 
@@ -48,6 +66,7 @@ class SampleRecord(Struct):
     place: list[FrameRow] = []
     bar: Bar | None = None
     collections: int = 0  # the number of full garbage collections so far
+    queues: QueuesRecord | None = None  # It may be older than the sample.
 
 
 class PhaseRecord(Struct):
@@ -149,8 +168,7 @@ class StacksRecord(Struct):
     """An agent's answer to a request for stacks."""
 
     threads: list[ThreadRecord]
-    # Each channel's number, and how many of its calls are enqueued but not complete.
-    outstanding: list[tuple[int, int | None]] = []
+    queues: QueuesRecord | None = None
 
 
 def decode(data: bytes | None, kind: type[T]) -> T | None:

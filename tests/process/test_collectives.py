@@ -274,13 +274,13 @@ def test_the_status_of_the_new_recorder_is_read_for_the_right_group(job):
         """\
         from _hangwatch_agent import flight
         groups = [dist.group.WORLD, dist.new_group(), dist.new_group()]
-        for number, group in enumerate(groups):
+        for number, group in enumerate(groups, 100):
             flight.add_group(number, group.group_name, group._get_backend(torch.device("cpu")))
         if rank == 0:
             pending = [dist.all_reduce(torch.ones(1), group=groups[2], async_op=True) for _ in "ab"]
-            print(flight.outstanding()[2], flight.outstanding()[1], flush=True)
+            print(flight.read({100: 0, 101: 1, 102: 2}.get)[0], flush=True)
         time.sleep(999)
         """,
     )
     job.start(torchrun(2), []).printed("\n")
-    assert job.stdout == "2 None\n"
+    assert job.stdout == "[(101, 1, None, None), (102, 2, 0, None)]\n"

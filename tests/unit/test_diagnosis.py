@@ -3,7 +3,6 @@
 import pytest
 from states import at, blamed, channel, reported, snapshot, state
 
-from hangwatch.agent import flight
 from hangwatch.diagnosis import diagnose
 from hangwatch.model import Count, Ending, Error, Process
 from hangwatch.report import text
@@ -155,26 +154,6 @@ def test_a_group_with_a_captured_call_proves_nothing():
     assert diagnose(snapshot(*states)).proven
     states[0].beat.counts = [Count(NCCL, 1, distrusted=True)]
     assert diagnose(snapshot(*states)) is None
-
-
-@pytest.mark.parametrize(
-    ("recorder", "enqueued", "completed", "messages", "expected"),
-    [
-        ("nccl", 1, -1, False, 1),
-        ("nccl", 8, 5, False, 3),
-        ("nccl", 8, 8, True, 0),
-        ("nccl", 8, 5, True, None),
-        ("nccl2", 0, -1, False, 1),
-        ("nccl2", 8, 8, True, None),
-    ],
-)
-def test_unfinished_calls_by_flight_recorders_status(
-    recorder, enqueued, completed, messages, expected
-):
-    group = flight.NcclGroup(recorder, 0)
-    group.messages = messages
-    row = {"last_enqueued_collective": enqueued, "last_completed_collective": completed}
-    assert flight.count(row, group) == expected
 
 
 def test_a_job_whose_last_rank_is_still_on_its_way_out_does_not_hang():

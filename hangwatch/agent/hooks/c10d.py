@@ -33,7 +33,10 @@ def describe(rank: RankAgent, c10d: Any, handle: Any, device: Any) -> GroupChann
     backend = "nccl" if backend.startswith("nccl") else backend
     group = GroupChannels(rank, name, sorted(places, key=places.get), label, backend, timeout_s)
     if backend == "nccl" and group.channel:
-        flight.add_group(group.channel, name, worker)
+        # From torch 2.9, a group that was connected at once makes no communicators for pairs.
+        bound = getattr(handle, "bound_device_id", None) is not None
+        eager = bound and flight.release(sys.modules["torch"]) >= (2, 9)
+        flight.add_group(group.channel, name, worker, eager)
     return group
 
 

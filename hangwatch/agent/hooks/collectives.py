@@ -101,9 +101,11 @@ class CollectiveRecorder:
         redispatch = operator._handle.redispatch_boxed if modern else by_key
         bits_of = getattr(torch._C.DispatchKeySet, "raw_repr", repr)
         onward: dict[object, Any] = {}
+        nccl_group = flight.by_channel.get
 
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
             rank, channel, bits = process.rank, 0, bits_of(keys)
+            group = None
             if rank is not None:
                 try:
                     try:
@@ -111,18 +113,26 @@ class CollectiveRecorder:
                     except ValueError:
                         caller = None  # A C++ thread has no Python caller.
                     channel = record(rank, bits, args, caller)
+                    group = nccl_group(channel)
+                    if group is not None:
+                        group.queue.enter(channel, rank.journal.issued(channel), graphs.capturing)
                 except Exception as error:
                     rank.journal.counters[layout.BROKEN] = 1
                     note_fault(error)
             try:
                 if bits not in onward:
                     onward[bits] = keys & later
-                return redispatch(onward[bits], *args, **kwargs)
+                work = redispatch(onward[bits], *args, **kwargs)
             except BaseException as error:
                 if rank is not None and channel and retractable:
                     attempt(rank.journal.retract, channel)
+                if group is not None:
+                    attempt(group.reject, channel)
                 hide_frame(error)
                 raise
+            if group is not None:
+                group.queue.inside = None
+            return work
 
         def kernel_without_keys(*args: Any, **kwargs: Any) -> Any:
             tensors = args[_OPS[name][1]]
@@ -166,8 +176,6 @@ class CollectiveRecorder:
             if not group.channel or root >= len(group.members):
                 return 0, True, None  # Count it as activity, but do not record it.
             root = group.members[root] if root >= 0 else -1
-            if paired and group.channel in flight.nccl_groups:
-                flight.nccl_groups[group.channel].messages = True
             name = rank.journal.name
             kind = rank.journal.kind(
                 name(op),
@@ -176,6 +184,8 @@ class CollectiveRecorder:
                 name(_REDUCE_OPS[how]) if 0 <= how < len(_REDUCE_OPS) else 0,
             )
             channel = group.pair(op, root) if paired else group.channel
+            if paired:
+                flight.add_pair(group.channel, channel, root)
             return channel, sized and not first.is_sparse, kind
 
         def record(rank: RankAgent, keys: object, values: Any, caller: FrameType | None) -> int:

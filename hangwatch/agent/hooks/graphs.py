@@ -13,11 +13,12 @@ if TYPE_CHECKING:
     from typing import Any
 
 capturing = False
+has_captured = False
 
 
 def _begin(*args: Any, **kwargs: Any) -> None:
-    global capturing
-    capturing = True
+    global capturing, has_captured
+    capturing = has_captured = True
 
 
 def _end(*args: Any, **kwargs: Any) -> None:

@@ -10,7 +10,7 @@ import sys
 
 from .. import flight, identity, layout, process
 from ..safety import observe, warn
-from . import dynamo
+from . import batches, dynamo
 from .collectives import CollectiveRecorder
 from .polling import TorchPoller
 
@@ -113,7 +113,8 @@ class _GroupHooks:
         torch sets the default group even when `init_process_group` was reached without its hook.
         """
         self._forget_groups()
-        flight.nccl_groups.clear()
+        if group is None:
+            flight.forget()
         if group is None or self._fake_backend:
             return
         if not self._initialising:
@@ -135,13 +136,15 @@ class _GroupHooks:
     def group_begins(self, size: Any, number: Any, members: Any, *args: Any, **kwargs: Any) -> None:
         """Record the start of a group's creation, if this rank is a member."""
         rank = process.rank
+        name = str(args[2] if len(args) > 2 else kwargs.get("group_name"))
+        flight.forget(name)
+        flight.options_of(name)
         if rank is not None and rank.identity is not None and rank.identity.rank in members:
             channel = rank.channel(
                 "setup", "", list(members), label="new", timeout_s=_seconds(kwargs.get("timeout"))
             )
             # torch names a group after the number of groups created so far, and members find each
             # other by that name. Recording it as the call's size reveals ranks that disagree.
-            name = str(args[2] if len(args) > 2 else kwargs.get("group_name"))
             ordinal = int(name) if name.isdecimal() and len(name) < 9 else -1
             op = rank.journal.name("new_group")
             rank.journal.issue(channel, rank.site(sys._getframe()), op, ordinal)
@@ -163,6 +166,7 @@ class _GroupHooks:
             rank.tracker.progress()
         elif rank is not None and hasattr(group, "group_name"):
             rank.close_group(str(group.group_name))
+            flight.forget(str(group.group_name))
 
 
 def watch_groups(c10d: Any) -> None:
@@ -175,6 +179,7 @@ def watch_groups(c10d: Any) -> None:
     )
     observe(c10d, "destroy_process_group", groups.destroying)
     observe(c10d, "_abort_process_group", groups.destroying)
+    batches.watch_batches(c10d.ProcessGroup)
     # Before torch 2.16 this hook marked a call complete as soon as it was issued.
     if flight.release(sys.modules["torch"]) >= (2, 16):
         observe(getattr(c10d, "FlightRecorderHook", None), "attach", after=flight.hook_attached)

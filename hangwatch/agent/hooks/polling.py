@@ -11,6 +11,7 @@ import sys
 from .. import flight, process
 from ..safety import observe
 from . import c10d as c10d_info
+from . import graphs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -56,6 +57,12 @@ class TorchPoller:
                 if group.name in self._with_messages:
                     rank.journal.distrust(group.channel)
                 rank.journal.set_count(group.channel, issued)
+                nccl = flight.by_channel.get(group.channel)
+                if nccl is not None:
+                    nccl.polled = True
+                    nccl.queue.lost |= group.name in self._with_messages
+                    nccl.queue.captured = graphs.has_captured
+                    nccl.queue.catch_up(issued)
 
     def dumps(self) -> list[bytes]:
         """Return a full dump from each Flight Recorder that the rank's groups use."""

@@ -1,0 +1,44 @@
+"""Tells from an agent's reading of its NCCL queues which of a rank's calls are still open."""
+
+from collections.abc import Mapping
+
+from hangwatch.model import RankState
+from hangwatch.probes.records import QueuesRecord
+
+# A reading describes a rank for this long, since its agent would have made a newer one.
+FRESH_S = 2.0
+# A call that was unfinished for this long was being waited for, and not just passing through.
+_STUCK_S = 1.0
+
+
+def is_stuck(reading: QueuesRecord) -> bool:
+    """Return whether the reading's open calls had stood still for a while."""
+    return reading.at - reading.since >= _STUCK_S
+
+
+def fill(state: RankState, reading: QueuesRecord, keys: Mapping[int, str], holds: bool) -> None:
+    """Set the state's `outstanding`, `unstarted` and `blocked_in`. `keys` names the channels.
+
+    What had finished or started stays so. What had not is believed only if the reading `holds`.
+    Calls made since the reading are then open too, if they are behind an open one.
+    """
+    beat = state.beat
+    rows = {keys.get(row.channel): row for row in reading.rows}
+    for count in beat.counts:
+        channel, issued = count.channel, count.issued
+        if channel.backend != "nccl" or channel.epoch != beat.epoch or count.settled:
+            continue
+        state.outstanding[channel.key] = None
+        if (row := rows.get(channel.key)) is None:
+            continue
+        state.outstanding[channel.key] = _left(row.finished, row.issued, issued, holds)
+        if (unstarted := _left(row.started, row.issued, issued, holds)) is not None:
+            state.unstarted[channel.key] = unstarted
+        if holds and reading.blocked_in == (row.channel, issued):
+            state.blocked_in = (channel.key, issued)
+
+
+def _left(done: int | None, issued_then: int, issued: int, holds: bool) -> int | None:
+    if done is not None and done >= issued:
+        return 0
+    return issued - done if done is not None and holds and done < issued_then else None
