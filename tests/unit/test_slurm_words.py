@@ -33,6 +33,9 @@ def test_lists_of_nodes(text, names):
         ("sbatch", "-Wp gpu --wait-all-nodes 1 --container c --exclude n1 HERE"),
         ("sbatch", "-N1 : -N2 -- HERE"),
         ("srun", "--wait 5 -W 5 -lu -K1 -K --kill-on-bad-exit HERE --export x"),
+        *(("srun", f"--{flag} HERE x") for flag in ["whole", "interactive", "stepmgr", "async"]),
+        ("srun", "--parsable --debugger-test --who --overlap --pty --x11=all HERE x"),
+        ("srun", "--wai 5 --par gpu --cons a100 --contig HERE x"),
     ],
 )
 def test_where_the_options_end(program, line):
@@ -50,6 +53,9 @@ SITE = discovery.SITE_DIR
         ("tool", "NONE", f"--export={OURS},PYTHONPATH={SITE} tool"),
         ("--export A=1,PYTHONPATH -l tool", "ALL", f"--export=A=1,PYTHONPATH,{OURS} -l tool"),
         ("--export=ALL,PYTHONPATH=/x tool", "NONE", f"--export=ALL,PYTHONPATH={SITE}:/x tool"),
+        ("--whole --exp=A tool", "ALL", f"--whole --export=A,{OURS},PYTHONPATH={SITE} tool"),
+        ("--whole tool --export onnx", "ALL", "--whole tool --export onnx"),
+        ("a : --export=NONE b", "ALL", f"a : --export={OURS},PYTHONPATH={SITE} b"),
     ],
 )
 def test_srun_exports_the_agent_and_nothing_more(args, inherited, expected):

@@ -1,26 +1,32 @@
 """Finds where the options of sbatch or srun end, and the script or the command begins.
 
-The tables list the flags, which need no value. Any other option is assumed to take one.
+The tables list the flags, which need no value. An optional value counts only after `=`, so such an
+option is a flag too. Any other option is assumed to take a value. The flags are those of
+`slurm_opt.c` from Slurm 20.11 to 26.05, and those of the Pyxis plug-in.
 """
 
 from typing import Literal, NamedTuple
 
 _SHARED_FLAGS = """
-    consolidate-segments contiguous exclusive help hold nice no-kill oom-kill-step overcommit
-    oversubscribe propagate quiet reboot resv-ports share spread-job spread-segments test-only usage
-    use-min-nodes verbose version x11
+    consolidate-segments contiguous exclusive help hold immediate nice no-kill oom-kill-step
+    overcommit oversubscribe parsable propagate quiet reboot resv-ports share spread-job
+    spread-segments stepmgr test-only usage use-min-nodes verbose version x11
     container-entrypoint container-entrypoint-log container-mount-home container-readonly
     container-remap-root container-writable no-container-entrypoint no-container-mount-home
     no-container-remap-root
 """
 _FLAGS = {
-    "sbatch": "external get-user-env ignore-pbs immediate no-requeue parsable requeue stepmgr wait",
-    "srun": """bcast compress disable-status exact external-launcher immediate kill-on-bad-exit
-        label multi-prog no-allocate overlap preserve-env pty quit-on-interrupt send-libs
-        unbuffered wait-for-children""",
+    "sbatch": "external get-user-env ignore-pbs no-requeue requeue wait",
+    "srun": """async bcast compress debugger-test disable-status exact external-launcher interactive
+        kill-on-bad-exit label multi-prog no-allocate overlap preserve-env pty quit-on-interrupt
+        send-libs unbuffered wait-for-children whole""",
 }
-# These options take a value, although they look like abbreviations of the flags above.
-_VALUED = {"sbatch": ("container",), "srun": ("container", "wait")}
+# These take a value, and begin like a flag. An abbreviation of both is refused by a Slurm that has
+# both, and means this option to an older one.
+_VALUED = {
+    "sbatch": "constraint container extra-node-info reservation",
+    "srun": "constraint container extra-node-info partition wait",
+}
 _FLAG_LETTERS = {"sbatch": "hHOQsuvVW", "srun": "EhHlOQsuvVXZ"}
 _OPTIONAL_LETTERS = {"sbatch": "k", "srun": "IkK"}  # take a value only in the same word
 
@@ -40,15 +46,15 @@ class SlurmOption(NamedTuple):
 
 def parse(program: Literal["sbatch", "srun"], args: list[str]) -> tuple[list[SlurmOption], int]:
     """Return the options, and the index of the script or the command that follows them."""
-    flags = [f"--{name}" for name in (_SHARED_FLAGS + _FLAGS[program]).split()]
     options: list[SlurmOption] = []
     index = 0
     while index < len(args) and args[index] != "--":
         word, value = args[index], None
         if word.startswith("--"):
             word, equals, value = word.partition("=")
-            is_flag = word[2:] not in _VALUED[program] and any(o.startswith(word) for o in flags)
-            value, needs_next = (value, False) if equals else (None, not is_flag)
+            value, needs_next = (
+                (value, False) if equals else (None, not _is_flag(program, word[2:]))
+            )
         elif word.startswith("-") and word != "-":
             rest = word[1:].lstrip(_FLAG_LETTERS[program])
             needs_next = len(rest) == 1 and rest not in _OPTIONAL_LETTERS[program]
@@ -60,3 +66,11 @@ def parse(program: Literal["sbatch", "srun"], args: list[str]) -> tuple[list[Slu
         options.append(SlurmOption(word, args[end - 1] if end - index == 2 else value, index, end))
         index = end
     return options, min(index + 1, len(args))
+
+
+def _is_flag(program: str, name: str) -> bool:
+    """Return whether a long option, which may be abbreviated, leaves the next word alone."""
+    flags = (_SHARED_FLAGS + _FLAGS[program]).split()
+    if name not in flags and any(other.startswith(name) for other in _VALUED[program].split()):
+        return False
+    return any(flag.startswith(name) for flag in flags)

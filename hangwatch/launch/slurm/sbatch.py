@@ -23,7 +23,8 @@ from hangwatch.runtime.stderr import say
 MAX_SCRIPT_BYTES = 16 * 2**20
 # The value of these options may be the name of a script, yet it is not the job's script.
 _NAME_FILES = ("-J", "--job-name", "--comment", "-i", "--input")
-_ONLY_PRINTS = ("--help", "--usage", "--version", "-h", "-u", "-V")
+# Each of these has the length of its shortest abbreviation.
+_ONLY_PRINTS = {"--help": 4, "--usage": 5, "--version": 6, "-h": 2, "-u": 2, "-V": 2}
 
 
 def submit(command: list[str], settings: Settings) -> int:
@@ -35,7 +36,7 @@ def submit(command: list[str], settings: Settings) -> int:
     if settings.out is not None:
         settings = replace(settings, out=str(out_folder(settings.out)))
     given, index = options.parse("sbatch", args)
-    if any(option.name in _ONLY_PRINTS for option in given):
+    if any(option.means(*name) for option in given for name in _ONLY_PRINTS.items()):
         return _run(command, None)
     wraps = [option for option in given if option.means("--wrap", 4)]
     if wraps and index == len(args):

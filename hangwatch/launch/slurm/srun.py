@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import itertools
 import os
 import shlex
 import sys
@@ -23,14 +24,25 @@ def adapt(args: list[str], environ: Mapping[str, str]) -> tuple[list[str], dict[
         key = keys.of_wrapper(run_dir, run_dir.name)
         changes[keys.KEY_VARIABLE] = f"{run_dir.name}:{key.hex()}"
         (run_dir / "spread").touch()
-    given = [option for option in options.parse("srun", args)[0] if option.means("--export", 7)]
+    environ = {**environ, **changes}
+    # Each part of a heterogeneous step, between colons, has options of its own.
+    colons = [index for index, word in enumerate(args) if word == ":"]
+    adapted: list[str] = []
+    for start, end in itertools.pairwise((-1, *colons, len(args))):
+        adapted += [*_with_export(args[start + 1 : end], environ), ":"]
+    return adapted[:-1], changes
+
+
+def _with_export(args: list[str], environ: Mapping[str, str]) -> list[str]:
+    """Return the arguments with an `--export` that includes hangwatch's variables, if needed."""
+    given = [option for option in options.parse("srun", args)[0] if option.means("--export", 5)]
     inherited = environ.get("SRUN_EXPORT_ENV") or environ.get("SLURM_EXPORT_ENV") or "ALL"
     before = (given[-1].value or "") if given else inherited
-    after = _exports(before, {**environ, **changes})
+    after = _exports(before, environ)
     if after == before:
-        return args, changes
+        return args
     start, end = (given[-1].start, given[-1].end) if given else (0, 0)
-    return [*args[:start], f"--export={after}", *args[end:]], changes
+    return [*args[:start], f"--export={after}", *args[end:]]
 
 
 def _exports(listed: str, environ: Mapping[str, str]) -> str:
