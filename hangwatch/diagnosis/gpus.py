@@ -1,17 +1,37 @@
 """Interprets the GPU readings in a snapshot."""
 
 from collections.abc import Set
+from statistics import median
 
 from hangwatch.model import Gpu, GpuReading, Snapshot, as_runs
 from hangwatch.model.findings import GpuOverview
 
 _PROGRAM_XIDS = frozenset((13, 31, 43))  # These usually mean a bug in a kernel.
 _MAX_NOTABLE = 4
+_LOW_CLOCK = 0.8  # as a share of the usual clock
 
 
 def by_rank(snapshot: Snapshot) -> dict[int, Gpu]:
     """Return the GPU of each rank in the snapshot that has a reading."""
     return {e.rank: e.gpu for e in snapshot.evidence_of(GpuReading) if e.rank in snapshot.ranks}
+
+
+def held_back(snapshot: Snapshot) -> set[int]:
+    """Return the ranks whose GPU is throttled, and runs well below its usual clock.
+
+    A reason alone is too little, since a warm GPU gives one when it loses a few percent. The usual
+    clock is the higher of its own in earlier steps and that of the GPUs that are not throttled.
+    """
+    gpus = by_rank(snapshot)
+    free = [gpu.clock_mhz for gpu in gpus.values() if gpu.clock_mhz and not gpu.throttled]
+    of_peers = median(free) if free else 0.0
+
+    def is_low(rank: int, gpu: Gpu) -> bool:
+        clocks = [period.vitals.get("clock", 0.0) for period in snapshot.ranks[rank].periods]
+        before, now = clocks if len(clocks) == 2 else (0.0, 0.0)
+        return 0 < (now or gpu.clock_mhz or 0) < _LOW_CLOCK * max(before, of_peers)
+
+    return {rank for rank, gpu in gpus.items() if gpu.throttled and is_low(rank, gpu)}
 
 
 def overview(snapshot: Snapshot, blamed: Set[int]) -> GpuOverview:

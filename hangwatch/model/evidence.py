@@ -14,32 +14,54 @@ from msgspec.structs import replace
 from hangwatch.model.calls import Rank
 from hangwatch.model.samples import ProcessSamples, Sampling
 
-# An Xid is an error code of NVIDIA's driver. These mean that the hardware or the driver failed.
+# An Xid is an error code of NVIDIA's driver. For these, NVIDIA's catalogue asks for a reset of the
+# GPU, a reboot or a repair. For the others it asks at most for a restart of the program.
 HARDWARE_XIDS = frozenset(
-    (46, 48, 54, 62, 64, 74, 79, 94, 95, 110, 119, 120, 136, 140, 142, 143, 151, 155, 156, 158)
+    (46, 48, 54, 62, 64, 74, 79, 95, 109, 110, 119, 120, 136, 140, 143, 151, 155, 156, 158)
 )
+# Each of NVLink 5's codes covers both harmless and fatal errors, and NVML gives only the number.
+# After a fatal one the driver asks for a recovery, so `Gpu.needs` tells them apart.
+NVLINK_5_XIDS = frozenset(range(144, 151))
+CONTAINED_XID = 94  # a memory error that ends one process, and leaves the GPU usable
 
 
 class Gpu(Struct, omit_defaults=True):
     """What NVML reports about one GPU. None is unknown."""
 
     uuid: str
-    index: int
+    index: int  # on its node, even if the rank sees only some of the GPUs
     guessed: bool = False  # matched by the rank's environment, since it has not named its GPU
     utilisation: int | None = None
     clock_mhz: int | None = None
     power_w: float | None = None
     memory_used: int | None = None
     memory_total: int | None = None
-    throttled: list[str] = []  # the reasons for a lowered clock
+    throttled: list[str] = []  # the abnormal reasons for a lowered clock
     ecc_errors: int | None = None  # uncorrected, since the job began
     xids: list[int] = []
     lost: bool = False
+    memory_utilisation: int | None = None  # the percentage of time that its memory was in use
+    needs: str | None = None  # the recovery that the driver asks for: "reset" or "reboot"
+
+    def __post_init__(self) -> None:
+        # Older snapshots list the power cap, which a sound GPU reaches under any heavy load.
+        if "power cap" in self.throttled:
+            self.throttled = [reason for reason in self.throttled if reason != "power cap"]
+
+    @property
+    def hardware_xids(self) -> list[int]:
+        """Its Xids that mean a failure of the hardware or the driver."""
+        return [x for x in self.xids if x in HARDWARE_XIDS or (x in NVLINK_5_XIDS and self.needs)]
+
+    @property
+    def uncontained_errors(self) -> int:
+        """Its uncorrected ECC errors, unless the driver has reported that it contained them."""
+        return 0 if CONTAINED_XID in self.xids else self.ecc_errors or 0
 
     @property
     def faulty(self) -> bool:
         """Whether it has reported a hardware fault. Being idle or slow is not one."""
-        return self.lost or bool(self.ecc_errors) or not HARDWARE_XIDS.isdisjoint(self.xids)
+        return bool(self.lost or self.needs or self.hardware_xids or self.uncontained_errors)
 
 
 class GpuReading(Struct, frozen=True, tag="gpu", gc=False):

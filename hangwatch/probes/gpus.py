@@ -65,12 +65,12 @@ def find(gpus: list[Gpu], uuid: str | None, environment: Mapping[str, str]) -> G
         wanted = "GPU-" + uuid.removeprefix("GPU-")
         return next((gpu for gpu in gpus if gpu.uuid == wanted), None)
     listed = environment.get("CUDA_VISIBLE_DEVICES")
-    visible = listed.split(",") if listed else [str(gpu.index) for gpu in gpus]
+    visible = listed.split(",") if listed else [str(place) for place in range(len(gpus))]
     local = next((environment[name] for name in _LOCAL_RANKS if name in environment), "0")
     index = int(local) if local.isdecimal() and len(visible) > 1 else 0
     name = visible[index].strip() if index < len(visible) else ""
-    for gpu in gpus:
+    for place, gpu in enumerate(gpus):  # CUDA's numbers count only the GPUs within reach.
         by_uuid = name.startswith("GPU-") and gpu.uuid.startswith(name)
-        if by_uuid or name == str(gpu.index):
+        if by_uuid or name == str(place):
             return replace(gpu, guessed=not (len(visible) == 1 and (by_uuid or len(gpus) == 1)))
     return None

@@ -1,6 +1,7 @@
 """Polls the node's GPUs through NVML in a thread, because on a faulty GPU any call may block."""
 
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -14,10 +15,17 @@ T = TypeVar("T")
 
 NO_ANSWER = "NVML does not answer"
 NO_DRIVER = "no NVIDIA driver"
-_INTERVAL_S = 2.0
-_MAX_XIDS = 8
-# NVML's reasons for a lowered clock, by bit. Those that only mean an idle GPU are left out.
-_THROTTLES = {0x4: "power cap", 0x8: "hardware", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
+INTERVAL_S = 2.0
+# NVML's reasons for a lowered clock, by bit. The others are normal: idleness (0x1), a clock that
+# somebody has set (0x2, 0x10, 0x100), and the power cap (0x4), which any heavy load reaches.
+_THROTTLES = {0x20: "heat", 0x40: "heat", 0x80: "power brake"}
+# This comes with 0x40 and 0x80, or from a surge of power, but briefly with any change of clock too.
+_HARDWARE_SLOWDOWN = 0x8
+_RECOVERY_FIELD = 230  # NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, from driver 570
+# Its other values are no failure of this GPU: 4 lets work go on, as after a contained memory error,
+# and 5 is about the domain that joins several nodes.
+_RECOVERIES = {1: "reset", 2: "reboot", 3: "reset"}
+_NODE_GPUS = "/proc/driver/nvidia/gpus"  # has a folder for each GPU, named by its PCI address
 
 
 class GpuPoller:
@@ -56,7 +64,7 @@ class GpuPoller:
         if fresh:
             return self.latest, self._problem
         # Utilisation and the like are stale by now, but a fault that was reported still holds.
-        return [_faults_of(gpu) for gpu in self.latest], NO_ANSWER
+        return [faults_of(gpu) for gpu in self.latest], NO_ANSWER
 
     def _run(self) -> None:
         try:
@@ -68,7 +76,7 @@ class GpuPoller:
                 with self._updated:
                     self.latest, self._read_at = readings, began
                     self._updated.notify_all()
-                self._wanted.wait(_INTERVAL_S)
+                self._wanted.wait(INTERVAL_S)
         except Exception as error:
             absent = type(error).__name__.endswith(("LibraryNotFound", "DriverNotLoaded"))
             log.info("NVML cannot be read: %r", error, exc_info=not absent)
@@ -77,8 +85,10 @@ class GpuPoller:
                 self._updated.notify_all()
 
 
-def _faults_of(gpu: Gpu) -> Gpu:
-    return Gpu(gpu.uuid, gpu.index, ecc_errors=gpu.ecc_errors, xids=gpu.xids, lost=gpu.lost)
+def faults_of(gpu: Gpu) -> Gpu:
+    """Return the part of a reading that stays true when it is old."""
+    ecc, xids = gpu.ecc_errors, gpu.xids
+    return Gpu(gpu.uuid, gpu.index, ecc_errors=ecc, xids=xids, lost=gpu.lost, needs=gpu.needs)
 
 
 class _Device:
@@ -91,6 +101,9 @@ class _Device:
         self.first_ecc: int | None = None
         self.xids: list[int] = []
         self.lost = False
+        self.forbidden = False  # This process may not use it.
+        self.needs: str | None = None
+        self.reasons = 0  # for a lowered clock, at the previous reading
 
 
 class _Nvml:
@@ -110,6 +123,28 @@ class _Nvml:
                 self._query(
                     device, "RegisterEvents", pynvml.nvmlEventTypeXidCriticalError, self._events
                 )
+        self._devices = [device for device in self._devices if not device.forbidden]
+        self._number_as_on_the_node()
+
+    def _number_as_on_the_node(self) -> None:
+        """Undo the renumbering of a cgroup or a container, in which the first GPU is always 0.
+
+        The node numbers its GPUs by PCI address. A container hides the other addresses, and there
+        the number of the device file is the best that is known.
+        """
+        try:
+            addresses = sorted(os.listdir(_NODE_GPUS))
+        except OSError:
+            addresses = []
+        minors = [self._query(device, "GetMinorNumber") for device in self._devices]
+        some_hidden = any(minor is not None and minor >= len(minors) for minor in minors)
+        for device, minor in zip(self._devices, minors, strict=True):
+            pci = self._query(device, "GetPciInfo")
+            address = pci and f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
+            if len(addresses) > len(minors) and address in addresses:
+                device.index = addresses.index(address)
+            elif some_hidden and minor is not None:
+                device.index = minor
 
     def _call(self, device: _Device | None, function: Callable[..., T], *args: object) -> T | None:
         """Return the function's result, or None if it fails: a failure must never read as 0."""
@@ -118,6 +153,10 @@ class _Nvml:
         except self._api.NVMLError as error:
             if device is not None and error.value == self._api.NVML_ERROR_GPU_IS_LOST:
                 device.lost = True
+            elif device is not None and error.value == self._api.NVML_ERROR_RESET_REQUIRED:
+                device.needs = "reset"
+            elif device is not None and device.handle is None:
+                device.forbidden = error.value == self._api.NVML_ERROR_NO_PERMISSION
             return None
 
     def _query(self, device: _Device, name: str, *args: object) -> Any:
@@ -135,7 +174,7 @@ class _Nvml:
                 break
             for device in self._devices:
                 if _address(device.handle) == _address(event.device):
-                    device.xids = list(dict.fromkeys((*device.xids, event.eventData)))[:_MAX_XIDS]
+                    device.xids = list(dict.fromkeys((*device.xids, event.eventData)))
         return [self._read_one(device) for device in self._devices]
 
     def _read_one(self, device: _Device) -> Gpu:
@@ -143,9 +182,9 @@ class _Nvml:
         use = self._query(device, "GetUtilizationRates")
         memory = self._query(device, "GetMemoryInfo")
         milliwatts = self._query(device, "GetPowerUsage")
-        reasons = self._query(device, "GetCurrentClocksEventReasons")
-        if reasons is None:  # Older drivers have another name for it.
-            reasons = self._query(device, "GetCurrentClocksThrottleReasons")
+        for field in self._query(device, "GetFieldValues", [_RECOVERY_FIELD]) or ():
+            if field.nvmlReturn == api.NVML_SUCCESS:  # The call succeeds even if the field fails.
+                device.needs = _RECOVERIES.get(field.value.uiVal)
         counter = (api.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, api.NVML_VOLATILE_ECC)
         ecc = self._query(device, "GetTotalEccErrors", *counter)
         device.first_ecc = ecc if device.first_ecc is None else device.first_ecc
@@ -153,15 +192,26 @@ class _Nvml:
             device.uuid,
             device.index,
             utilisation=None if use is None else use.gpu,
+            memory_utilisation=None if use is None else use.memory,
             clock_mhz=self._query(device, "GetClockInfo", api.NVML_CLOCK_SM),
             power_w=None if milliwatts is None else milliwatts / 1000,
             memory_used=None if memory is None else memory.used,
             memory_total=None if memory is None else memory.total,
-            throttled=sorted({name for bit, name in _THROTTLES.items() if (reasons or 0) & bit}),
+            throttled=self._throttles(device),
             ecc_errors=None if ecc is None else max(0, ecc - (device.first_ecc or 0)),
             xids=list(device.xids),
             lost=device.lost,
+            needs=device.needs,
         )
+
+    def _throttles(self, device: _Device) -> list[str]:
+        """Return the abnormal reasons for which the GPU's clock is lowered."""
+        reasons = self._query(device, "GetCurrentClocksEventReasons")
+        if reasons is None:  # Older drivers have another name for it.
+            reasons = self._query(device, "GetCurrentClocksThrottleReasons") or 0
+        lasting, device.reasons = reasons & device.reasons, reasons
+        names = sorted({name for bit, name in _THROTTLES.items() if reasons & bit})
+        return names or (["hardware"] if lasting & _HARDWARE_SLOWDOWN else [])
 
 
 def _address(handle: Any) -> int | None:

@@ -1,6 +1,7 @@
 """Evidence from GPUs, through the real pynvml and a stand-in for the driver's library."""
 
 import ctypes.util
+import json
 
 import pytest
 
@@ -35,6 +36,42 @@ def test_what_ails_a_suspects_gpu_is_in_the_verdict(job, driver, trouble, facts,
     [line] = [line for line in incident["evidence"] if line.startswith("GPU 1 of ")]
     assert f"rank 0's: {facts}" in line
     assert ("not the code" in incident["advice"][0], bool(incident["bad_nodes"])) == (hardware,) * 2
+
+
+READS = """\
+import sys, msgspec
+from hangwatch.probes.nvml import GpuPoller
+poller = GpuPoller()
+for trouble in sys.argv[1:]:
+    open("trouble", "w").write(trouble)
+    gpus, _ = poller.read(poller.refresh(), 99)
+    print(msgspec.json.encode(gpus[-1]).decode())
+"""
+
+
+def readings(job, driver, *troubles):
+    """Return the reading of the last GPU after each of the troubles in turn."""
+    job.env |= {"LD_LIBRARY_PATH": str(driver), "FAKE_NVML": str(job.folder / "trouble")}
+    assert job.write(READS).launch(["python", "train.py", *troubles]).wait() == 0
+    return [json.loads(line) for line in job.stdout.splitlines()]
+
+
+def test_only_an_abnormal_reason_for_a_lowered_clock_counts(job, driver):
+    expected = dict.fromkeys((0x1, 0x2, 0x4, 0x10, 0x100, 0x117))
+    expected |= {0x24: ["heat"], 0x48: ["heat"], 0x88: ["power brake"], 0x8: ["hardware"]}
+    found = readings(job, driver, *(f"reasons={bits}" for bits in expected))
+    assert [gpu.get("throttled") for gpu in found] == list(expected.values())
+
+
+def test_the_drivers_wish_for_a_reset_is_read_only_where_the_field_is_supported(job, driver):
+    before, after = readings(job, driver, "", "xid=149 reset")
+    assert (before.get("needs"), after["needs"], after["xids"]) == (None, "reset", [149])
+    assert before["memory_utilisation"] == 40
+
+
+def test_a_gpu_keeps_its_number_inside_a_cgroup(job, driver):
+    job.env["FAKE_NVML_ONLY"] = "1"
+    assert [(gpu["uuid"], gpu["index"]) for gpu in readings(job, driver, "")] == [("GPU-bbbb-1", 1)]
 
 
 def test_another_jobs_gpu_is_left_out_and_a_reading_that_fails_is_not_zero(job, driver):

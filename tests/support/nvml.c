@@ -1,5 +1,7 @@
 /* A stand-in for the NVIDIA driver's library, with two GPUs.
- * The file that FAKE_NVML names says what is wrong with the second: xid, ecc, lost, hot or blocks. */
+ * The file that FAKE_NVML names says what is wrong with the second: xid, ecc, lost, hot, blocks,
+ * reset, xid=NUMBER, reasons=BITS or memory=PERCENT. A process with FAKE_NVML_ONLY=INDEX sees that
+ * GPU alone, as its first, like one in a device cgroup. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,14 +11,18 @@ enum { OK = 0, NOT_SUPPORTED = 3, TIMEOUT = 10, LOST = 15 };
 static int gpus[2] = {0, 1};
 static int told;
 
-static int ails(const int *gpu, const char *trouble) {
-    char word[16] = "";
+/* Return where the trouble is named in the file, or NULL. */
+static const char *ails(const int *gpu, const char *trouble) {
+    static char text[64];
     FILE *file = fopen(getenv("FAKE_NVML"), "r");
-    if (file) {
-        if (fscanf(file, "%15s", word) != 1) word[0] = 0;
-        fclose(file);
-    }
-    return *gpu == 1 && strcmp(word, trouble) == 0;
+    if (!file || !fgets(text, sizeof text, file)) text[0] = 0;
+    if (file) fclose(file);
+    return *gpu == 1 ? strstr(text, trouble) : NULL;
+}
+
+static int number(const int *gpu, const char *name, int otherwise) {
+    const char *found = ails(gpu, name);
+    return found ? (int)strtol(found + strlen(name), NULL, 0) : otherwise;
 }
 
 static int status(const int *gpu) {
@@ -25,17 +31,34 @@ static int status(const int *gpu) {
 }
 
 int nvmlInitWithFlags(unsigned flags) { return OK; }
-int nvmlDeviceGetCount_v2(unsigned *count) { *count = 2; return OK; }
-int nvmlDeviceGetHandleByIndex_v2(unsigned index, int **gpu) { *gpu = &gpus[index]; return OK; }
+int nvmlDeviceGetCount_v2(unsigned *count) { *count = getenv("FAKE_NVML_ONLY") ? 1 : 2; return OK; }
+int nvmlDeviceGetMinorNumber(int *gpu, unsigned *minor) { *minor = *gpu; return OK; }
 int nvmlEventSetCreate(void **set) { *set = &told; return OK; }
 int nvmlDeviceRegisterEvents(int *gpu, unsigned long long types, void *set) { return OK; }
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, int **gpu) {
+    const char *only = getenv("FAKE_NVML_ONLY");
+    *gpu = &gpus[only ? atoi(only) : index];
+    return OK;
+}
+
+/* The recovery action. Where it is not supported, the field fails and holds rubbish. */
+int nvmlDeviceGetFieldValues(int *gpu, int count, unsigned *field) {
+    field[7] = field[0] == 230 && ails(gpu, "reset") ? OK : NOT_SUPPORTED;
+    field[8] = 1;
+    return OK;
+}
 
 int nvmlDeviceGetUUID(int *gpu, char *text, unsigned size) {
     snprintf(text, size, "GPU-%s", *gpu ? "bbbb-1" : "aaaa-0");
     return OK;
 }
 
-int nvmlDeviceGetUtilizationRates(int *gpu, unsigned *rates) { rates[0] = 100; return status(gpu); }
+int nvmlDeviceGetUtilizationRates(int *gpu, unsigned *rates) {
+    rates[0] = 100;
+    rates[1] = number(gpu, "memory=", 40);
+    return status(gpu);
+}
 
 int nvmlDeviceGetPowerUsage(int *gpu, unsigned *milliwatts) {
     *milliwatts = 112000;
@@ -55,7 +78,7 @@ int nvmlDeviceGetClockInfo(int *gpu, int type, unsigned *megahertz) {
 
 /* Only under its old name, as in a driver before 535. */
 int nvmlDeviceGetCurrentClocksThrottleReasons(int *gpu, unsigned long long *reasons) {
-    *reasons = ails(gpu, "hot") ? 0x41 : 0x1;
+    *reasons = ails(gpu, "hot") ? 0x49 : number(gpu, "reasons=", 0x1);
     return status(gpu);
 }
 
@@ -69,6 +92,6 @@ int nvmlEventSetWait_v2(void *set, unsigned long long *event, unsigned limit_ms)
     if (told || !ails(&gpus[1], "xid")) return TIMEOUT;
     told = 1;
     event[0] = (unsigned long long)&gpus[1];
-    event[2] = 79;
+    event[2] = number(&gpus[1], "xid=", 79);
     return OK;
 }

@@ -1,8 +1,10 @@
 """Which GPU belongs to a rank, and when a reading makes a rank a suspect."""
 
+import msgspec
 import pytest
 from states import blamed, channel, reported, snapshot, state
 
+from hangwatch.diagnosis.gpus import held_back
 from hangwatch.model import Gpu, GpuReading
 from hangwatch.node.abridging import abridge
 from hangwatch.probes.gpus import find
@@ -43,6 +45,15 @@ def stalled(gpus, calls=2):
         ({"xids": [31]}, [], []),
         ({"xids": [79]}, [(1, 5)], ["n1"]),
         ({"xids": [79], "guessed": True}, [], ["n1"]),
+        ({"xids": [109]}, [(1, 5)], ["n1"]),
+        ({"xids": [94]}, [], []),
+        ({"xids": [94, 63], "ecc_errors": 1}, [], []),
+        ({"xids": [94, 95], "ecc_errors": 2}, [(1, 5)], ["n1"]),
+        ({"xids": [45, 63, 92, 137, 142, 154]}, [], []),
+        ({"xids": list(range(144, 151))}, [], []),
+        ({"xids": [149], "needs": "reset"}, [(1, 5)], ["n1"]),
+        ({"needs": "reboot"}, [(1, 5)], ["n1"]),
+        ({"throttled": ["heat"]}, [], []),
     ],
 )
 def test_in_a_stall_a_gpu_is_only_blamed_for_a_fault_that_it_reports(odd, suspects, bad_nodes):
@@ -50,6 +61,38 @@ def test_in_a_stall_a_gpu_is_only_blamed_for_a_fault_that_it_reports(odd, suspec
     verdict = stalled(gpus)
     assert verdict.kind == "communication_stall"
     assert (blamed(verdict), verdict.bad_nodes) == (suspects, bad_nodes)
+
+
+@pytest.mark.parametrize(
+    ("xid", "meaning", "advice"),
+    [(94, "a contained memory error", "restart the job"), (145, "an NVLink error", "dmesg")],
+)
+def test_an_xid_that_condemns_no_node_is_still_explained(xid, meaning, advice):
+    verdict = stalled([Gpu("GPU-a", 0), Gpu("GPU-b", 1, xids=[xid]), Gpu("GPU-c", 2)])
+    assert f"reports Xid {xid} ({meaning})" in "".join(verdict.evidence)
+    assert advice in verdict.advice[-1]
+
+
+def test_the_far_ends_of_a_failed_gpus_links_are_not_blamed():
+    gpus = [Gpu("GPU-a", 0, xids=[74]), Gpu("GPU-b", 1, xids=[79]), Gpu("GPU-c", 2, xids=[74])]
+    assert blamed(stalled(gpus)) == [(1, 5)]
+    assert blamed(stalled([gpus[0], None, None])) == [(0, 5)]
+
+
+def test_the_power_cap_in_a_stored_snapshot_is_no_throttling():
+    stored = b'{"uuid": "GPU-a", "index": 0, "utilisation": 100, "throttled": ["power cap"]}'
+    verdict = stalled([msgspec.json.decode(stored, type=Gpu), None, None])
+    assert "GPU use" in "".join(verdict.evidence) and "Throttled" not in "".join(verdict.evidence)
+
+
+@pytest.mark.parametrize(
+    ("clock_mhz", "throttled", "expected"),
+    [(900, ["heat"], {1}), (1900, ["heat"], set()), (None, ["heat"], set()), (900, [], set())],
+)
+def test_a_gpu_is_held_back_only_with_a_reason_and_a_low_clock(clock_mhz, throttled, expected):
+    odd = Gpu("GPU-b", 1, clock_mhz=clock_mhz, throttled=throttled)
+    evidence = (GpuReading(0, Gpu("GPU-a", 0, clock_mhz=1980)), GpuReading(1, odd))
+    assert held_back(snapshot(state(0, []), state(1, []), evidence=evidence)) == expected
 
 
 def test_the_very_first_collective_has_advice_of_its_own():

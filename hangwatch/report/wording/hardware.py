@@ -1,17 +1,21 @@
 """Words hardware faults, and the GPU readings that accompany any verdict."""
 
 from hangwatch.model import Gpu, GpuReading, Snapshot, from_runs
-from hangwatch.model.evidence import HARDWARE_XIDS
+from hangwatch.model.evidence import CONTAINED_XID, NVLINK_5_XIDS
 from hangwatch.model.findings import Finding, GpuOverview
 from hangwatch.model.reasons import GpuFault
 from hangwatch.report.wording.passage import Passage, describe
 from hangwatch.runtime import words
 
 _XID_MEANINGS = {
-    **dict.fromkeys((48, 64, 94, 95, 140), "a memory error"),
-    **dict.fromkeys((74, 155), "an NVLink error"),
-    **dict.fromkeys((119, 120), "a firmware error"),
+    **dict.fromkeys((48, 64, 95, 140), "a memory error"),
+    **dict.fromkeys((74, 136, 155, *NVLINK_5_XIDS), "an NVLink error"),
+    **dict.fromkeys((62, 119, 120), "a firmware error"),
+    **dict.fromkeys((46, 158), "it has stopped working"),
+    54: "a power cable is not connected",
     79: "it has fallen off the bus",
+    CONTAINED_XID: "a contained memory error",
+    109: "a context switch timed out",
 }
 _BUSY_PERCENT = 90
 
@@ -31,13 +35,16 @@ def _gpu_fault(reason: GpuFault, finding: Finding, snapshot: Snapshot) -> Passag
 def gpu_faults(gpu: Gpu) -> list[str]:
     """Return each hardware fault of a GPU, as it follows `GPU 3` in a sentence."""
     found = ["is lost to the driver"] if gpu.lost else []
-    for xid in gpu.xids:
-        if xid in HARDWARE_XIDS:
-            meaning = f" ({_XID_MEANINGS[xid]})" if xid in _XID_MEANINGS else ""
-            found.append(f"reports Xid {xid}{meaning}")
-    if gpu.ecc_errors:
-        found.append(f"has had uncorrected ECC errors ({gpu.ecc_errors})")
+    found += map(_xid, gpu.hardware_xids)
+    if gpu.uncontained_errors:
+        found.append(f"has had uncorrected ECC errors ({gpu.uncontained_errors})")
+    if gpu.needs:
+        found.append(f"needs a {gpu.needs}, says its driver")
     return found
+
+
+def _xid(xid: int) -> str:
+    return f"reports Xid {xid}" + (f" ({_XID_MEANINGS[xid]})" if xid in _XID_MEANINGS else "")
 
 
 def gpu_lines(gpus: GpuOverview, snapshot: Snapshot) -> list[str]:
@@ -58,14 +65,21 @@ def gpu_lines(gpus: GpuOverview, snapshot: Snapshot) -> list[str]:
 
 
 def gpu_advice(gpus: GpuOverview) -> list[str]:
-    """Return the advice for a GPU error that the job's own code has probably caused."""
-    hint = "That Xid is most often a faulty kernel: try CUDA_LAUNCH_BLOCKING=1."
-    return [hint] if gpus.program_error else []
+    """Return the advice for the GPU errors that do not condemn the hardware."""
+    xids = {xid for reading in gpus.notable if not reading.gpu.faulty for xid in reading.gpu.xids}
+    advice = []
+    if gpus.program_error:
+        advice.append("That Xid is most often a faulty kernel: try CUDA_LAUNCH_BLOCKING=1.")
+    if CONTAINED_XID in xids:
+        advice.append("Xid 94 ends one process and leaves the GPU usable: restart the job.")
+    if xids & NVLINK_5_XIDS:
+        advice.append("That NVLink error may be harmless: see whether dmesg calls it Fatal.")
+    return advice
 
 
 def _reading(reading: GpuReading, snapshot: Snapshot) -> str:
     gpu, host = reading.gpu, snapshot.ranks[reading.rank].beat.host
-    facts = gpu_faults(gpu) + [f"reports Xid {xid}" for xid in gpu.xids if xid not in HARDWARE_XIDS]
+    facts = gpu_faults(gpu) + [_xid(xid) for xid in gpu.xids if xid not in gpu.hardware_xids]
     facts += [] if gpu.utilisation is None else [f"{gpu.utilisation}% busy"]
     facts += [] if gpu.power_w is None else [f"{gpu.power_w:.0f} W"]
     if gpu.memory_used is not None and gpu.memory_total:
