@@ -24,8 +24,8 @@ _FLAGS = {
 # These take a value, and begin like a flag. An abbreviation of both is refused by a Slurm that has
 # both, and means this option to an older one.
 _VALUED = {
-    "sbatch": "constraint container extra-node-info reservation",
-    "srun": "constraint container extra-node-info partition wait",
+    "sbatch": "constraint container-id extra-node-info reservation",
+    "srun": "constraint container-id extra-node-info partition wait",
 }
 _FLAG_LETTERS = {"sbatch": "hHOQsuvVW", "srun": "EhHlOQsuvVXZ"}
 _OPTIONAL_LETTERS = {"sbatch": "k", "srun": "IkK"}  # take a value only in the same word
