@@ -5,7 +5,7 @@ from typing import Literal
 
 from hangwatch.diagnosis.activity import SampledJob
 from hangwatch.diagnosis.endings import Endings, has_left
-from hangwatch.diagnosis.reading import is_blocked
+from hangwatch.diagnosis.reading import enqueues, is_blocked
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import RankState, Snapshot
 
@@ -96,6 +96,5 @@ class RuleContext:
 
 def _may_wait(state: RankState) -> bool:
     """On NCCL a stack does not show a wait, so only Flight Recorder's status can rule one out."""
-    on_nccl = any(count.channel.backend == "nccl" for count in state.beat.counts)
-    unsure = on_nccl and state.in_flight is None and state.process.state != "stopped"
+    unsure = enqueues(state) and state.in_flight is None and state.process.state != "stopped"
     return unsure or is_blocked(state)

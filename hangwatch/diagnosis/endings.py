@@ -88,7 +88,7 @@ def _is_victim(state: RankState, graph: Graph) -> bool:
         texts = (ending.error.text, *ending.error.causes)
         return any(_PEER_ERROR.search(text) and not _OWN_ERROR.search(text) for text in texts)
     # NCCL's watchdog aborts a rank whose call has timed out.
-    timed_out = any(wait.channel.backend == "nccl" for wait in graph.of.get(state.beat.rank, ()))
+    timed_out = any(wait.channel.traits.has_watchdog for wait in graph.of.get(state.beat.rank, ()))
     return ending.signal == signal.SIGABRT and timed_out
 
 

@@ -39,6 +39,11 @@ def is_finished(state: RankState, call: Call) -> bool | None:
     return call.seq <= issued - outstanding
 
 
+def enqueues(state: RankState) -> bool:
+    """Return whether the rank uses a backend whose calls return before they have run."""
+    return any(count.channel.traits.enqueues for count in state.beat.counts)
+
+
 def is_unasked(state: RankState) -> bool:
     """Return whether the rank was left out of the request, as most are in a large world."""
     return state.abridged and state.process.source is None and not state.calls

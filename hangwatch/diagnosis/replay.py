@@ -9,13 +9,13 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from hangwatch.diagnosis.reading import is_finished
+from hangwatch.diagnosis.reading import enqueues, is_finished
 from hangwatch.model import Call, Channel, RankState, Snapshot
 
 
-def uses_nccl(snapshot: Snapshot) -> bool:
-    counts = (count for state in snapshot.ranks.values() for count in state.beat.counts)
-    return any(count.channel.backend == "nccl" for count in counts)
+def has_streams(snapshot: Snapshot) -> bool:
+    """Return whether any rank only enqueues its calls."""
+    return any(map(enqueues, snapshot.ranks.values()))
 
 
 def run_streams(snapshot: Snapshot) -> tuple[Snapshot, set[int]]:
@@ -27,7 +27,7 @@ def run_streams(snapshot: Snapshot) -> tuple[Snapshot, set[int]]:
         count.channel.key: count.channel
         for state in snapshot.ranks.values()
         for count in state.beat.counts
-        if count.channel.backend == "nccl" and not count.distrusted and count.channel.kind != "any"
+        if count.channel.traits.enqueues and not count.distrusted and count.channel.kind != "any"
     }
     queues = {rank: _queue(state, channels) for rank, state in snapshot.ranks.items()}
     _Streams(snapshot, channels, queues).run()

@@ -6,6 +6,7 @@ from hangwatch.diagnosis import gpus, stacks
 from hangwatch.diagnosis.activity import SampledJob
 from hangwatch.diagnosis.context import RuleContext
 from hangwatch.diagnosis.ranking import rank_findings, with_hardware
+from hangwatch.diagnosis.reading import enqueues
 from hangwatch.diagnosis.rules import RULES, early, mismatch, slowness
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import RankState, Snapshot, Unavailable, gaps
@@ -160,7 +161,7 @@ def _snapshot_gaps(snapshot: Snapshot, blamed: set[int], with_stacks: bool) -> l
         rank
         for rank, state in states.items()
         if with_stacks and state.in_flight is None and state.process.source == "agent"
-        if any(count.channel.backend == "nccl" for count in state.beat.counts)
+        if enqueues(state)
     ]
     found = [
         gaps.GpuProgress(tuple(unsure)),

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from hangwatch.agent.layout import runs
+from hangwatch.model.backends import BackendTraits, traits_of
 
 MAX_RANKS = 2**20
 
@@ -65,6 +66,10 @@ class Channel(Struct, frozen=True, gc=False):
     runs: Runs  # the members
     epoch: int  # which of the rank's successive default groups it belongs to
     timeout_s: Seconds | None
+
+    @property
+    def traits(self) -> BackendTraits:
+        return traits_of(self.backend)
 
     @property
     def members(self) -> list[int]:

@@ -42,7 +42,7 @@ def explain(snapshot: Snapshot, graph: Graph, ranks: set[int]) -> Finding:
 
 def first_collective(snapshot: Snapshot, states: Collection[RankState]) -> FirstCollective:
     """Return the facts about the set-up that matter when a job's very first collective hangs."""
-    if not any(count.channel.backend == "nccl" for s in states for count in s.beat.counts):
+    if not any(count.channel.traits.uses_nccl for s in states for count in s.beat.counts):
         return FirstCollective(nccl=False)
     readings = gpus.by_rank(snapshot)
     users: dict[str, list[int]] = {}
@@ -72,7 +72,7 @@ def _in_one_call(
     done = {rank for rank, own in made.items() if is_finished(states[rank], own)}
     stuck = tuple(sorted(made.keys() - done))
     reason = replace(reason, ranks=stuck, call=call, channel=channel)
-    telling = call.op in _FINISH_TOGETHER and channel.backend == "nccl"
+    telling = call.op in _FINISH_TOGETHER and channel.traits.enqueues
     if done and telling and len(stuck) <= len(done):
         return replace(
             finding,

@@ -167,12 +167,14 @@ def _cannot_move(state: RankState, waits: list[Wait]) -> bool:
         passes_through(t.stack, *_HARMLESS_THREADS) for t in others
     ):
         return False
+    if state.blocked_in is not None:
+        return any(wait.channel.key == state.blocked_in[0] for wait in waits)
     last = state.calls[-1] if in_last_call(state) else None
     wait = next((wait for wait in waits if last and wait.channel.key == last.channel), None)
     if last is None or wait is None:
         return False
     # NCCL blocks the caller only in a barrier, and in a first call, which sets the connections up.
-    return wait.channel.backend != "nccl" or last.op == "barrier" or last.seq == 1
+    return not wait.channel.traits.enqueues or last.op == "barrier" or last.seq == 1
 
 
 def _is_in(state: RankState, call: Call) -> bool:

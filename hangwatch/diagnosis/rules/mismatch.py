@@ -47,7 +47,8 @@ class DifferingCalls:
         """On gloo, a different op or root blocks for ever. A different size may crash, or pass."""
         calls = self.calls.values()
         differ = len({_route(call, self.channel) for call in calls}) > 1
-        return self.channel.backend == "gloo" and differ and all(c.elements != 0 for c in calls)
+        blocks = differ and self.channel.traits.blocks_on_other_op
+        return blocks and all(call.elements != 0 for call in calls)
 
     @cached_property
     def only_wrong_data(self) -> bool:
@@ -58,7 +59,7 @@ class DifferingCalls:
     @property
     def paired_by_tag(self) -> bool:
         """Gloo pairs messages by their tags, so the order of two ranks' calls says nothing."""
-        return self.channel.kind == "pair" and self.channel.backend != "nccl"
+        return self.channel.kind == "pair" and not self.channel.traits.pairs_in_order
 
     @property
     def may_hang(self) -> bool:
@@ -69,7 +70,7 @@ def _route(call: Call, channel: Channel) -> tuple[str, int | None]:
     """Return the op and the root, as the backend runs them."""
     if channel.kind == "pair":
         return "message", None
-    as_all_reduce = {"nccl": "barrier", "gloo": "reduce_scatter"}.get(channel.backend)
+    as_all_reduce = channel.traits.runs_as_all_reduce
     return ("all_reduce" if call.op == as_all_reduce else call.op), call.root
 
 
@@ -83,7 +84,7 @@ def _bits(call: Call) -> int | None:
 def _shape(call: Call, channel: Channel) -> Hashable:
     """Return everything about a call that the members must agree on."""
     route = _route(call, channel)
-    if call.op == "barrier" and channel.backend == "nccl":
+    if call.op == "barrier" == channel.traits.runs_as_all_reduce:
         return route, "float32", 1, "sum", None
     elements = None if call.op == "all_to_all" else call.elements  # Its sizes may differ.
     return route, call.dtype, elements, call.reduce_op or "sum", call.flaw
@@ -116,7 +117,7 @@ def _holds_up(snapshot: Snapshot, mismatch: DifferingCalls, state: RankState, ca
     finished = is_finished(state, call)
     if finished is not None:
         return not finished
-    if mismatch.channel.backend == "gloo":
+    if not mismatch.channel.traits.enqueues:
         # It may have passed, unless the rank has got no further.
         return (
             in_last_call(state) and state.calls[-1].site == call.site and _is_current(state, call)

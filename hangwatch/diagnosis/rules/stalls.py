@@ -34,7 +34,7 @@ def stuck_in_streams(context: RuleContext) -> Finding | None:
     A rank that is behind by the counts may itself be held up by an earlier call.
     """
     snapshot, graph = context.snapshot, context.graph
-    if not replay.uses_nccl(snapshot) or _can_skip_replay(snapshot, context.roots):
+    if not replay.has_streams(snapshot) or _can_skip_replay(snapshot, context.roots):
         return None
     replayed, stuck = replay.run_streams(snapshot)
     on_gpus = Graph(replayed.beats)
@@ -103,9 +103,9 @@ def explain_circular_waits(snapshot: Snapshot, graph: Graph, cycle: set[int]) ->
     """Return the finding for ranks that wait for each other by the counts."""
     states = snapshot.ranks
     # On gloo, a rank that is not blocked has only left an asynchronous call open.
-    gloo = all(wait.channel.backend in ("gloo", "") for rank in cycle for wait in graph.of[rank])
+    blocks = not any(wait.channel.traits.enqueues for rank in cycle for wait in graph.of[rank])
     free = {rank for rank in cycle if not is_blocked(states[rank])}
-    if gloo and free and free != cycle and not any(states[rank].beat.dead for rank in free):
+    if blocks and free and free != cycle and not any(states[rank].beat.dead for rank in free):
         return _lagging(snapshot, graph, free)
     return cycles.explain(snapshot, graph, cycle)
 
@@ -174,4 +174,4 @@ def _has_unfinished_calls(snapshot: Snapshot) -> bool:
     Gloo records late that a call has finished, so there every rank must have one open.
     """
     states = snapshot.ranks.values()
-    return (any if replay.uses_nccl(snapshot) else all)(state.in_flight for state in states)
+    return (any if replay.has_streams(snapshot) else all)(state.in_flight for state in states)
