@@ -7,8 +7,9 @@ import pytest
 
 pytest.register_assert_rewrite("clusters", "commands", "harm", "jobs")
 
+import fake_nccl  # noqa: E402
 from clusters import Network, Slurm  # noqa: E402
-from jobs import ROOT, Job, needs  # noqa: E402
+from jobs import ROOT, Job, needs, torch_release  # noqa: E402
 
 # Every run tries the same examples, and a busy machine fails none of them. For a wider search,
 # pass --hypothesis-profile=thorough.
@@ -19,10 +20,22 @@ hypothesis.settings.load_profile("quick")
 
 
 @pytest.fixture
-def job(tmp_path):
-    job = Job(tmp_path)
+def job(tmp_path, request):
+    """A job on gloo, unless the test is marked `on_nccl` or `on_both_backends`."""
+    job = Job(tmp_path, getattr(request, "param", "gloo"))
+    if job.backend == "nccl":
+        job.env |= request.getfixturevalue("nccl_variables")
     yield job
     job.end()
+
+
+@pytest.fixture(scope="session")
+def nccl_variables(tmp_path_factory):
+    """The variables that put a job on the stand-in for CUDA and NCCL."""
+    needs("cc")
+    if torch_release() != fake_nccl.TORCH_RELEASE:
+        pytest.skip("the stand-in for NCCL is written for another release of torch")
+    return fake_nccl.build(tmp_path_factory.mktemp("nccl"))
 
 
 @pytest.fixture

@@ -25,6 +25,10 @@ _INHERITED = re.compile("HANGWATCH_|^SLURM|^S(BATCH|RUN)_|(?i:_proxy$)")
 QUICK = ("--timeout", "3s", "--timeout", "startup=2m")
 KILL = (*QUICK, "--on-hang", "kill")
 
+# These marks put the `job` fixture on the stand-in for NCCL, which fake_nccl/README.md describes.
+on_nccl = pytest.mark.parametrize("job", ["nccl"], indirect=True)
+on_both_backends = pytest.mark.parametrize("job", ["gloo", "nccl"], indirect=True)
+
 # Put before a script: a world on gloo, and a step that needs no slow import.
 WORLD = """\
 import os, sys, threading, time
@@ -116,8 +120,9 @@ class Job:
     Every process of the job inherits TEST_JOB, by which the test finds it, also as an orphan.
     """
 
-    def __init__(self, folder):
+    def __init__(self, folder, backend="gloo"):
         self.folder = folder
+        self.backend = backend
         self.process = None
         self.source = []
         self.enter = []  # a command's prefix that puts it on another node
@@ -133,8 +138,12 @@ class Job:
         }
 
     def write(self, *parts, name="train.py"):
-        """Write the dedented parts as one file in the job's folder."""
+        """Write the dedented parts as one file in the job's folder.
+
+        A call that begins `init_process_group("gloo"` gets the job's backend instead.
+        """
         source = "".join(textwrap.dedent(part) for part in parts)
+        source = source.replace('init_process_group("gloo"', f'init_process_group("{self.backend}"')
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         (self.folder / name).write_text(source)
         if name == "train.py":
