@@ -28,7 +28,7 @@ class JobLocation:
 
     def __init__(self, text: str) -> None:
         fields = os.fsdecode(bytes.fromhex(text.partition(".")[0])).split("\0")
-        self.run_dir, self.host, self.node, self.step, slurm_jobs, self.collectives = fields
+        self.run_dir, self.host, self.node, self.step, slurm_jobs, self.settings = fields
         self.slurm_jobs = slurm_jobs.split()
 
 
@@ -45,16 +45,31 @@ class JobDescription(JobLocation):
         self.variables = dict(zip(_INTERPRETER_VARIABLES, values))
 
 
-def describe(run_dir: str, plan: str, collectives: str = "auto") -> str:
+def describe(run_dir: str, plan: str, settings: str = "auto") -> str:
     """Encode this job's description, as the value of `layout.JOB_VARIABLE`."""
     import binascii
     import zlib
 
     jobs = (value for name, value in os.environ.items() if name.startswith("SLURM_JOB_ID"))
-    head = [run_dir, host_name(), node_name(), slurm_step(), " ".join(jobs), collectives]
+    head = [run_dir, host_name(), node_name(), slurm_step(), " ".join(jobs), settings]
     rest = [sys.executable, plan, *(os.environ.get(name, "") for name in _INTERPRETER_VARIABLES)]
     packed = binascii.b2a_base64(zlib.compress(os.fsencode("\0".join(rest))), newline=False)
     return os.fsencode("\0".join(head)).hex() + "." + packed.decode()
+
+
+def pack_settings(collectives: str, gpu_timing: bool) -> str:
+    """Encode the settings that the agent needs."""
+    return f"{collectives} on" if gpu_timing else collectives
+
+
+def apply_settings(text: str) -> None:
+    """Put the settings from `pack_settings` where this process and its children find them."""
+    collectives, _, gpu_timing = text.partition(" ")
+    os.environ[layout.COLLECTIVES_VARIABLE] = collectives
+    if gpu_timing:
+        os.environ[layout.GPU_TIMING_VARIABLE] = gpu_timing
+    else:
+        os.environ.pop(layout.GPU_TIMING_VARIABLE, None)
 
 
 def host_name() -> str:
@@ -132,7 +147,7 @@ def find_run_dir(needed: bool) -> str:
     job = JobLocation(text)
     if is_foreign(job):
         return ""
-    os.environ[layout.COLLECTIVES_VARIABLE] = job.collectives
+    apply_settings(job.settings)
     node = os.environ.get("SLURMD_NODENAME", job.node)
     on_wrapper_node = (host_name(), node) == (job.host, job.node)
     if on_wrapper_node and (slurm_step() == job.step or os.path.isdir(job.run_dir)):

@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 import sys
 
+from . import layout
 from .queues import NO_STATUS, CallQueue
 
 TYPE_CHECKING = False
@@ -24,6 +25,10 @@ _BUFFER_SIZES = ("TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_BUFFER_SIZE")
 _LEGACY = "nccl"  # The recorder of `ProcessGroupNCCL`. From torch 2.16 the default is "nccl2".
 
 
+def recorder_of(backend: Any) -> str:
+    return str(backend.name()) if hasattr(backend, "name") else _LEGACY
+
+
 def is_on(name: str) -> bool:
     """Return whether torch takes its variable `TORCH_NCCL_<name>` to be true.
 
@@ -31,6 +36,16 @@ def is_on(name: str) -> bool:
     """
     value = os.environ.get(f"TORCH_NCCL_{name}", os.environ.get(f"NCCL_{name}", ""))
     return value.lower() in ("y", "yes", "1", "t", "true")
+
+
+def wants_start_events() -> bool:
+    return os.environ.get(layout.GPU_TIMING_VARIABLE) == "on"
+
+
+def turn_on_start_events() -> None:
+    """Apply `--gpu-timing on` to the groups that this rank makes from now on."""
+    if wants_start_events():
+        os.environ["TORCH_NCCL_ENABLE_TIMING"] = "1"
 
 
 class GroupOptions:
@@ -49,7 +64,7 @@ class NcclGroup:
 
     def __init__(self, queue: CallQueue, backend: Any, options: GroupOptions) -> None:
         self.queue, self.options = queue, options
-        self.recorder = str(backend.name()) if hasattr(backend, "name") else _LEGACY
+        self.recorder = recorder_of(backend)
         self.row = getattr(backend, "uid", None) if self.recorder == _LEGACY else options.row
         self._count = getattr(backend, "_get_sequence_number_for_group", lambda: None)
         self.polled = False  # Whether its calls are counted by torch, and seen by no hook.

@@ -244,6 +244,16 @@ FRAMEWORKS = (
         reported_modules=("llamafactory",),
         attach_marker=(6, "llamafactory", "/llamafactory/"),
     ),
+    Framework(
+        "vllm",
+        hooks={"vllm.distributed.device_communicators.pynccl": ("pynccl", "watch_communicator")},
+    ),
+    Framework(
+        "sglang",
+        hooks={
+            "sglang.srt.distributed.device_communicators.pynccl": ("pynccl", "watch_communicator")
+        },
+    ),
     Framework("torchft", recovers=True),
     Framework(
         "safetensors",

@@ -9,7 +9,7 @@ import _thread
 import os
 import sys
 
-from . import places, syscalls
+from . import backward, places, syscalls
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,12 +22,14 @@ def describe_threads(main_thread: int) -> list[dict[str, object]]:
     """Return the stack and state of each thread but the calling one."""
     frames = places.current_frames()
     del frames[_thread.get_ident()]
+    worker = backward.take_worker(frames, main_thread)
     known = dict(getattr(sys.modules.get("threading"), "_active", {}))
     handled: dict[int, object] = getattr(sys, "_current_exceptions", dict)()
     threads: list[dict[str, object]] = []
     for ident in sorted({main_thread, *frames}, key=lambda i: i != main_thread)[:MAX_THREADS]:
         main = ident == main_thread
         native_id = os.getpid() if main else getattr(known.get(ident), "native_id", None)
+        inner = worker if main else None
         error = handled.get(ident)
         error = error[1] if isinstance(error, tuple) else error
         threads.append(
@@ -35,8 +37,8 @@ def describe_threads(main_thread: int) -> list[dict[str, object]]:
                 "name": str(getattr(known.get(ident), "name", "MainThread" if main else ident)),
                 "main": main,
                 "daemon": bool(getattr(known.get(ident), "daemon", not main)),
-                "stack": places.rows(frames.get(ident)),
-                "lock": _awaited_lock(frames.get(ident)),
+                "stack": places.rows(frames.get(ident)) + places.rows(inner),
+                "lock": _awaited_lock(inner or frames.get(ident)),
                 "syscall": syscalls.describe("self", native_id) if native_id else None,
                 "handling": describe_error(error) if isinstance(error, Exception) else None,
             }

@@ -21,6 +21,7 @@ DAEMON_VARIABLE = "_HANGWATCH_KEPT"  # The job's description, as passed to a nod
 HELPER_VARIABLE = "_HANGWATCH_HELPER"
 PARENT_VARIABLE = "_HANGWATCH_PARENT"
 COLLECTIVES_VARIABLE = "_HANGWATCH_COLLECTIVES"  # The value of `--collectives`.
+GPU_TIMING_VARIABLE = "_HANGWATCH_GPU_TIMING"  # The value of `--gpu-timing`.
 EXPORTED = (JOB_VARIABLE, SITE_VARIABLE)  # Another node needs these, and PYTHONPATH.
 
 # The relay requests stacks with these; see `endpoint`. They are real-time signals, high enough that
@@ -40,7 +41,9 @@ CLOSED = 5  # 1 once the default group has been destroyed.
 BROKEN = 6  # 1 once a call went unrecorded, after which the counts prove nothing.
 LOADED = 7  # When the newest checkpoint that the rank has read was written, in Unix time.
 TIMED = 8  # The number of step records written.
-COUNTERS_END = 72
+REPLAYS = 9  # Of CUDA graphs.
+DIRECT_CALLS = 10  # Made on NCCL without torch.
+COUNTERS_END = 88
 
 FRAME = "<II"  # The length and CRC-32 that precede the JSON in a slot or a heap entry.
 

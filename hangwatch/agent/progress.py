@@ -107,7 +107,7 @@ class ProgressTracker:
 
     def attach(self, journal: Journal) -> None:
         """Move the counters into the journal, when the process becomes a rank."""
-        for index in (STEP, PROGRESS, PHASE, layout.LOADED):
+        for index in (STEP, PROGRESS, PHASE, layout.LOADED, layout.REPLAYS, layout.DIRECT_CALLS):
             journal.counters[index] = self.counters[index]
         self.counters, self.journal, self.on_progress = journal.counters, journal, None
         self._publish_declared()

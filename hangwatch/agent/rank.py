@@ -12,7 +12,7 @@ import sys
 import time
 from zlib import crc32
 
-from . import exits, identity, layout, places
+from . import backward, exits, identity, layout, places
 from .frameworks import FRAMEWORKS
 from .identity import RankIdentity
 from .journal import Journal
@@ -223,10 +223,13 @@ class RankAgent:
         """Return the number of the site for a call from `frame`, or 0 if it has none.
 
         A site is the user's innermost frame, plus the innermost library frame if a library made the
-        call. This runs in every collective, so sites are cached by code object and instruction.
+        call. On autograd's thread, the search goes on in the thread that called `backward`. This
+        runs in every collective, so sites are cached by code object and instruction.
         """
         roles = self._roles
-        via = None
+        via, joined = None, False
+        if frame is None:
+            frame, joined = backward.caller_for(None), True
         while frame is not None:
             code = frame.f_code
             role = roles.get(code.co_filename) or self._role(code.co_filename)
@@ -234,7 +237,10 @@ class RankAgent:
                 break
             if role is _LIBRARY and via is None:
                 via = frame
-            frame = frame.f_back
+            outer = frame.f_back
+            if outer is None and not joined:
+                outer, joined = backward.caller_for(frame), True
+            frame = outer
         else:
             if via is None:
                 return 0  # A C++ thread has no Python caller.

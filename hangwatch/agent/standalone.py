@@ -37,7 +37,7 @@ def _start() -> None:
         if daemon.returncode:
             return
         os.environ[layout.RUN_DIR_VARIABLE] = run_dir
-        os.environ[layout.COLLECTIVES_VARIABLE] = daemon.stdout.decode().rpartition("\n")[2]
+        discovery.apply_settings(daemon.stdout.decode().rpartition("\n")[2])
     os.environ[layout.SITE_VARIABLE] = discovery.SITE_DIR
     os.environ["PYTHONPATH"] = discovery.with_agent(os.environ.get("PYTHONPATH", ""))
     sys.modules["_hangwatch_agent"] = agent

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import click
 from click.shell_completion import CompletionItem
 
-from hangwatch.model.settings import ACTIONS, COLLECTIVES, SHELL_HOOKS, Settings
+from hangwatch.model.settings import ACTIONS, COLLECTIVES, ON_OFF, SHELL_HOOKS, Settings
 from hangwatch.runtime import settings
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -75,6 +75,13 @@ _OPTIONS = (
         metavar="|".join(COLLECTIVES),
         shell_complete=_one_of(COLLECTIVES),
         help="Record calls with a hook in torch, or rely on Flight Recorder.  [default: auto]",
+    ),
+    click.option(
+        "--gpu-timing",
+        metavar="|".join(ON_OFF),
+        shell_complete=_one_of(ON_OFF),
+        help="Have torch mark when each NCCL call starts, which tells a stuck or slow GPU from "
+        "the others.  [default: off]",
     ),
     click.option(
         "--metrics",

@@ -61,9 +61,10 @@ def _environment(run_dir: RunDir, plan: JobPlan) -> dict[str, str]:
     # Only the head node sends notifications, and a webhook's URL is a secret.
     public = replace(plan.settings, notify_command=None, notify_url=None)
     described = msgspec.json.encode(replace(plan, settings=public, meeting=None)).decode()
+    for_agent = discovery.pack_settings(public.collectives, public.gpu_timing)
     return environment | {
         layout.RUN_DIR_VARIABLE: str(run_dir.path),
-        layout.JOB_VARIABLE: discovery.describe(str(run_dir.path), described, public.collectives),
+        layout.JOB_VARIABLE: discovery.describe(str(run_dir.path), described, for_agent),
         layout.SITE_VARIABLE: discovery.SITE_DIR,
         "PYTHONPATH": discovery.with_agent(os.environ.get("PYTHONPATH", "")),
     }

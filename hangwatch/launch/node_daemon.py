@@ -88,7 +88,7 @@ def _detach(run_dir: RunDir) -> JobPlan | None:
         with contextlib.suppress(OSError):
             run_dir.path.rmdir()
         sys.exit(error.status)
-    os.write(1, chosen.collectives.encode())  # The agent needs this one setting.
+    os.write(1, discovery.pack_settings(chosen.collectives, chosen.gpu_timing).encode())
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     try:
         fcntl.flock(os.open(run_dir.path, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -95,6 +95,8 @@ class Ending(Struct, omit_defaults=True):
     stack: Stack = ()
     error: Error | None = None
     shortfall: Shortfall | None = None  # its data ran out
+    # Which kind of thread took the fatal signal. NCCL's watchdog is a native one.
+    thread: Literal["python", "native"] | None = None
 
 
 class Awaited(Struct, frozen=True):
@@ -162,6 +164,7 @@ class RankState(Struct, omit_defaults=True):
     unstarted: dict[str, int] = {}
     # The channel and number of the call inside which its host still stands, as while NCCL connects.
     blocked_in: tuple[str, int] | None = None
+    oldest_open: str | None = None  # the channel of the oldest call that has not finished
     replays: int = 0  # of CUDA graphs
     direct_calls: int = 0  # made on NCCL without torch
     periods: list[Period] = []  # the healthy one and the present, where they were asked for

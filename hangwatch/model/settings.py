@@ -9,6 +9,7 @@ Timeout = float | Literal["auto", "off"]
 ACTIONS = ("report", "kill", "restart", "requeue")
 SHELL_HOOKS = ("auto", "on", "off")
 COLLECTIVES = ("auto", "hook", "recorder")
+ON_OFF = ("on", "off")
 MAX_RESTARTS = 1000
 EVERY_PHASE = "default"  # the key of the timeout for phases that have none of their own
 
@@ -31,6 +32,7 @@ class Settings(Struct, frozen=True):
     quiet: bool = False
     metrics: tuple[str, int] | None = None
     debug: bool = False
+    gpu_timing: bool = False
 
     def timeout_for(self, phase: str) -> Timeout:
         return self.timeout.get(phase, self.timeout.get(EVERY_PHASE, "auto"))

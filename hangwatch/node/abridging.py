@@ -44,6 +44,11 @@ def abridge(
                 changed,
                 (call.channel, call.seq) if call else None,
                 state.outstanding,
+                unstarted=state.unstarted,
+                blocked_in=state.blocked_in,
+                oldest_open=state.oldest_open,
+                replays=state.replays,
+                direct_calls=state.direct_calls,
             )
             similar.setdefault(msgspec.msgpack.encode(shared), []).append(delta)
     return kept, [

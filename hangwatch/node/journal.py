@@ -25,7 +25,7 @@ _PAIR = re.compile(r":([0-9]{1,9})>([0-9]{1,9})/")  # the source and target in a
 
 
 class JournalCounters(NamedTuple):
-    """The counters at the start of a journal, in the order of `layout.STEP` to `layout.TIMED`."""
+    """The counters at the start of a journal, in the order of their indexes in `layout`."""
 
     step: int
     progress: int
@@ -35,6 +35,8 @@ class JournalCounters(NamedTuple):
     broken: int
     loaded_at: int
     timed: int
+    replays: int
+    direct_calls: int
 
 
 class CallRecord(NamedTuple):
@@ -87,7 +89,7 @@ class JournalReader:
         data = self._read(0, layout.COUNTERS_END)
         if not data.startswith(layout.MAGIC):
             return None
-        counters = JournalCounters(*struct.unpack_from("=8Q", data, len(layout.MAGIC)))
+        counters = JournalCounters(*struct.unpack_from("=10Q", data, len(layout.MAGIC)))
         return counters if counters.phase < len(layout.PHASES) else None
 
     def _read_frame(self, start: int, limit: int) -> bytes | None:

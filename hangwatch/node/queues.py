@@ -1,8 +1,9 @@
 """Tells from an agent's reading of its NCCL queues which of a rank's calls are still open."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from hangwatch.model import RankState
+from hangwatch.node.journal import CallRecord
 from hangwatch.probes.records import QueuesRecord
 
 # A reading describes a rank for this long, since its agent would have made a newer one.
@@ -26,7 +27,7 @@ def fill(state: RankState, reading: QueuesRecord, keys: Mapping[int, str], holds
     rows = {keys.get(row.channel): row for row in reading.rows}
     for count in beat.counts:
         channel, issued = count.channel, count.issued
-        if channel.backend != "nccl" or channel.epoch != beat.epoch or count.settled:
+        if not channel.backend.startswith("nccl") or channel.epoch != beat.epoch or count.settled:
             continue
         state.outstanding[channel.key] = None
         if (row := rows.get(channel.key)) is None:
@@ -36,6 +37,24 @@ def fill(state: RankState, reading: QueuesRecord, keys: Mapping[int, str], holds
             state.unstarted[channel.key] = unstarted
         if holds and reading.blocked_in == (row.channel, issued):
             state.blocked_in = (channel.key, issued)
+
+
+def calls_to_read(reading: QueuesRecord | None) -> int:
+    """Return how many of a rank's last calls probably reach back to its oldest open one."""
+    if reading is None:
+        return 0
+    return 16 + 2 * sum(r.issued - r.finished for r in reading.rows if r.finished is not None)
+
+
+def oldest_open(state: RankState, calls: Iterable[CallRecord]) -> str | None:
+    """Return the channel of the oldest unfinished call, if `calls` reach back to it."""
+    first = {
+        (count.channel.key, count.issued - left + 1)
+        for count in state.beat.counts
+        if (left := state.outstanding.get(count.channel.key))
+    }
+    found = [call for call in calls if (call.channel, call.seq) in first]
+    return found[0].channel if found and len(found) == len(first) else None
 
 
 def _left(done: int | None, issued_then: int, issued: int, holds: bool) -> int | None:

@@ -4,6 +4,7 @@
 it runs in a thread.
 """
 
+import contextlib
 import logging
 import time
 from dataclasses import dataclass
@@ -45,15 +46,23 @@ class JournalReading:
     sites: dict[int, list[records.FrameRow]]
     channel_keys: dict[int, str]
     thread_error: records.ThreadErrorRecord | None
+    open_calls: list[CallRecord]  # `calls`, and older ones that may not have finished
 
 
 def read(tracker: RankTracker, now: float, max_calls: int) -> JournalReading:
     """Copy what a state needs from the rank's journal, with at most `max_calls` calls."""
     journal = tracker.journal
-    beat, calls = tracker.heartbeat(now), journal.recent_calls(max_calls)
+    beat = tracker.heartbeat(now)
+    calls = journal.recent_calls(max(max_calls, queues.calls_to_read(tracker.sample.queues)))
     thread_error = journal.slot(layout.THREAD_ERROR_SLOT, records.ThreadErrorRecord)
     return JournalReading(
-        tracker, beat, calls, dict(journal.sites), journal.channel_keys(), thread_error
+        tracker,
+        beat,
+        calls[max(len(calls) - max_calls, 0) :],
+        dict(journal.sites),
+        journal.channel_keys(),
+        thread_error,
+        calls,
     )
 
 
@@ -155,6 +164,8 @@ def _state(
         ],
         children=[child for pid in family if (child := processes.process(pid, frames))],
         ending=_ending(run_dir, tracker, frames),
+        replays=tracker.counters.replays,
+        direct_calls=tracker.counters.direct_calls,
     )
     _add_open_calls(run_dir, state, reading, captured.record.queues if captured else None)
     if (failed := reading.thread_error) is not None:
@@ -183,6 +194,7 @@ def _add_open_calls(
         sudden = tracker.ending is None and died_at - last.at <= queues.FRESH_S
         holds = queues.is_stuck(last) and (aborted or sudden)
     queues.fill(state, last, reading.channel_keys, holds)
+    state.oldest_open = queues.oldest_open(state, reading.open_calls)
 
 
 def _ending(run_dir: Path, tracker: RankTracker, frames: FrameBuilder) -> Ending | None:
@@ -201,10 +213,14 @@ def _ending(run_dir: Path, tracker: RankTracker, frames: FrameBuilder) -> Ending
         return ending
     if lifetime.died_at is None:
         return None
-    rows = _fatal_stack(run_dir, lifetime.pid)
+    rows, thread = _fatal_stack(run_dir, lifetime.pid)
     how: Literal["signal", "unknown"] = "signal" if signal else "unknown"
+    age_s = now - lifetime.died_at
+    if thread is not None:  # Writing a core delays the death by seconds.
+        with contextlib.suppress(OSError):
+            age_s = max(age_s, time.time() - (run_dir / f"{lifetime.pid}.dump").stat().st_mtime)
     return Ending(
-        how, now - lifetime.died_at, tracker.phase(rows), status, signal, frames.stack(rows)
+        how, age_s, tracker.phase(rows), status, signal, frames.stack(rows), thread=thread
     )
 
 
@@ -218,13 +234,19 @@ def _shortfall(record: records.ShortfallRecord, frames: FrameBuilder) -> Shortfa
     return Shortfall(record.done, record.total, record.source, innermost) if innermost else None
 
 
-def _fatal_stack(run_dir: Path, pid: int) -> list[records.FrameRow]:
-    """Return where faulthandler saw the process die: in the faulting thread, or the main one."""
+def _fatal_stack(
+    run_dir: Path, pid: int
+) -> tuple[list[records.FrameRow], Literal["python", "native"] | None]:
+    """Return where faulthandler saw the process die, and which kind of thread took the signal.
+
+    The stack is that of the faulting thread, or of the main one if that is a native thread.
+    """
     threads = stacks.parse_dump(stacks.read_dump(run_dir, pid).partition("Fatal Python error")[2])
-    rows = next(
-        (rows for _, current, rows in threads if current), threads[-1][2] if threads else []
-    )
-    return [row for row in rows[::-1] if not row[0].startswith(AGENT_DIR)]
+    if not threads:
+        return [], None
+    _, current, rows = next((thread for thread in threads if thread[1]), threads[-1])
+    stack = [row for row in rows[::-1] if not row[0].startswith(AGENT_DIR)]
+    return stack, "python" if current else "native"
 
 
 def _flight_recorder_calls(run_dir: Path, beat: RankHeartbeat) -> list[Call]:

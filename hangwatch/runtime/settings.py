@@ -95,6 +95,13 @@ def _switch(value: object) -> bool:
     return word in ("true", "1", "yes", "on")
 
 
+def _on_or_off(value: object) -> bool:
+    try:
+        return _switch(value)
+    except ValueError:
+        raise ValueError(f"{value!r} is neither on nor off; write one of them") from None
+
+
 def _restarts(value: object) -> int:
     text = str(value).strip()
     if not re.fullmatch("[0-9]{1,4}", text) or int(text) > MAX_RESTARTS:
@@ -152,6 +159,7 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     "coordinator": _coordinator,
     "shell_hooks": _choice("choice", SHELL_HOOKS),
     "collectives": _choice("choice", COLLECTIVES),
+    "gpu_timing": _on_or_off,
     "quiet": _switch,
     "metrics": _metrics,
     "debug": _switch,

@@ -51,6 +51,11 @@ class SnapshotBuilder:
                     shared.process,
                     calls[delta.call],
                     outstanding=delta.outstanding,
+                    unstarted=delta.unstarted,
+                    blocked_in=delta.blocked_in,
+                    oldest_open=delta.oldest_open,
+                    replays=delta.replays,
+                    direct_calls=delta.direct_calls,
                     abridged=True,
                 )
         return fresh

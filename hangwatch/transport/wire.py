@@ -140,6 +140,11 @@ class RankDelta(Struct, array_like=True, gc=False):
     call: tuple[str, int] | None  # the channel and sequence number of the last call
     outstanding: dict[str, int | None]
     unused: object = None  # Earlier releases require an item here.
+    unstarted: dict[str, int] = {}
+    blocked_in: tuple[str, int] | None = None
+    oldest_open: str | None = None
+    replays: int = 0
+    direct_calls: int = 0
 
 
 class SimilarRanks(Struct, array_like=True):

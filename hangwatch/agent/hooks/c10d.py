@@ -30,9 +30,11 @@ def describe(rank: RankAgent, c10d: Any, handle: Any, device: Any) -> GroupChann
     worker = getattr(worker, "wrapped_pg", worker)
     if hasattr(getattr(worker, "options", None), "_timeout"):
         timeout_s = worker.options._timeout.total_seconds()
-    backend = "nccl" if backend.startswith("nccl") else backend
+    on_nccl = backend.startswith("nccl")
+    if on_nccl:  # What the user calls "nccl" is one of two backends, depending on the release.
+        backend = "nccl" if flight.recorder_of(worker) == "nccl" else "nccl2"
     group = GroupChannels(rank, name, sorted(places, key=places.get), label, backend, timeout_s)
-    if backend == "nccl" and group.channel:
+    if on_nccl and group.channel:
         # From torch 2.9, a group that was connected at once makes no communicators for pairs.
         bound = getattr(handle, "bound_device_id", None) is not None
         eager = bound and flight.release(sys.modules["torch"]) >= (2, 9)

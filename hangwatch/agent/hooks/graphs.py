@@ -5,7 +5,7 @@ A collective does not run when it is captured, and no other hook sees it when it
 
 from __future__ import annotations
 
-from .. import process
+from .. import layout, process
 from ..safety import observe
 
 TYPE_CHECKING = False
@@ -27,11 +27,12 @@ def _end(*args: Any, **kwargs: Any) -> None:
 
 
 def _replayed(*args: Any, **kwargs: Any) -> None:
+    process.tracker.counters[layout.REPLAYS] += 1
     process.tracker.progress()
 
 
 def watch_graphs(torch: Any) -> None:
-    """Keep `capturing` up to date, and count each replay as progress."""
+    """Keep `capturing` up to date, and count each replay, which is also progress."""
     neutral = getattr(getattr(torch, "accelerator", None), "Graph", None)
     for graph in (getattr(torch.cuda, "CUDAGraph", None), neutral):
         observe(graph, "capture_begin", _begin, failed=_end)

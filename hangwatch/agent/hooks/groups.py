@@ -10,7 +10,7 @@ import sys
 
 from .. import flight, identity, layout, process
 from ..safety import observe, warn
-from . import batches, dynamo
+from . import batches, dynamo, subgroups
 from .collectives import CollectiveRecorder
 from .polling import TorchPoller
 
@@ -21,10 +21,6 @@ if TYPE_CHECKING:
     from ..rank import RankAgent
 
 OLDEST, NEWEST = (2, 3), (2, 16)  # The releases of torch on which the kernel has been tested.
-
-
-def _seconds(timeout: Any) -> float | None:
-    return float(timeout.total_seconds()) if hasattr(timeout, "total_seconds") else None
 
 
 def _url_parameter(url: str, name: str) -> int | None:
@@ -43,7 +39,7 @@ class _GroupHooks:
         self._c10d = c10d
         self._recorder = CollectiveRecorder(c10d)
         self._initialising = 0  # The channel of the rendezvous in progress, or 0.
-        self._creating = 0  # The channel of the `new_group` call in progress, or 0.
+        self._asked: tuple[str, int, int] | None = None  # Its address, rank and size, until then.
         self._fake_backend = False
 
     def _enter(self, key: str, number: int, size: int, timeout_s: float | None) -> None:
@@ -51,7 +47,7 @@ class _GroupHooks:
         if rank is not None:
             self._initialising = rank.begin_rendezvous(key, number, size, timeout_s)
 
-    def _forget_groups(self) -> None:
+    def forget_groups(self) -> None:
         self._recorder.forget_groups()
         if process.rank is not None and process.rank.poller is not None:
             process.rank.poller.forget_groups()
@@ -86,7 +82,7 @@ class _GroupHooks:
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        """Record the start of `init_process_group`, finding the rank and size as torch does."""
+        """Find the address, rank and size for `init_process_group`, as torch does."""
         self._fake_backend = backend == "fake"  # One process simulates a whole world.
         if self._fake_backend or self._c10d.is_initialized():
             return
@@ -99,10 +95,21 @@ class _GroupHooks:
         world_size = identity.number("WORLD_SIZE") if world_size is None else world_size
         if rank is not None and world_size is not None and rank < world_size:
             key = identity.address() if url.startswith("env:") else url.partition("?")[0]
-            default_s = 600.0 if backend == "nccl" else 1800.0
-            self._enter(key, int(rank), int(world_size), _seconds(timeout) or default_s)
+            self._asked = (key, int(rank), int(world_size))
+            if not hasattr(self._c10d, "_check_valid_timeout"):
+                self.timeout_chosen(timeout)
+
+    def timeout_chosen(self, timeout: Any) -> None:
+        """Record the start of the rendezvous, which follows once torch has settled its timeout.
+
+        The default depends on the backend, and on rules for choosing that which vary by release.
+        """
+        asked, self._asked = self._asked, None
+        if asked is not None:
+            self._enter(*asked, subgroups.seconds(timeout))
 
     def init_failed(self) -> None:
+        self._asked = None
         if self._initialising and process.rank is not None:
             process.rank.journal.retract(self._initialising)
         self._initialising = 0
@@ -112,11 +119,12 @@ class _GroupHooks:
 
         torch sets the default group even when `init_process_group` was reached without its hook.
         """
-        self._forget_groups()
+        self.forget_groups()
         if group is None:
             flight.forget()
         if group is None or self._fake_backend:
             return
+        self.timeout_chosen(None)
         if not self._initialising:
             self._enter(identity.address(), group.rank(), group.size(), None)
         rank = process.rank
@@ -128,34 +136,19 @@ class _GroupHooks:
     def adopt(self, group: Any) -> None:
         """Take over a default group that was created before `hangwatch.start()` was called."""
         self.default_changed(group)
+        if flight.wants_start_events():
+            for handle in self._c10d._world.pg_map:
+                try:
+                    handle._get_backend(
+                        sys.modules["torch"].device("cuda")
+                    )._enable_collectives_timing()
+                except (AttributeError, RuntimeError):
+                    continue  # It is not an NCCL group.
+                flight.options_of(str(handle.group_name)).timed = True
         used = [g for g in self._c10d._world.pg_map if g._get_sequence_number_for_group()]
         if used and process.rank is not None and process.rank.poller is None:
             process.rank.journal.counters[layout.BROKEN] = 1
             warn("collectives cannot be matched: call hangwatch.start() before the first one")
-
-    def group_begins(self, size: Any, number: Any, members: Any, *args: Any, **kwargs: Any) -> None:
-        """Record the start of a group's creation, if this rank is a member."""
-        rank = process.rank
-        name = str(args[2] if len(args) > 2 else kwargs.get("group_name"))
-        flight.forget(name)
-        flight.options_of(name)
-        if rank is not None and rank.identity is not None and rank.identity.rank in members:
-            channel = rank.channel(
-                "setup", "", list(members), label="new", timeout_s=_seconds(kwargs.get("timeout"))
-            )
-            # torch names a group after the number of groups created so far, and members find each
-            # other by that name. Recording it as the call's size reveals ranks that disagree.
-            ordinal = int(name) if name.isdecimal() and len(name) < 9 else -1
-            op = rank.journal.name("new_group")
-            rank.journal.issue(channel, rank.site(sys._getframe()), op, ordinal)
-            self._creating = channel
-
-    def group_made(self, *args: Any, **kwargs: Any) -> None:
-        """Record the end of a group's creation, whether or not it succeeded."""
-        self._forget_groups()  # The new group may reuse an old group's name.
-        if self._creating and process.rank is not None:
-            process.rank.journal.settle(self._creating)
-        self._creating = 0
 
     def destroying(self, group: Any = None) -> None:
         """Record that a group is being destroyed or aborted. None means the default group."""
@@ -173,10 +166,10 @@ def watch_groups(c10d: Any) -> None:
     """Hook the functions of `torch.distributed.distributed_c10d` that create and end groups."""
     groups = _GroupHooks(c10d)
     observe(c10d, "init_process_group", groups.init_begins, failed=groups.init_failed)
+    observe(c10d, "_check_valid_timeout", groups.timeout_chosen)
     observe(c10d, "_update_default_pg", after=groups.default_changed)
-    observe(
-        c10d, "_new_process_group_helper", groups.group_begins, groups.group_made, groups.group_made
-    )
+    # A new group may reuse an old group's name.
+    subgroups.watch_subgroups(c10d, groups.forget_groups)
     observe(c10d, "destroy_process_group", groups.destroying)
     observe(c10d, "_abort_process_group", groups.destroying)
     batches.watch_batches(c10d.ProcessGroup)
@@ -184,7 +177,7 @@ def watch_groups(c10d: Any) -> None:
     if flight.release(sys.modules["torch"]) >= (2, 16):
         observe(getattr(c10d, "FlightRecorderHook", None), "attach", after=flight.hook_attached)
     package = sys.modules["torch.distributed"]
-    for name in ("init_process_group", "destroy_process_group"):
+    for name in ("init_process_group", "destroy_process_group", "split_group", "shrink_group"):
         # If torch was imported before the agent, the package still has the unhooked function.
         if hasattr(package, name):
             setattr(package, name, getattr(c10d, name))

@@ -66,7 +66,7 @@ class TorchPoller:
 
     def dumps(self) -> list[bytes]:
         """Return a full dump from each Flight Recorder that the rank's groups use."""
-        recorders = {group.backend for group in self._groups.values() if group.backend != "nccl"}
+        recorders = {g.backend for g in self._groups.values() if g.channel not in flight.by_channel}
         found = []
         for recorder in recorders | {group.recorder for group in flight.nccl_groups.values()}:
             try:

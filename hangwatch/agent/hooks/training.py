@@ -7,7 +7,7 @@ import os
 import sys
 import weakref
 
-from .. import flight, layout, phases, places, process
+from .. import backward, flight, layout, phases, places, process
 from ..safety import note_fault, observe
 from . import c10d, dynamo, gil, graphs, resuming
 
@@ -36,13 +36,15 @@ def watch_torch(torch: Any) -> None:
 
     tuner = gil.SwitchIntervalTuner()
 
-    def backward(*args: Any, **kwargs: Any) -> None:
+    def backward_begins(*args: Any, **kwargs: Any) -> None:
         if not tracing():
+            backward.begins(sys._getframe(2))  # Skip this function and its wrapper.
             process.tracker.backward()
             tuner.backward_begins()
 
     def backward_over(*args: Any, **kwargs: Any) -> None:
         if not tracing():
+            backward.ends()
             tuner.backward_ends()
 
     wanted = [0, 0]  # The id of the last iterator asked for a batch, and its batches until then.
@@ -73,8 +75,9 @@ def watch_torch(torch: Any) -> None:
             process.tracker.model_evaluated(weakref.ref(model))
 
     sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(stepped)
-    observe(torch.autograd, "_engine_run_backward", backward, backward_over, backward_over)
+    observe(torch.autograd, "_engine_run_backward", backward_begins, backward_over, backward_over)
     os.register_at_fork(after_in_child=tuner.restore)
+    os.register_at_fork(after_in_child=backward.forget)
     observe(torch.nn.Module, "eval", after=evaluated)
     iterator = sys.modules["torch.utils.data.dataloader"]._BaseDataLoaderIter
     observe(iterator, "__next__", batch_requested, batch_fetched, no_batch)
