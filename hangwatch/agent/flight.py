@@ -128,7 +128,11 @@ def release(torch: Any) -> tuple[int, int]:
 
 
 def turn_on(torch: Any) -> None:
-    """Enable Flight Recorder before torch 2.11, where it is off, unless the user set its size."""
+    """Enable Flight Recorder before torch 2.11, where it is off, unless the user set its size.
+
+    Also have NCCL name its threads, so that the relay can tell their spinning from work.
+    """
+    os.environ.setdefault("NCCL_SET_THREAD_NAME", "1")
     if release(torch) < (2, 11) and not any(name in os.environ for name in _BUFFER_SIZES):
         os.environ[_BUFFER_SIZES[release(torch) >= (2, 8)]] = "2000"
 

@@ -44,6 +44,7 @@ class RankHeartbeat(Struct, omit_defaults=True, kw_only=True):
     compiling: bool = False
     communicating: bool = False
     awaits_gpu: bool = False  # its main thread is known to wait for its own GPU
+    gpu_worked: bool = False  # its GPU has computed during its present collective
     shadowing: bool = False  # inside Join, where it only mirrors the others' collectives
     broken: bool = False  # some calls were not recorded, so its counts prove nothing
     recovers: bool = False  # its launcher or framework restarts failed ranks by itself

@@ -141,7 +141,7 @@ def test_a_wrapped_batch_script_has_its_script_and_its_settings():
 def test_the_job_variable_describes_the_same_job():
     job = JobDescription((RELEASED / "job-variable.txt").read_text().strip())
     assert (job.host, job.node, job.python) == ("n1.example.org", "n1", "/venv/bin/python3")
-    assert (job.run_dir, job.collectives) == ("/dev/shm/hangwatch-0-2qycm2jj", "auto")
+    assert (job.run_dir, job.settings) == ("/dev/shm/hangwatch-0-2qycm2jj", "auto")
     assert job.variables["LD_LIBRARY_PATH"] == "/opt/cuda/lib64"
     plan = msgspec.json.decode(job.plan, type=JobPlan)
     assert (plan.out, plan.node, plan.name) == ("/app/out", "n1", "27181")
