@@ -44,7 +44,6 @@ def abridge(
                 changed,
                 (call.channel, call.seq) if call else None,
                 state.outstanding,
-                unused=None,
                 unstarted=state.unstarted,
                 blocked_in=state.blocked_in,
                 oldest_open=state.oldest_open,

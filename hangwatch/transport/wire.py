@@ -132,14 +132,14 @@ class SharedState(Struct, array_like=True):
     unused: object = None  # Earlier releases require an item here.
 
 
-class RankDelta(Struct, array_like=True, omit_defaults=True, gc=False):
+class RankDelta(Struct, array_like=True, gc=False):
     """The part of a rank's state that is not in its `SharedState`."""
 
     id: str
     beat: RankHeartbeat | None  # None if it has not changed since the last heartbeat
     call: tuple[str, int] | None  # the channel and sequence number of the last call
     outstanding: dict[str, int | None]
-    unused: object  # Earlier releases require an item here.
+    unused: object = None  # Earlier releases require an item here.
     unstarted: dict[str, int] = {}
     blocked_in: tuple[str, int] | None = None
     oldest_open: str | None = None

@@ -128,6 +128,8 @@ def test_a_message_decodes_to_the_same_values(tag):
     old, new = (msgspec.msgpack.decode(each[1:]) for each in (data, wire.encode(message)))
     if tag == "States":  # GPU readings travel as evidence, so one in a rank's state is skipped.
         del old[3][0]["no_gpu_because"]
+        for delta in new[4][0][1]:  # The release ignores the items that follow its own five.
+            del delta[5:]
     assert without_additions(new[: len(old)], old) == old
 
 
