@@ -7,7 +7,9 @@ import os
 import sys
 import time
 
-from . import layout, phases, places
+from . import flight, instructions, layout, phases, places
+from .safety import module_attribute
+from .stands import SYNCHRONISING, StandWatch
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,6 +33,7 @@ class RankSampler:
         self._positions: dict[int, float] = {}
         self._bar: dict[str, object] | None = None
         self._ptracer_set = False
+        self._stands = StandWatch(rank.endpoint.main_thread)
 
     def tick(self) -> None:
         """Take one sample and write it to the journal."""
@@ -42,15 +45,20 @@ class RankSampler:
             self._allow_ptrace()
         since = (rank.epoch, rank.tracker.steps)
         frames = places.current_frames()
+        uses_gpu = bool(flight.nccl_groups or module_attribute("torch.cuda", "_initialized"))
+        progress = rank.tracker.counters[layout.PROGRESS]
+        stand = self._stands.sample(frames, progress) if uses_gpu else None
         main = frames.pop(rank.endpoint.main_thread, None)
         stack = places.rows(main)
+        phase, flags = phases.read(stack)
+        if uses_gpu and main is not None and instructions.synchronises(main):
+            flags.add(SYNCHRONISING)
         self._follow_script(main)
         # A checkpoint may be written by another thread, while the main one waits for it.
         transferring = any(
             phases.TRANSFERRING in phases.read(places.rows(f))[1] for f in frames.values()
         )
         del frames, main  # Frames keep the job's local variables alive.
-        phase, flags = phases.read(stack)
         if phase is not None or flags & {phases.COMPILING, phases.IN_JOIN}:
             rank.tracker.clock.disturbed = True
         self._follow_compiler(phases.COMPILING in flags)
@@ -71,6 +79,8 @@ class RankSampler:
             "place": places.brief(stack, rank.code),
             "bar": self._bar,
             "queues": queues,
+            "uses_gpu": uses_gpu,
+            "stand": stand,
             # Collections are counted, not timed, because a `gc` callback would swallow a Ctrl-C.
             "collections": gc.get_stats()[-1]["collections"],
         }

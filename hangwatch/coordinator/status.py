@@ -159,7 +159,7 @@ def _group(
         spot = (
             None
             if state == "running"
-            else (step, beat.place, beat.last_call and beat.last_call[1:])
+            else (step, beat.place, beat.last_call and beat.last_call[1:], beat.awaits_gpu)
         )
         alike.setdefault((state, phase, spot), []).append(
             _RankView([rank], beat, idle_s, step, not keepalive)
@@ -208,6 +208,7 @@ def _row(state: RankWord, phase: str, seen: list[_RankView]) -> Row:
         gpu_percent=_span([percent for _, percent in gpus if percent is not None]),
         place=progress.place_text(first.place) if first.place and state != "running" else None,
         bar=progress.bar_text(first.bar) if first.bar else None,
+        awaits_gpu=first.awaits_gpu and state not in ("running", "lost"),
     )
 
 

@@ -28,6 +28,7 @@ class Row(Struct, kw_only=True):
     gpu_percent: tuple[int, int] | None = None
     place: str | None = None
     bar: str | None = None
+    awaits_gpu: bool = False  # They are known to wait for their own GPUs.
 
 
 class WorldStatus(Struct, kw_only=True):

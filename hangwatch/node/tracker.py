@@ -13,7 +13,7 @@ from hangwatch.agent.identity import nccl_variables
 from hangwatch.agent.places import CodeMap, brief
 from hangwatch.model import Frame, RankHeartbeat, Step
 from hangwatch.node import journal_guard
-from hangwatch.node.activity import ActivityMeter
+from hangwatch.node.activity import ActivityMeter, calls_pending
 from hangwatch.node.history import SampleHistory
 from hangwatch.node.journal import JournalCounters, JournalReader
 from hangwatch.node.lifetime import Lifetime
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 # A rank's activity is measured only after this long without progress, to save CPU.
 _IDLE_S = 0.4
+_THREADS_IDLE_S = 1.0  # Its threads are read only after this long, as there may be hundreds.
 _MAX_STEPS = 64  # per rank and heartbeat
 
 
@@ -66,6 +67,7 @@ class RankTracker:
         self._progress_at = now
         self._call_at: float | None = now if counters.calls else None
         self._active_at: float | None = None
+        self._held_in: records.StandRecord | None = None
         self._phase_changes: set[tuple[str, str]] = set()
         self._phase = "startup"
         self.poll(now, frozenset())
@@ -134,7 +136,7 @@ class RankTracker:
         if counters.timed - self._steps_read >= layout.STEP_RECORDS // 8:
             self._read_steps()
         if progressed:
-            self._progress_at = now
+            self._progress_at, self._held_in = now, None
             self._phase_changes.clear()
             self.meter.reset()
         elif not self.dead and now - self._progress_at >= _IDLE_S:
@@ -154,12 +156,46 @@ class RankTracker:
         del self._steps[: -4 * layout.STEP_RECORDS]
 
     def _measure(self, now: float, other_ranks: frozenset[int]) -> None:
-        activity = self.meter.read(now, other_ranks)
+        sample = replace(self.sample, stand=self._stand())
+        by_thread = now - self._progress_at >= _THREADS_IDLE_S
+        activity = self.meter.read(now, other_ranks, sample if by_thread else None)
+        if not activity.measured:
+            return
         saving = phases.TRANSFERRING in self.sample.flags or self._phase == "checkpoint"
         if activity.child_progressed or (saving and activity.bytes_flow):
             self._progress_at = now
-        if activity.busy:
+        # A wait that has ended shows that the GPU works, even if the host has slept through it.
+        released = self._held_in is not None and not self._held()
+        if activity.busy or released:
             self._active_at = now
+        self._held_in = activity.held_in
+        self._follow_gpu(now)
+
+    def _follow_gpu(self, now: float) -> None:
+        """Count it as activity if the rank waits for a GPU that is computing.
+
+        A kernel that hangs or awaits a peer keeps its GPU busy, but leaves the GPU's memory alone.
+        """
+        gpu = self.history.gpu
+        in_call = phases.COMMUNICATING in self.sample.flags and calls_pending(self.sample)
+        if gpu is None or gpu.lost or not (self._held_in or in_call):
+            return
+        if gpu.memory_utilisation != 0:  # Where it is unknown, the GPU may well be computing.
+            self._active_at = now
+
+    def _stand(self) -> records.StandRecord | None:
+        """Return the call in which the main thread stands, unless the sample is too old to tell."""
+        return None if self.ending or self.dead or self.gil_held() else self.sample.stand
+
+    def _held(self) -> bool:
+        """Return whether the main thread is still in the call in which it was found held up."""
+        stand = self._stand()
+        return bool(stand and self._held_in and stand.since == self._held_in.since)
+
+    def _awaits_gpu(self) -> bool:
+        """Return whether it waits for its own GPU, and not in a call that awaits other hosts."""
+        queues = self.sample.queues
+        return self._held() and (queues is None or queues.blocked_in is None)
 
     def phase(self, stack: list[records.FrameRow] | None = None) -> str:
         """Return the rank's phase, judging by `stack` if given, or else by the last sample."""
@@ -266,6 +302,7 @@ class RankTracker:
             frameworks=identity.frameworks,
             compiling=phases.COMPILING in flags,
             communicating=phases.COMMUNICATING in flags,
+            awaits_gpu=self._awaits_gpu(),
             shadowing=phases.IN_JOIN in flags,
             broken=bool(self.counters.broken),
             recovers=identity.recovers,

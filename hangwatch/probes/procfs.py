@@ -72,8 +72,42 @@ def alive(pid: int) -> bool:
 
 
 def runnable_s(pid: int) -> float:
-    """Return how long the process's main thread has run or waited for a core."""
+    """Return how long a thread, or a process's main thread, has run or waited for a core."""
     return sum(map(int, read(pid, "schedstat").split()[:2])) / 1e9
+
+
+class ThreadUse(NamedTuple):
+    """One thread's state, and its counters so far."""
+
+    name: str
+    state: str
+    cpu_s: float
+    kernel_s: float  # the part of `cpu_s` that it spent in the kernel
+    faults: int
+    runnable_s: float | None  # read only while it runs or waits for a core
+
+
+def thread_ids(pid: int) -> list[int]:
+    """Return the ids of the process's threads, oldest first."""
+    try:
+        return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
+    except OSError:
+        return []
+
+
+def threads(pid: int) -> dict[int, ThreadUse]:
+    """Return each of the process's threads by its id, oldest first."""
+    found = {}
+    for tid in thread_ids(pid):
+        head, _, tail = read(pid, f"task/{tid}/stat").rpartition(") ")
+        fields = tail.split(maxsplit=13)
+        if len(fields) > 13:
+            user_s, kernel_s = int(fields[11]) / _TICKS_PER_S, int(fields[12]) / _TICKS_PER_S
+            faults = int(fields[7]) + int(fields[9])
+            runnable = runnable_s(tid) if fields[0] == "R" else None
+            name = head.partition("(")[2]
+            found[tid] = ThreadUse(name, fields[0], user_s + kernel_s, kernel_s, faults, runnable)
+    return found
 
 
 def bytes_moved(pid: int) -> int:
@@ -117,11 +151,8 @@ def all_pids() -> list[int]:
 def children(pid: int) -> list[int]:
     if not _HAS_CHILDREN:
         return [other for other in all_pids() if (s := stat(other)) and s.parent == pid]
-    try:
-        threads = os.listdir(f"/proc/{pid}/task")
-    except OSError:
-        return []
-    return [int(child) for tid in threads for child in read(pid, f"task/{tid}/children").split()]
+    lists = (read(pid, f"task/{tid}/children") for tid in thread_ids(pid))
+    return [int(child) for listed in lists for child in listed.split()]
 
 
 def descendants(pid: int, but: frozenset[int] = frozenset()) -> list[int]:

@@ -140,15 +140,8 @@ def _can_pause(pid: int) -> bool:
 
     py-spy would keep all other threads paused while it waited for such a one.
     """
-    found = [procfs.stat(thread) for thread in thread_ids(pid)]
+    found = [procfs.stat(thread) for thread in procfs.thread_ids(pid)]
     return bool(found) and not any(s is not None and s.state in "TtD" for s in found)
-
-
-def thread_ids(pid: int) -> list[int]:
-    try:
-        return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
-    except OSError:
-        return []
 
 
 def _dump_all(

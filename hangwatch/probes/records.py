@@ -56,6 +56,15 @@ class QueuesRecord(Struct, frozen=True):
     blocked_in: tuple[int, int] | None = None  # the channel and number of the host's call
 
 
+class StandRecord(Struct, frozen=True):
+    """The main thread of a GPU rank has run no Python code for a while, so it is in one call."""
+
+    since: _Seconds  # It changes whenever the thread has run.
+    in_backward: bool = False  # Autograd's threads act for it.
+    on_gpu: bool = False  # Whichever thread acts is in a call that waits for the GPU.
+    python_threads: tuple[int, ...] | None = None  # the kernel's ids of all of them
+
+
 class SampleRecord(Struct):
     """Where the rank's main thread was when the agent last sampled it."""
 
@@ -67,6 +76,8 @@ class SampleRecord(Struct):
     bar: Bar | None = None
     collections: int = 0  # the number of full garbage collections so far
     queues: QueuesRecord | None = None  # It may be older than the sample.
+    uses_gpu: bool = False
+    stand: StandRecord | None = None
 
 
 class PhaseRecord(Struct):

@@ -128,6 +128,7 @@ def _row(row: Row) -> Iterator[Text]:
     line.stylize(_STYLES.get(row.state, ""), start, start + len(row.state))
     yield line
     facts = [f"at {row.place}"] if row.place else []
+    facts += ["waiting for the GPU"] if row.awaits_gpu else []
     facts += [row.bar] if row.bar else []
     if row.state != "running" and row.hosts:
         on = f"on {row.hosts[0]}" if len(row.hosts) == 1 else f"on {len(row.hosts):,} nodes"

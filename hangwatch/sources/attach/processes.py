@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from hangwatch.agent import identity, layout
-from hangwatch.probes import procfs, pyspy
+from hangwatch.probes import procfs
 
 _PYTHON = re.compile(r"(python|pypy)[\d.]*t?")
 _WITH_VALUE = ("-W", "-X")  # Python's options that take the next word as their value
@@ -98,7 +98,7 @@ class LocalProcess:
 
         This tells a rank from its forked workers, which inherit RANK but not those threads.
         """
-        names = (procfs.read(self.pid, f"task/{tid}/comm") for tid in pyspy.thread_ids(self.pid))
+        names = (procfs.read(self.pid, f"task/{tid}/comm") for tid in procfs.thread_ids(self.pid))
         return any(name.startswith(_BACKEND_THREADS) for name in names)
 
     @cached_property

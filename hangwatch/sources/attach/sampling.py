@@ -115,7 +115,7 @@ def _resident(pid: int) -> int:
 
 def _counters(pid: int) -> dict[int, KernelCounters]:
     found = {}
-    for thread, folder in {0: "", **{t: f"task/{t}/" for t in pyspy.thread_ids(pid)}}.items():
+    for thread, folder in {0: "", **{t: f"task/{t}/" for t in procfs.thread_ids(pid)}}.items():
         head, _, tail = procfs.read(pid, f"{folder}stat").rpartition(") ")
         text = procfs.read(pid, f"{folder}io") + procfs.read(pid, f"{folder}status")
         numbers = Counter({name: int(value) for name, value in _NUMBERS.findall(text)})
