@@ -7,7 +7,7 @@ import os
 import sys
 import time
 
-from . import flight, instructions, layout, phases, places
+from . import backward, flight, instructions, layout, phases, places
 from .safety import module_attribute
 from .stands import SYNCHRONISING, StandWatch
 
@@ -48,17 +48,18 @@ class RankSampler:
         uses_gpu = bool(flight.nccl_groups or module_attribute("torch.cuda", "_initialized"))
         progress = rank.tracker.counters[layout.PROGRESS]
         stand = self._stands.sample(frames, progress) if uses_gpu else None
+        worker = backward.take_worker(frames, rank.endpoint.main_thread)
         main = frames.pop(rank.endpoint.main_thread, None)
-        stack = places.rows(main)
+        stack = places.rows(main) + places.rows(worker)
         phase, flags = phases.read(stack)
-        if uses_gpu and main is not None and instructions.synchronises(main):
+        if uses_gpu and main is not None and instructions.synchronises(worker or main):
             flags.add(SYNCHRONISING)
         self._follow_script(main)
         # A checkpoint may be written by another thread, while the main one waits for it.
         transferring = any(
             phases.TRANSFERRING in phases.read(places.rows(f))[1] for f in frames.values()
         )
-        del frames, main  # Frames keep the job's local variables alive.
+        del frames, main, worker  # Frames keep the job's local variables alive.
         if phase is not None or flags & {phases.COMPILING, phases.IN_JOIN}:
             rank.tracker.clock.disturbed = True
         self._follow_compiler(phases.COMPILING in flags)

@@ -68,6 +68,7 @@ class RankTracker:
         self._call_at: float | None = now if counters.calls else None
         self._active_at: float | None = None
         self._held_in: records.StandRecord | None = None
+        self._gpu_worked_at: float | None = None  # during its present wait
         self._phase_changes: set[tuple[str, str]] = set()
         self._phase = "startup"
         self.poll(now, frozenset())
@@ -129,14 +130,14 @@ class RankTracker:
         if self._phase == "train" and self.sample.phase is None and not self.dead:
             self.history.note(self.sample, counters.step, self._code)
         if counters.calls != self.counters.calls:
-            self._call_at = now
+            self._call_at, self._gpu_worked_at = now, None
         progressed = counters.progress != self.counters.progress
         self.counters = counters
         # Steps are normally read for the next heartbeat, but fast ones would overrun the ring.
         if counters.timed - self._steps_read >= layout.STEP_RECORDS // 8:
             self._read_steps()
         if progressed:
-            self._progress_at, self._held_in = now, None
+            self._progress_at, self._gpu_worked_at, self._held_in = now, None, None
             self._phase_changes.clear()
             self.meter.reset()
         elif not self.dead and now - self._progress_at >= _IDLE_S:
@@ -182,6 +183,8 @@ class RankTracker:
             return
         if gpu.memory_utilisation != 0:  # Where it is unknown, the GPU may well be computing.
             self._active_at = now
+        if gpu.memory_utilisation:
+            self._gpu_worked_at = now
 
     def _stand(self) -> records.StandRecord | None:
         """Return the call in which the main thread stands, unless the sample is too old to tell."""
@@ -278,6 +281,8 @@ class RankTracker:
     def heartbeat(self, now: float) -> RankHeartbeat:
         identity, flags, gpu = self.identity, self.sample.flags, self.history.gpu
         unconfirmed = self.dead and identity.asked is None and self._shell is not None
+        gpu_worked = phases.COMMUNICATING in flags and self._gpu_worked_at is not None
+        active_at = self._gpu_worked_at if gpu_worked else self._active_at
         return RankHeartbeat(
             id=self.id,
             host=self.host,
@@ -292,7 +297,7 @@ class RankTracker:
             timeout_s=self.declared.timeout_s,
             progress_age_s=now - self._progress_at,
             call_age_s=None if self._call_at is None else now - self._call_at,
-            active_age_s=None if self._active_at is None else now - self._active_at,
+            active_age_s=None if active_at is None else now - active_at,
             counts=self.journal.counts(identity.key, identity.epoch),
             place=self._place(),
             last_call=self.journal.last_call(self.counters.calls),
@@ -303,6 +308,7 @@ class RankTracker:
             compiling=phases.COMPILING in flags,
             communicating=phases.COMMUNICATING in flags,
             awaits_gpu=self._awaits_gpu(),
+            gpu_worked=gpu_worked,
             shadowing=phases.IN_JOIN in flags,
             broken=bool(self.counters.broken),
             recovers=identity.recovers,

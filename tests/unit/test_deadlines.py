@@ -117,3 +117,9 @@ def test_a_rank_that_left_before_its_peer_began_is_of_the_same_world():
     worlds.update("n1", [early], 0)
     worlds.update("n1", [early, beat(1, size=2)], 1)
     assert [sorted(world.ranks()) for world in worlds.all] == [[0, 1]]
+
+
+@pytest.mark.parametrize(("gpu_worked", "expected"), [(False, (0,)), (True, None)])
+def test_a_rank_in_a_collective_is_active_only_through_its_gpu(gpu_worked, expected):
+    waiting = beat(0, progress_age_s=11, active_age_s=0, communicating=True, gpu_worked=gpu_worked)
+    assert stalled(waiting) == expected

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from hangwatch.agent import layout
+from hangwatch.agent import layout, phases
 from hangwatch.agent.journal import Journal
 from hangwatch.agent.stands import SYNCHRONISING
 from hangwatch.model import Gpu
@@ -156,3 +156,13 @@ def test_the_end_of_a_wait_is_activity_even_if_the_host_slept(rank):
 def test_one_long_wait_is_activity_unless_the_gpus_memory_is_known_to_idle(rank, percent, active):
     rank.tracker.history.gpu = Gpu("GPU-a", 0, utilisation=100, memory_utilisation=percent)
     assert (rank.run(RUNNING, **ITEM).active_age_s == 0) == active
+
+
+@pytest.mark.parametrize(
+    ("percent", "queues", "worked"),
+    [(40, CONNECTING, True), (0, CONNECTING, False), (None, CONNECTING, False), (40, None, False)],
+)
+def test_in_an_nccl_call_only_a_gpu_that_is_known_to_compute_counts(rank, percent, queues, worked):
+    rank.tracker.history.gpu = Gpu("GPU-a", 0, utilisation=100, memory_utilisation=percent)
+    beat = rank.run(RUNNING, flags=[phases.COMMUNICATING], queues=queues)
+    assert (beat.gpu_worked, beat.awaits_gpu) == (worked, False)

@@ -117,7 +117,8 @@ def _judge(
     if timeout_s == math.inf:
         return None, math.inf
     still_s = min([_still_s(beat, timeout_s) for beat in involved])
-    ages_s = (beat.active_age_s for beat in deciding if not beat.communicating)
+    # A rank in a collective is only waiting, unless its own GPU has work to finish first.
+    ages_s = (b.active_age_s for b in deciding if b.gpu_worked or not b.communicating)
     active_age_s = min((age_s for age_s in ages_s if age_s is not None), default=math.inf)
     stretched_s = min(timeout_s - active_age_s, MAX_STRETCH * timeout_s - still_s)
     if (left_s := max(timeout_s - still_s, stretched_s)) > 0:
