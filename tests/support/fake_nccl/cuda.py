@@ -69,8 +69,13 @@ def _on_stream(stream):
         gpu.set_stream(before)
 
 
+def initialise():
+    torch.cuda._initialized = True
+
+
 def _set_device(device):
     global _device
+    initialise()
     _device = device if isinstance(device, int) else torch.device(device).index or 0
 
 
@@ -90,17 +95,16 @@ def _assert_async(condition, message=""):
         yield from gpu.current_stream().launch(lambda stream: stream.push(native.FAULT))
 
 
-def _pretend(owner, name, answer):
+def _pretend(owner, name, answer, to_torch):
     """Make a function give `answer()` to the job, and to torch's code for process groups.
 
     The rest of torch must go on seeing no GPU, or it would use kernels that this build lacks.
     """
-    original = getattr(owner, name)
 
     def function(*args, **kwargs):
         caller = sys._getframe(1).f_code.co_filename
         if caller.startswith(_TORCH + "/") and not caller.endswith("/distributed_c10d.py"):
-            return original(*args, **kwargs)
+            return to_torch
         return answer()
 
     setattr(owner, name, function)
@@ -119,13 +123,13 @@ def nothing():
 def install():
     cuda, base = torch.cuda, torch._C
     for module in (cuda, torch.accelerator):
-        _pretend(module, "is_available", lambda: True)
-        _pretend(module, "device_count", lambda: 8)
-    _pretend(cuda, "is_initialized", lambda: True)
-    _pretend(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+        _pretend(module, "is_available", lambda: True, False)
+        _pretend(module, "device_count", lambda: 8, 0)
+    _pretend(cuda, "is_initialized", lambda: cuda._initialized, False)
+    _pretend(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"), None)
     supply(
         cuda,
-        _lazy_init=nothing(),
+        _lazy_init=initialise,
         _exchange_device=lambda index: index,
         _maybe_exchange_device=lambda index: index,
         _get_device_index=lambda *args, **kwargs: _device,

@@ -124,6 +124,9 @@ static void *run_gpu(void *unused) {
 }
 
 static void *run_proxy(void *unused) {
+    const char *named = getenv("NCCL_SET_THREAD_NAME");
+    if (named && atoi(named) == 1)
+        prctl(PR_SET_NAME, "NCCL Progress 0");
     setpriority(PRIO_PROCESS, gettid(), 19);
     for (;;) {
         while (transfers)

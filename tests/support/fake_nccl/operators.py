@@ -20,7 +20,6 @@ from .group import ProcessGroupNCCL
 from .native import frameless, frameless_method
 from .payloads import Payload, reduce
 
-_CPU = torch.device("cpu")
 _backends = {}  # Keyed by torch's process group.
 _library = None
 
@@ -133,7 +132,7 @@ def _override(name, action):
 
 def _barrier(group, original, opts=None):
     opts = opts or c10d.BarrierOptions()
-    opts.device = _CPU
+    opts.device = torch.device("cpu")
     return (yield partial(original, opts))
 
 
@@ -171,29 +170,14 @@ def _register_backend(original, handle, device, kind, backend=None):
     original(handle, device, kind, backend)
 
 
-def _take_over_operators():
-    global _library
-    _library = torch.library.Library("c10d", "IMPL")
-    for qualified in torch._C._dispatch_get_all_op_names():
-        space, _, name = qualified.partition("::")
-        if space == "c10d" and name != "check_for_nan":
-            schema = getattr(torch.ops.c10d, name).default._schema
-            kernel = partial(_kernel, name, schema, torch.library.get_kernel(qualified, "CPU"))
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                _library.impl(name, frameless(kernel), "CPU", with_keyset=True)
-
-
-def install():
-    python = dist.distributed_c10d
-    for module in (c10d, python, dist):
-        module.ProcessGroupNCCL = ProcessGroupNCCL
-    supply(c10d, _dump_nccl_trace=recorder.dump)
+def install_bindings():
+    """Supply what a CUDA build has in `torch._C`, before torch or the agent looks there."""
     supply(
-        python, _NCCL_AVAILABLE=True, default_pg_nccl_timeout=ProcessGroupNCCL.Options()._timeout
+        c10d,
+        ProcessGroupNCCL=ProcessGroupNCCL,
+        _DEFAULT_PG_NCCL_TIMEOUT=ProcessGroupNCCL.Options()._timeout,
+        _dump_nccl_trace=recorder.dump,
     )
-    dist.Backend.backend_capability["nccl"] = ["cpu", "cuda"]
-    dist.Backend.default_device_backend_map["cpu"] = "nccl"
     register = partial(_register_backend, c10d.ProcessGroup._register_backend)
     c10d.ProcessGroup._register_backend = lambda *args: register(*args)
     for name, action in {
@@ -209,4 +193,19 @@ def install():
         "split_group": _split,
     }.items():
         _override(name, action)
-    _take_over_operators()
+
+
+def install():
+    """Let "nccl" serve tensors on the CPU, and take over the operators."""
+    global _library
+    dist.Backend.backend_capability["nccl"] = ["cpu", "cuda"]
+    dist.Backend.default_device_backend_map["cpu"] = "nccl"
+    _library = torch.library.Library("c10d", "IMPL")
+    for qualified in torch._C._dispatch_get_all_op_names():
+        space, _, name = qualified.partition("::")
+        if space == "c10d" and name != "check_for_nan":
+            schema = getattr(torch.ops.c10d, name).default._schema
+            kernel = partial(_kernel, name, schema, torch.library.get_kernel(qualified, "CPU"))
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                _library.impl(name, frameless(kernel), "CPU", with_keyset=True)

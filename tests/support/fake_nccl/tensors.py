@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch.distributed import device_mesh
 
-from . import gpu
+from . import cuda, gpu
 from .native import frameless, frameless_method
 
 _FACTORIES = "arange empty empty_strided eye full ones rand randint randn randperm zeros"
@@ -22,6 +22,7 @@ def _is_cuda(value):
 
 def _on_cpu(args, kwargs):
     if _is_cuda(kwargs.get("device")) or type(kwargs.get("device")) is int:
+        cuda.initialise()
         kwargs = {**kwargs, "device": "cpu"}
     return ["cpu" if _is_cuda(value) else value for value in args], kwargs
 
@@ -56,6 +57,7 @@ def _copier(function):
 
 
 def _cuda(self, device=None, non_blocking=False):
+    cuda.initialise()
     if not non_blocking:
         yield from gpu.synchronize_stream()
     return self
