@@ -5,7 +5,7 @@ import subprocess
 import hypothesis
 import pytest
 
-pytest.register_assert_rewrite("clusters", "commands", "harm", "jobs")
+pytest.register_assert_rewrite("clusters", "commands", "harm", "jobs", "nccl_cases")
 
 import fake_nccl  # noqa: E402
 from clusters import Network, Slurm  # noqa: E402
