@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from hangwatch.agent.stands import SYNCHRONISING
 from hangwatch.node import spinning
+from hangwatch.node.threads import ThreadReader
 from hangwatch.probes import procfs, records
 
 # These thresholds lie above mere polling: a hung `datasets.map` takes 1% of a core, and a
@@ -14,7 +15,7 @@ BUSY_BYTES_PER_S = 64 * 1024
 FLOWING_BYTES_PER_S = 8 * 1024
 _RUNNABLE_SHARE = 0.8  # On an overloaded node, real work may get very little of a core.
 # A process's CPU time may exceed its threads' by this share of the spinning, as they are not read
-# at one instant. Any more belongs to threads and children that have ended meanwhile.
+# at one instant. Any more belongs to threads that were not read, or have ended meanwhile.
 _SPIN_ERROR = 0.2
 INTERVAL_S = 0.9
 
@@ -37,7 +38,7 @@ class ActivityMeter:
         self._pid = pid
         self._read_at: float | None = None
         self._totals: dict[int, tuple[float, int, int, float]] = {}
-        self._threads: dict[int, procfs.ThreadUse] = {}
+        self._threads = ThreadReader(pid)
         self._stand: records.StandRecord | None = None
 
     def reset(self) -> None:
@@ -67,14 +68,15 @@ class ActivityMeter:
                 )
         before, self._totals = self._totals, totals
         then, self._read_at = self._read_at, now
-        split = self._split(sample, None if then is None else now - then)
         if then is None:
+            self._split(sample, None, 0.0)
             return Activity()
         gains = {
             pid: [new - old for new, old in zip(total, before.get(pid, (0, 0, 0, 0)), strict=True)]
             for pid, total in totals.items()
         }
-        if split is not None and (own := gains.get(self._pid)):
+        own = gains.get(self._pid, [0.0] * 4)
+        if split := self._split(sample, own[0], now - then):
             own[0] = max(split.work_s, own[0] - (1 + _SPIN_ERROR) * split.spin_s)
             own[3] = split.runnable_s
         # Take the maximum and not the sum, because many idle workers that poll are not working.
@@ -90,18 +92,24 @@ class ActivityMeter:
         return Activity(busy, rate >= FLOWING_BYTES_PER_S, advance > 0, held_in, measured=True)
 
     def _split(
-        self, sample: records.SampleRecord | None, elapsed_s: float | None
+        self, sample: records.SampleRecord | None, cpu_s: float | None, elapsed_s: float
     ) -> spinning.Split | None:
-        """Read the threads of a GPU rank, and divide their time if they were read last time too."""
-        before, stood = self._threads, self._stand
-        self._threads = procfs.threads(self._pid) if sample and sample.uses_gpu else {}
+        """Read the threads of a GPU rank, and divide their time if they were read last time too.
+
+        `cpu_s` is what the process has used since then, or None if there is no last time.
+        """
+        before, stood = self._threads.latest, self._stand
         self._stand = stand = sample.stand if sample else None
-        if not (sample and elapsed_s and before and self._threads):
+        if sample is None or not sample.uses_gpu:
+            self._threads.latest = {}
+            return None
+        self._threads.read(cpu_s if before else None)
+        if cpu_s is None or not before:
             return None
         wait = None
         if stand and stood and stand.since == stood.since:
             wait = spinning.Wait(stand, calls_pending(sample), SYNCHRONISING in sample.flags)
-        return spinning.split(before, self._threads, self._pid, elapsed_s, wait)
+        return spinning.split(before, self._threads.latest, self._pid, elapsed_s, wait)
 
 
 def calls_pending(sample: records.SampleRecord) -> bool:

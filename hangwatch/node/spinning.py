@@ -17,7 +17,6 @@ _FAULTS_PER_S = 50  # The kernel's NUMA balancing causes a few even in a thread 
 _RUNNING_SHARE = 0.5
 _POLLING_KERNEL_SHARE = 0.25
 _TELLING_CPU_S = 0.05  # With less, too few clock ticks have fallen to divide a thread's time.
-_UNSEEN = ThreadUse("", "S", 0.0, 0.0, 0, None)
 
 
 class Wait(NamedTuple):
@@ -44,15 +43,15 @@ def split(
     elapsed_s: float,
     wait: Wait | None,
 ) -> Split:
-    """Divide the CPU time between two readings of a process's threads into work and spinning."""
-    gains = {tid: _gain(before.get(tid, _UNSEEN), use) for tid, use in after.items()}
+    """Divide the CPU time of the threads that are in both readings into work and spinning."""
+    gains = {tid: _gain(before[tid], use) for tid, use in after.items() if tid in before}
     calm = {tid for tid, gain in gains.items() if gain.faults <= _FAULTS_PER_S * elapsed_s}
     running = {
         tid
         for tid, gain in gains.items()
         if max(gain.cpu_s, gain.runnable_s or 0.0) >= _RUNNING_SHARE * elapsed_s
     }
-    idle = {tid for tid, use in after.items() if use.name.startswith(_COMMUNICATION_THREADS)}
+    idle = {tid for tid, use in gains.items() if use.name.startswith(_COMMUNICATION_THREADS)}
     held: set[int] = set()
     if wait is not None:
         held = {tid for tid in _waiters(after, main, wait) & calm if after[tid].state != "D"}

@@ -5,6 +5,7 @@ These functions run several times a second, which would cost too much CPU throug
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -95,10 +96,10 @@ def thread_ids(pid: int) -> list[int]:
         return []
 
 
-def threads(pid: int) -> dict[int, ThreadUse]:
-    """Return each of the process's threads by its id, oldest first."""
+def threads(pid: int, ids: Iterable[int]) -> dict[int, ThreadUse]:
+    """Return those of the process's threads that still exist, by id."""
     found = {}
-    for tid in thread_ids(pid):
+    for tid in ids:
         head, _, tail = read(pid, f"task/{tid}/stat").rpartition(") ")
         fields = tail.split(maxsplit=13)
         if len(fields) > 13:

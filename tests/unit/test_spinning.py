@@ -36,19 +36,24 @@ class Rank:
 
     def __init__(self, folder, monkeypatch):
         self.now, self.rates, self.ended_cpu, self.child_cpu = 0, {}, 0.0, 0.0
+        self.reads = 0
         self.journal = Journal(str(folder / f"{MAIN}-1.journal"), IDENTITY)
         self.tracker = RankTracker(folder / f"{MAIN}-1.journal", "host", 0.0)
         monkeypatch.setattr(procfs, "descendants", lambda *args: [2])
         monkeypatch.setattr(procfs, "bytes_moved", lambda pid: 0)
-        monkeypatch.setattr(procfs, "threads", self._threads, raising=False)
+        monkeypatch.setattr(procfs, "thread_ids", lambda pid: list(self.rates))
+        monkeypatch.setattr(procfs, "threads", self._threads)
         monkeypatch.setattr(procfs, "stat", self._stat)
         monkeypatch.setattr(procfs, "runnable_s", self._runnable_s)
         monkeypatch.setattr(self.tracker, "_is_background_script", lambda: False)
 
-    def _threads(self, pid):
+    def _threads(self, pid, ids):
+        ids = set(ids)
+        self.reads += len(ids)
         return {
             tid: procfs.ThreadUse(*rate[:2], *(value * self.now for value in rate[2:]))
             for tid, rate in self.rates.items()
+            if tid in ids
         }
 
     def _stat(self, pid):
@@ -65,7 +70,7 @@ class Rank:
 
         The first is the main thread, and the second also runs Python. The others are native.
         """
-        self.rates = dict(zip((MAIN, PYTHON_THREAD, *range(10, 99)), threads, strict=False))
+        self.rates = dict(zip((MAIN, PYTHON_THREAD, *range(10, 999)), threads, strict=False))
         for _ in range(seconds):
             self.now += 1
             stand = {"since": self.now if returns else 0, "on_gpu": on_gpu}
@@ -166,3 +171,17 @@ def test_in_an_nccl_call_only_a_gpu_that_is_known_to_compute_counts(rank, percen
     rank.tracker.history.gpu = Gpu("GPU-a", 0, utilisation=100, memory_utilisation=percent)
     beat = rank.run(RUNNING, flags=[phases.COMMUNICATING], queues=queues)
     assert (beat.gpu_worked, beat.awaits_gpu) == (worked, False)
+
+
+def test_sleeping_threads_are_seldom_read(rank):
+    threads = [RUNNING, *[ASLEEP] * 500, PROXY]
+    rank.run(*threads, **ITEM)
+    rank.reads = 0
+    assert rank.run(*threads, seconds=10, **ITEM).active_age_s is None
+    assert rank.reads < len(threads)
+
+
+def test_a_sleeper_that_begins_to_work_is_noticed_among_many_that_spin(rank):
+    rank.run(RUNNING, ASLEEP, *[PROXY] * 8, **ITEM)
+    beat = rank.run(RUNNING, thread(cpu=0.3, state="S"), *[PROXY] * 8, seconds=3, **ITEM)
+    assert beat.active_age_s == 0
