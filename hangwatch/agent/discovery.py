@@ -12,9 +12,11 @@ import os
 import sys
 
 from . import layout
+from .safety import warn
 
 SITE_DIR = os.path.dirname(os.path.abspath(__file__)) + "/site"
 _SOLE_ENTRY = SITE_DIR + "/."  # This spelling tells sitecustomize that PYTHONPATH was empty before.
+_MARK = "."  # ends a description; decoders of base64 skip it
 _DAEMON_LOCK_FD = 3  # The daemon inherits the lock on its folder as this descriptor.
 # hangwatch's own interpreter may need these, and the job's script may have changed them.
 _INTERPRETER_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "LD_LIBRARY_PATH")
@@ -54,7 +56,7 @@ def describe(run_dir: str, plan: str, settings: str = "auto") -> str:
     head = [run_dir, host_name(), node_name(), slurm_step(), " ".join(jobs), settings]
     rest = [sys.executable, plan, *(os.environ.get(name, "") for name in _INTERPRETER_VARIABLES)]
     packed = binascii.b2a_base64(zlib.compress(os.fsencode("\0".join(rest))), newline=False)
-    return os.fsencode("\0".join(head)).hex() + "." + packed.decode()
+    return os.fsencode("\0".join(head)).hex() + "." + packed.decode() + _MARK
 
 
 def pack_settings(collectives: str, gpu_timing: bool) -> str:
@@ -136,6 +138,15 @@ def is_foreign(job: JobLocation) -> bool:
     return bool(slurm_job and submitted and slurm_job not in job.slurm_jobs)
 
 
+def _is_left_over(text: str) -> bool:
+    """Return whether the description is an earlier job's, which `.deepspeed_env` has kept.
+
+    Only the versions of hangwatch that did not mark a description let accelerate write it there,
+    along with this variable of its own.
+    """
+    return "ACCELERATE_CONFIG_DS_FIELDS" in os.environ and not text.endswith(_MARK)
+
+
 def find_run_dir(needed: bool) -> str:
     """Return the job's run folder on this node, or "" if this process should not be watched.
 
@@ -145,6 +156,11 @@ def find_run_dir(needed: bool) -> str:
     if not text:
         return os.environ.get(layout.RUN_DIR_VARIABLE, "")
     job = JobLocation(text)
+    if _is_left_over(text):
+        for name in (layout.RUN_DIR_VARIABLE, *layout.EXPORTED):
+            os.environ.pop(name, None)  # Its children then load no agent, and do not warn again.
+        warn("ignoring an earlier job's variables; remove the HANGWATCH lines of .deepspeed_env")
+        return ""
     if is_foreign(job):
         return ""
     apply_settings(job.settings)
@@ -167,7 +183,6 @@ def find_run_dir(needed: bool) -> str:
 
 def _start_node_daemon(run_dir: str, job: JobDescription, text: str) -> None:
     """Start the daemon for `run_dir`, unless the folder's lock shows that one is running."""
-    import _signal  # type: ignore[import-not-found]
     import fcntl
 
     lock = os.open(run_dir, os.O_RDONLY)
@@ -177,24 +192,35 @@ def _start_node_daemon(run_dir: str, job: JobDescription, text: str) -> None:
             raise FileNotFoundError(f"{job.python} is not on this node; mount it at that path")
         environment = helper_environment() | job.variables | {layout.DAEMON_VARIABLE: text}
         command = helper_command("hangwatch.launch.node_daemon", run_dir, python=job.python)
-        # A launcher waits until a rank's streams are closed, so the daemon must inherit none.
-        inherited = (int(name) for name in os.listdir("/proc/self/fd"))
-        actions: list[tuple[object, ...]] = [
-            (os.POSIX_SPAWN_DUP2, lock, _DAEMON_LOCK_FD),
-            *((os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in range(3)),
-            *((os.POSIX_SPAWN_CLOSE, fd) for fd in inherited if fd > _DAEMON_LOCK_FD),
-        ]
-        os.set_inheritable(lock, True)
-        # Start it through a shell that exits at once, so the job has no unexpected child.
-        shell = os.posix_spawn(
-            "/bin/sh",
-            ["sh", "-c", '"$@" &', "sh", *command, str(os.getpid())],
-            {name: value for name, value in environment.items() if value},
-            file_actions=actions,
-            setsigmask=[_signal.SIGHUP, _signal.SIGINT, _signal.SIGTERM, _signal.SIGUSR1],
-        )
-        os.waitpid(shell, 0)
-    except (BlockingIOError, ChildProcessError):
-        pass  # A daemon already holds the lock, or the job ignores SIGCHLD.
+        start_detached([*command, str(os.getpid())], environment, lock)
+    except BlockingIOError:
+        pass  # A daemon already holds the lock.
     finally:
         os.close(lock)
+
+
+def start_detached(command: list[str], environment: dict[str, str], lock: int = -1) -> None:
+    """Start a helper that is no child of the job, and inherits no descriptor other than `lock`."""
+    import _signal  # type: ignore[import-not-found]
+
+    actions: list[tuple[object, ...]] = []
+    if lock >= 0:
+        os.set_inheritable(lock, True)
+        actions.append((os.POSIX_SPAWN_DUP2, lock, _DAEMON_LOCK_FD))
+    # A launcher waits until a rank's streams are closed, so the helper must inherit none.
+    actions += ((os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in range(3))
+    last_kept = _DAEMON_LOCK_FD if lock >= 0 else 2
+    inherited = map(int, os.listdir("/proc/self/fd"))
+    actions += ((os.POSIX_SPAWN_CLOSE, fd) for fd in inherited if fd > last_kept)
+    # Start it through a shell that exits at once, so the job has no unexpected child.
+    shell = os.posix_spawn(
+        "/bin/sh",
+        ["sh", "-c", '"$@" &', "sh", *command],
+        {name: value for name, value in environment.items() if value},
+        file_actions=actions,
+        setsigmask=[_signal.SIGHUP, _signal.SIGINT, _signal.SIGTERM, _signal.SIGUSR1],
+    )
+    try:
+        os.waitpid(shell, 0)
+    except ChildProcessError:
+        pass  # The job ignores SIGCHLD.

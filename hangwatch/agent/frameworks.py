@@ -153,6 +153,7 @@ FRAMEWORKS = (
     Framework(
         "accelerate",
         library=True,
+        hooks={"accelerate.utils.environment": ("launchers", "watch_accelerate")},
         launchers=(
             "accelerate",
             "accelerate-launch",

@@ -1,7 +1,10 @@
 """DeepSpeed's real runner on several hosts: over pdsh, without ssh, and under Slurm."""
 
+import re
+import shlex
+
 import pytest
-from jobs import KILL, ROOT, hosts, needs, summary
+from jobs import BIN, KILL, ROOT, hosts, needs, summary
 from launchers import ZERO
 
 LAUNCHER = ROOT / "launcher"
@@ -50,6 +53,27 @@ def test_a_hang_over_pdsh_ends_the_job_and_not_its_namesake(network, pdsh):
     namesake.end()
     for host in network.hosts:
         host.assert_left_nothing()
+
+
+def test_accelerate_over_pdsh_is_watched_and_leaves_nothing_of_ours_in_the_file(network, pdsh):
+    alpha, options = pdsh
+    # accelerate has no way to pass these options to the runner.
+    runner = shlex.join([str(BIN / "deepspeed"), *options])
+    alpha.write(f'#!/bin/sh\nexec {runner} "$@"\n', name="bin/deepspeed")
+    (alpha.folder / "bin/deepspeed").chmod(0o755)
+    earlier = "_HANGWATCH_JOB=00\nHANGWATCH_SECRET=0LD\nPYTHONPATH=/old/hangwatch/agent/site\n"
+    alpha.write("HANG=1\n", earlier, name=".deepspeed_env")
+    alpha.env["PATH"] = f"{alpha.folder}/bin:{alpha.env['PATH']}"
+    alpha.env["HANGWATCH_NOTIFY_COMMAND"] = "true T0KEN"  # accelerate logs a value with a space
+    del alpha.env["TEST_JOB"]  # The file would carry it to the other host.
+    launch = "--use_deepspeed --deepspeed_hostfile=hostfile --num_machines=2 --num_processes=2"
+    alpha.start(["accelerate", "launch", *launch.split(), "--machine_rank=0", "train.py"], OPTIONS)
+    assert alpha.wait() == 124
+    assert_rank_1_is_blamed(alpha, "beta")
+    left = (alpha.folder / ".deepspeed_env").read_text()
+    assert left.startswith("HANG=1\n") and "ACCELERATE_USE_DEEPSPEED=true" in left
+    assert not re.search("HANGWATCH_|hangwatch/agent|hangwatch/launch", left)
+    assert not re.search("0LD|T0KEN", alpha.stdout + alpha.stderr)
 
 
 def no_ssh(host, index):

@@ -11,8 +11,8 @@ import json
 import os
 import sys
 
-from .. import discovery, layout, process
-from ..safety import observe
+from .. import discovery, layout, leftovers, process
+from ..safety import copy_metadata, note_fault, observe, warn
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -80,19 +80,60 @@ def _export(runner: Any, environment: Any, *args: Any, **kwargs: Any) -> None:
     """
     if layout.JOB_VARIABLE not in os.environ:
         return
-    exported = runner.exports.get("PYTHONPATH", "")
-    if discovery.SITE_DIR not in exported:
-        quoted = len(exported) > 1 and exported[0] == exported[-1] == '"'
-        runner.add_export(
-            "PYTHONPATH", discovery.with_agent(exported[1:-1] if quoted else exported)
-        )
+    if leftovers.is_copy(runner.exports):
+        _drop_leftovers(runner)
+    python_path = _unquoted(runner.exports.get("PYTHONPATH", ""))
+    runner.add_export("PYTHONPATH", discovery.with_agent(python_path))
     for name in layout.EXPORTED:
         if name in os.environ:
             runner.add_export(name, os.environ[name])
     _announce("runner", homes=_hosts(runner.world_info_base64))
 
 
+def _unquoted(value: str) -> str:
+    """Return an exported value without the quotes that the runner may have put around it."""
+    return value[1:-1] if len(value) > 1 and value[0] == value[-1] == '"' else value
+
+
+def _drop_leftovers(runner: Any) -> None:
+    """Remove another job's variables from a runner's exports, and from the files that gave them."""
+    before = {name: _unquoted(value) for name, value in runner.exports.items()}
+    after = leftovers.without_ours(before)
+    for name, value in before.items():
+        if name not in after:
+            del runner.exports[name]
+        elif after[name] != value:
+            runner.add_export(name, after[name])
+    for folder in (os.path.expanduser("~"), "."):
+        path = os.path.join(folder, os.environ.get("DS_ENV_FILE", ".deepspeed_env"))
+        try:
+            if os.path.isfile(path) and leftovers.clean_file(path):
+                advice = "if HANGWATCH_SECRET or HANGWATCH_NOTIFY_URL was set then, change it"
+                warn(f"removed an earlier job's hangwatch variables from {path}; {advice}", path)
+        except OSError as error:
+            warn(f"cannot clean {path}: {error.strerror}; remove its HANGWATCH lines", path)
+
+
 def watch_deepspeed_runners(module: Any) -> None:
     """Hook each of DeepSpeed's multi-node runners, just before it builds its command."""
     for runner in module.MultiNodeRunner.__subclasses__():
         observe(runner, "get_cmd", _export)
+
+
+def watch_accelerate(module: Any) -> None:
+    """Keep hangwatch's variables out of the lines that accelerate appends to `.deepspeed_env`.
+
+    DeepSpeed's runner still inherits them, and `_export` passes on those that its nodes need.
+    """
+    original = getattr(module, "convert_dict_to_env_variables", None)
+    if original is None:
+        return
+
+    def convert(current_env: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            current_env = leftovers.without_ours(current_env)
+        except Exception as error:
+            note_fault(error)
+        return original(current_env, *args, **kwargs)
+
+    module.convert_dict_to_env_variables = copy_metadata(convert, original)
