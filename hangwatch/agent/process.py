@@ -70,6 +70,10 @@ def begin() -> bool:
         # A nested `hangwatch` command watches its own ranks, so the outer relay should expect none.
         _mark("nested")
         return False
+    if "SLURM_STEP_GPUS" in os.environ and role in (identity.RANK, identity.LAUNCHER):
+        from . import task_gpus
+
+        attempt(task_gpus.start_reader, run_dir)
     os.register_at_fork(after_in_child=lambda: attempt(_forked))
     if role == identity.LAUNCHER:
         identity.mark_children(role)

@@ -51,6 +51,7 @@ class Relay:
         self._head_finder = HeadFinder(run_dir, plan)
         self._probes = ProbeRunner(plan.node)
         self._gpus = self._probes.get(GpuProbe)
+        self._gpus.run_dir = run_dir.path
         self._responder = StateResponder(run_dir.path, self._node, self._registry, self._probes)
         self._no_ranks = NoRanksWarning(run_dir, plan.owner) if plan.wrapped else None
         self._has_ranks = False

@@ -1,5 +1,6 @@
 """The three Slurm prefixes, on a real slurmctld and slurmd."""
 
+import json
 import os
 import signal
 import subprocess
@@ -258,3 +259,28 @@ def test_debug_reaches_the_batch_script_and_every_node(job, slurm):
     assert slurm.submit("job.sh", options=["--debug"]).wait() == 0
     logs = {path.name for path in job.folder.glob("out/debug-*.log")}
     assert logs >= {"debug-wrapper-n1.log", "debug-daemon-n2.log", "debug-relay-n2.log"}
+
+
+# Does what a device cgroup does: the task sees its own GPU alone, as number 0.
+IN_A_CGROUP = "export FAKE_NVML_ONLY=$SLURM_STEP_GPUS CUDA_VISIBLE_DEVICES=0; exec python train.py"
+
+
+def test_each_task_has_its_own_gpu_read_though_the_relay_sees_only_one(job, slurm, driver):
+    job.env |= {"LD_LIBRARY_PATH": str(driver), "FAKE_NVML": str(job.folder / "trouble")}
+    job.write("xid", name="trouble").write(
+        """\
+        import glob, os, time, hangwatch
+        while len(glob.glob(os.environ["_HANGWATCH_RUN_DIR"] + "/*.readings")) < 2:
+            time.sleep(0.1)
+        hangwatch.step()
+        time.sleep(999)
+        """
+    )
+    command = ["srun", "-wn2", "-n2", "--gpus-per-task=1", "sh", "-c", IN_A_CGROUP]
+    assert job.start(command, KILL).wait() == 124
+    [path] = job.folder.glob("out/snapshot-*.json")
+    evidence = json.loads(path.read_text())["evidence"]
+    read = {e["rank"]: e["gpu"] for e in evidence if e["type"] == "gpu"}
+    found = {rank: (gpu["uuid"], gpu["index"], gpu.get("xids")) for rank, gpu in read.items()}
+    assert found == {0: ("GPU-aaaa-0", 0, None), 1: ("GPU-bbbb-1", 1, [79])}
+    until(lambda: not job.processes(), "the job's processes to end", 30)
