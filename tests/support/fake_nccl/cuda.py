@@ -122,6 +122,7 @@ def nothing():
 
 def install():
     cuda, base = torch.cuda, torch._C
+    torch.version.cuda = "12.8"
     for module in (cuda, torch.accelerator):
         _pretend(module, "is_available", lambda: True, False)
         _pretend(module, "device_count", lambda: 8, 0)

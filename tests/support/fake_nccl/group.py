@@ -61,6 +61,7 @@ class ProcessGroupNCCL:
 
     def __init__(self, store, rank, size, options):
         self.store, self._rank, self._size, self.options = store, rank, size, options
+        self.placeholder = c10d.FakeProcessGroup._create_internal(rank, size)  # What C++ sees.
         self.uid = next(_uids)
         self.names = (options.group_name, "undefined")
         self.collectives = self.messages = self.operations = self._splits = 0

@@ -57,7 +57,9 @@ def frameless(generator_function):
 
 def frameless_method(generator_function):
     # pybind11 does not take a bare built-in function for an override of a C++ method.
-    return _bindable(partial(frameless(generator_function)))
+    method = partial(frameless(generator_function))
+    method.__name__ = generator_function.__name__
+    return _bindable(method)
 
 
 def word(address):

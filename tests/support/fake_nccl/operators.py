@@ -165,8 +165,7 @@ def _split(parent, original, ranks, timeout, opts, group_name, group_desc, **oth
 
 def _register_backend(original, handle, device, kind, backend=None):
     if isinstance(backend, ProcessGroupNCCL):
-        _backends[handle] = backend
-        backend = c10d.FakeProcessGroup._create_internal(backend.rank(), backend.size())
+        _backends[handle], backend = backend, backend.placeholder
     original(handle, device, kind, backend)
 
 
