@@ -151,6 +151,7 @@ def install():
         _cuda_synchronize=frameless(gpu.synchronize_device),
         _cuda_sleep=frameless(_sleep),
         _host_emptyCache=nothing(),
+        _cuda_emptyCache=nothing(),
     )
     supply(cuda.Stream, __new__=lambda cls, *args, **options: _new_stream(cls, **options))
     supply(
