@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from hangwatch.agent import frameworks
 from hangwatch.diagnosis import motion
-from hangwatch.diagnosis.reading import is_blocked
+from hangwatch.diagnosis.reading import is_blocked, reads_from_gpu
 from hangwatch.model import Process, RankState, Snapshot, Stack
 from hangwatch.model.gaps import Gap, NoHistory, NotInSnapshot, NotSampled, RankNumbers
 from hangwatch.model.samples import ProcessSamples, Sampling
@@ -17,7 +17,6 @@ _C10D = frameworks.attach_call_paths()
 # The frames between a functional collective and the C++ code that waits for it.
 _DISPATCH = ("/torch/_", "/torch/utils/_", "/torch/autograd/function.py")
 _WAITING_LINE = re.compile(r"[sS]tore\w*\.(get|wait)\(|TCPStore\(|\.wait_tensor\b")
-_GPU_CALL = re.compile(r"\.(item|cpu|cuda|to|tolist|numpy|nonzero)\(|synchronize\(")
 
 ActivityKind = Literal[
     "moves",  # it makes progress, or a child that it waits for does
@@ -105,9 +104,7 @@ class SampledJob:
         if state.beat.left:
             return RankActivity("left")
         stack = process.stack
-        on_gpu = bool(_GPU_CALL.search(stack[-1].code or "")) or passes_through(
-            stack[-1:], "/torch/cuda/"
-        )
+        on_gpu = reads_from_gpu(state)
         if own == "gil":
             # Launching a kernel keeps the GIL, and blocks once the GPU's queue is full.
             holder = motion.gil_holder(samples)

@@ -5,6 +5,7 @@ from typing import Literal
 
 from hangwatch.diagnosis.activity import SampledJob
 from hangwatch.diagnosis.endings import Endings, has_left
+from hangwatch.diagnosis.joining import never_joined
 from hangwatch.diagnosis.reading import enqueues, is_blocked
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import RankState, Snapshot
@@ -25,6 +26,8 @@ class RuleContext:
     @cached_property
     def graph(self) -> Graph:
         """The wait-for graph of the living ranks."""
+        if absent := never_joined(self.snapshot):
+            return Graph(self.snapshot.beats, absent=absent)
         return self._graph or Graph(self.snapshot.beats)
 
     @cached_property
@@ -63,8 +66,8 @@ class RuleContext:
 
     @cached_property
     def departed(self) -> list[int]:
-        """The roots that have died or left their script."""
-        ended = sorted(self.roots & self.endings.by_rank.keys())
+        """The roots that have died or left their script, and not by the watchdog's abort."""
+        ended = sorted(self.roots & self.endings.by_rank.keys() - self.endings.aborted)
         return [rank for rank in ended if has_left(self.snapshot.ranks[rank])]
 
     @cached_property

@@ -5,6 +5,7 @@ import signal
 
 from hangwatch.diagnosis.reading import place
 from hangwatch.diagnosis.waits import Graph
+from hangwatch.diagnosis.watchdog import Watchdog
 from hangwatch.model import Ending, RankState, Snapshot
 from hangwatch.model.suspects import Fate
 
@@ -15,6 +16,7 @@ _PEER_ERROR = re.compile(
 # These come from the communication library too, but no peer causes them.
 _OWN_ERROR = re.compile(
     r"EADDRINUSE|[Aa]ddress already in use|[Oo]ut of memory|Duplicate GPU|same GPU"
+    r"|device-side assert|illegal (memory access|instruction)|misaligned address"
 )
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 # A rank's sockets close a moment before its end is recorded, so its peers may seem to fail first.
@@ -27,15 +29,17 @@ class Endings:
     def __init__(self, snapshot: Snapshot, of_the_living: Graph) -> None:
         beats, states = of_the_living.beats, snapshot.ranks
         live = {rank for rank, beat in beats.items() if not beat.dead}
-        all_live = len(live) == len(beats)
-        everyone = of_the_living if all_live else Graph(beats, waiting=set(beats))
+        all_live, absent = len(live) == len(beats), of_the_living.absent
+        everyone = of_the_living if all_live else Graph(beats, set(beats), absent)
         self.by_rank = {r: e for r, s in states.items() if s.ending and (e := _true_ending(s))}
-        # The ranks that failed with a communication error.
-        self.victims = {rank for rank in self.by_rank if _is_victim(states[rank], everyone)}
+        watchdog = Watchdog(snapshot, everyone)
+        self.aborted = {rank for rank, e in self.by_rank.items() if watchdog.gave_up(rank, e)}
+        # The ranks that failed with a communication error, or that the watchdog aborted for one.
+        self.victims = self.aborted | {r for r in self.by_rank if _lost_a_peer(states[r].ending)}
         stopped = {rank for rank, ending in self.by_rank.items() if was_told_to_stop(ending)}
         # The waits as they were when the trouble began, including those of ranks that died of it.
         waiters = live | self.victims | stopped
-        self.graph = of_the_living if all_live else Graph(beats, waiting=waiters)
+        self.graph = of_the_living if all_live else Graph(beats, waiters, absent)
         self.job_over = snapshot.over or not (live or snapshot.unanswered)
         self.first_error_age_s = max((self.by_rank[r].age_s for r in self.victims), default=0.0)
         # The ranks that ended before the first victim did, and those of them that failed unasked.
@@ -79,17 +83,12 @@ def fate(ending: Ending) -> Fate:
     return Fate("called", ending.how, ending.status or 0, later, at)
 
 
-def _is_victim(state: RankState, graph: Graph) -> bool:
-    """Return whether the rank died of a communication error. `graph` counts the dead as waiters."""
-    ending = state.ending
-    if ending is None:
+def _lost_a_peer(ending: Ending | None) -> bool:
+    """Return whether the rank raised a communication error that a peer can have caused."""
+    if ending is None or ending.error is None:
         return False
-    if ending.error is not None:
-        texts = (ending.error.text, *ending.error.causes)
-        return any(_PEER_ERROR.search(text) and not _OWN_ERROR.search(text) for text in texts)
-    # NCCL's watchdog aborts a rank whose call has timed out.
-    timed_out = any(wait.channel.traits.has_watchdog for wait in graph.of.get(state.beat.rank, ()))
-    return ending.signal == signal.SIGABRT and timed_out
+    texts = (ending.error.text, *ending.error.causes)
+    return any(_PEER_ERROR.search(text) and not _OWN_ERROR.search(text) for text in texts)
 
 
 def _true_ending(state: RankState) -> Ending | None:

@@ -66,6 +66,8 @@ def _standstill(state: RankState) -> Standstill:
     for one in (*stuck_children(state), process):
         if one.awaits and one.awaits.kind in ("lock", "build", "stdin"):
             return Standstill(at, "awaits", _outline(one.awaits))
+    if state.beat.awaits_gpu:
+        return Standstill(at, "gpu")
     return Standstill(at, "loading" if passes_through(process.stack, LOADER_FILE) else None)
 
 
@@ -86,6 +88,8 @@ def _obstacles(state: RankState) -> list[Obstacle]:
         )
     elif beat.phase == "data" and children:
         found.append(Obstacle("map workers", frameworks=tuple(beat.frameworks)))
+    if state.beat.awaits_gpu and not found:
+        return [Obstacle("gpu", phase=beat.phase)]
     return found or [Obstacle("unknown" if state.process.python else "no stack", phase=beat.phase)]
 
 

@@ -64,7 +64,8 @@ def _main_finding(
         return found  # It blames a rank that waits for nobody.
     if snapshot.lost:
         return next((f for f in added if isinstance(f.reason, NodeLost)), None)
-    if snapshot.blind or any(state.beat.epoch for state in snapshot.ranks.values()):
+    joined = any(state.beat.epoch for state in snapshot.ranks.values())
+    if snapshot.blind or (joined and blamed.isdisjoint(context.graph.absent)):
         # The unheard ranks exist and may be at work, so nothing is said while the job lives.
         return found if snapshot.over or not context.live else None
     if absent is not None and found is not None and found.kind == "missing_rank":

@@ -3,8 +3,9 @@
 import re
 
 from hangwatch.agent import frameworks
-from hangwatch.model import Call, Frame, RankState, Stack
+from hangwatch.model import Call, Frame, RankState, Snapshot, Stack
 from hangwatch.model.stacks import passes_through
+from hangwatch.model.suspects import NumberedCall
 
 _C10D = frameworks.waiting_paths()
 _PLUMBING = frameworks.plumbing_paths()
@@ -17,7 +18,8 @@ _LOCAL_WAITS = (
     "/asyncio/",
 )
 _WAIT_CALL = re.compile(r"(?<!\bos)\.wait\(")
-_RENDEZVOUS = ("init_process_group", "new_group")
+_GPU_CALL = re.compile(r"\.(item|cpu|cuda|to|tolist|numpy|nonzero)\(|synchronize\(")
+_RENDEZVOUS = ("init_process_group", "new_group", "split_group", "shrink_group")
 
 
 def place(stack: Stack) -> Frame | None:
@@ -32,11 +34,55 @@ def call_at(state: RankState, channel: str, seq: int) -> Call | None:
 
 def is_finished(state: RankState, call: Call) -> bool | None:
     """Return whether a call has finished, by Flight Recorder's status. None is unknown."""
+    if state.blocked_in == (call.channel, call.seq):
+        return False
     outstanding = state.outstanding.get(call.channel)
+    # The recorder does not know yet of a call that blocks while NCCL connects.
+    if outstanding == 0 and call.seq == 1 and state.calls[-1] == call and _is_in_c10d(state):
+        return not in_last_call(state)
     if outstanding is None:
         return True if state.in_flight is False and call.op in ("send", "recv") else None
     issued = next((c.issued for c in state.beat.counts if c.channel.key == call.channel), 0)
     return call.seq <= issued - outstanding
+
+
+def oldest_open(state: RankState) -> tuple[str, int] | None:
+    """Return the channel and the number of the rank's oldest call that is known to be unfinished.
+
+    The result is None if there is no such call, or if the order of several is unknown.
+    """
+    firsts = {
+        count.channel.key: max(count.issued - outstanding, 0) + 1
+        for count in state.beat.counts
+        if (outstanding := state.outstanding.get(count.channel.key))
+    }
+    if state.blocked_in and any(c.channel.key == state.blocked_in[0] for c in state.beat.counts):
+        firsts.setdefault(*state.blocked_in)
+    if len(firsts) < 2:
+        return next(iter(firsts.items()), None)
+    if state.oldest_open in firsts:
+        return state.oldest_open, firsts[state.oldest_open]
+    held = [(c.channel, c.seq) for c in state.calls if firsts.get(c.channel) == c.seq]
+    return held[0] if len(held) == len(firsts) else None
+
+
+class CallFinder:
+    """Looks up a call in a rank's journal, or in another member's if the rank was abridged."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._states = snapshot.ranks.values()
+        self._borrowed: dict[tuple[str, int], Call | None] = {}
+
+    def find(self, state: RankState, key: str, seq: int) -> NumberedCall:
+        """Return call number `seq` on one of the rank's channels."""
+        channel = next(count.channel for count in state.beat.counts if count.channel.key == key)
+        call = call_at(state, key, seq)
+        if call is None and channel.kind == "group":
+            if (key, seq) not in self._borrowed:
+                others = (call_at(other, key, seq) for other in self._states)
+                self._borrowed[key, seq] = next(filter(None, others), None)
+            call = self._borrowed[key, seq]
+        return NumberedCall(channel, seq, call)
 
 
 def enqueues(state: RankState) -> bool:
@@ -68,7 +114,7 @@ def is_blocked(state: RankState) -> bool:
     if main is None or not main.stack:
         return False
     top = main.stack[-1]
-    if passes_through((top,), *_C10D) or (top.function == "_create_c10d_store" and not top.user):
+    if _is_in_c10d(state) or (top.function == "_create_c10d_store" and not top.user):
         return not top.function.startswith(("_object_to", "_tensor_to"))
     if state.process.state == "running":
         return False
@@ -77,12 +123,45 @@ def is_blocked(state: RankState) -> bool:
     return in_last_call(state)
 
 
+def may_be_blocked(state: RankState) -> bool:
+    """Return whether the rank is blocked, or may wait for a call through its GPU, or died so.
+
+    This keeps a rank from being taken for one that is stuck by itself. It proves nothing.
+    """
+    if state.process.state == "stopped":
+        return False
+    may_be_in_call = state.beat.awaits_gpu and state.in_flight is None and enqueues(state)
+    return bool(state.in_flight) or may_be_in_call or is_blocked(state)
+
+
+def reads_from_gpu(state: RankState) -> bool:
+    """Return whether the main thread's innermost frame visibly asks its GPU for a result."""
+    top = state.process.stack[-1:]
+    visible = any(_GPU_CALL.search(frame.code or "") for frame in top)
+    return visible or passes_through(top, "/torch/cuda/", "/torch/_tensor_str.py")
+
+
+def _is_in_c10d(state: RankState) -> bool:
+    main = state.process.main
+    return main is not None and passes_through(main.stack[-1:], *_C10D)
+
+
 def in_last_call(state: RankState) -> bool:
     """Return whether the main thread is still where it made its last call, as in DDP's backward."""
     main = state.process.main
-    if main is None or not state.calls or not state.calls[-1].site:
+    return main is not None and _is_at_last_call(state, main.stack)
+
+
+def stands_in_last_call(state: RankState) -> bool:
+    """Return whether the rank has not returned from its last call, or has ended inside it."""
+    ended_there = state.ending is not None and _is_at_last_call(state, state.ending.stack)
+    return ended_there or in_last_call(state)
+
+
+def _is_at_last_call(state: RankState, frames: Stack) -> bool:
+    if not state.calls or not state.calls[-1].site:
         return False
-    stack = list(main.stack)
+    stack = list(frames)
     while stack and passes_through(
         (stack[-1],), *_C10D, *_PLUMBING, "/torch/distributed/rendezvous.py"
     ):

@@ -41,7 +41,7 @@ def stuck(state: RankState) -> list[Suspect]:
     process, stack = state.process, stuck_stack(state)
     if not process.python:  # A dump holds only its calls.
         return [at(state, state.calls[-1].site if state.calls else (), "last call")]
-    facts = [*_in_library(stack), *_condition(process), *_exceptions(state)]
+    facts = [*_in_library(stack), *_condition(process, state.beat.awaits_gpu), *_exceptions(state)]
     if stack is not process.stack:
         facts.insert(0, InLastThread())
     else:
@@ -104,7 +104,7 @@ def _exceptions(state: RankState) -> list[Fact]:
     return found
 
 
-def _condition(process: Process) -> list[Fact]:
+def _condition(process: Process, awaits_gpu: bool = False) -> list[Fact]:
     found: list[Fact] = []
     if process.state in ("stopped", "disk"):
         found.append(InState(process.state))
@@ -114,6 +114,8 @@ def _condition(process: Process) -> list[Fact]:
         found.append(InState("awaits loader"))
     elif process.awaits is not None:
         found.append(WaitsFor(process.awaits))
+    elif awaits_gpu:
+        found.append(InState("awaits gpu"))
     elif process.state == "running":
         found.append(InState("busy"))
     return found

@@ -39,16 +39,22 @@ def counts_by_channel(beats: Mapping[int, RankHeartbeat]) -> dict[Channel, dict[
 
 
 def issued_by_member(
-    channel: Channel, counts: Mapping[int, Count], beats: Mapping[int, RankHeartbeat]
+    channel: Channel,
+    counts: Mapping[int, Count],
+    beats: Mapping[int, RankHeartbeat],
+    absent: Collection[int] = (),
 ) -> dict[int, int]:
-    """Return how many calls each member has issued, leaving out those whose count is unsure."""
+    """Return how many calls each member has issued, leaving out those whose count is unsure.
+
+    `absent` are ranks without a heartbeat that are known never to have joined.
+    """
     issued, distrusted = {}, any(count.distrusted for count in counts.values())
-    # Past the rendezvous, a member without a heartbeat exists, and is only unwatched.
+    # Past the rendezvous, any other member without a heartbeat may only be unwatched.
     joining = channel.kind == "init" and not any(beat.epoch for beat in beats.values())
     for rank in channel.members:
         beat = beats.get(rank)
         if beat is None:
-            known = joining
+            known = joining or rank in absent
         elif channel.kind == "init":
             known = beat.epoch < channel.epoch
         else:
@@ -69,12 +75,18 @@ class Graph:
     """Who waits for whom. `of` has each waiting rank's waits, and `waits` has them all."""
 
     def __init__(
-        self, beats: Mapping[int, RankHeartbeat], waiting: Collection[int] | None = None
+        self,
+        beats: Mapping[int, RankHeartbeat],
+        waiting: Collection[int] | None = None,
+        absent: Collection[int] = (),
     ) -> None:
-        """Only the ranks in `waiting` can be waiters. By default these are the live ones."""
+        """Only the ranks in `waiting` can be waiters. By default these are the live ones.
+
+        `absent` are ranks that have never joined, and so have issued no call.
+        """
         if waiting is None:
             waiting = {rank for rank, beat in beats.items() if not beat.dead}
-        self.beats = beats
+        self.beats, self.absent = beats, absent
         self.counts = counts_by_channel(beats)
         self.waits: list[Wait] = []
         self.of: dict[int, list[Wait]] = {}
@@ -82,7 +94,7 @@ class Graph:
         for channel, counts in self.counts.items():
             if _is_level(channel, counts):
                 continue
-            issued = issued_by_member(channel, counts, beats)
+            issued = issued_by_member(channel, counts, beats, absent)
             least = min(issued.values(), default=0)
             ahead = (rank for rank, count in issued.items() if count > least)
             waiters = tuple(r for r in ahead if r in waiting and not counts[r].settled)
@@ -144,7 +156,8 @@ def pending_call(snapshot: Snapshot, wait: Wait) -> PendingCall:
     first = next(calls)
     known = first or next(filter(None, calls), None)
     op = known.op if known else None
-    return PendingCall(wait.channel, wait.seq, op, first, wait.waiters, wait.laggards)
+    numbered = wait.channel.kind != "pair" or snapshot.coverage.message_numbers
+    return PendingCall(wait.channel, wait.seq, op, first, wait.waiters, wait.laggards, numbered)
 
 
 def wait_chain(snapshot: Snapshot, graph: Graph, awaited: Collection[int]) -> WaitChain:

@@ -50,6 +50,20 @@ class GpuOrLink(Gap, frozen=True):
     """Whether a suspect's GPU or its link keeps its call from finishing."""
 
 
+class NoStartEvents(Gap, frozen=True, kw_only=True):
+    """Whether every GPU has reached the call. The start events that would tell are off."""
+
+    watched: bool  # the job runs under hangwatch, which can switch them on
+
+
+class WhichKernel(Gap, frozen=True):
+    """Which kernel keeps a suspect's GPU from going on."""
+
+
+class UncountedCall(Gap, frozen=True):
+    """Whether a suspect's GPU waits for a peer inside a graph, or in a call made without torch."""
+
+
 class CallWithoutDump(Gap, frozen=True):
     """Whether the members that left no dump made the call."""
 

@@ -15,7 +15,7 @@ from hangwatch.model.findings import CallComparison, HardwareFault, Reason
 from hangwatch.model.ranks import Ending, Shortfall
 from hangwatch.model.snapshot import Absence, Lost
 from hangwatch.model.steps import Lag, Trend
-from hangwatch.model.suspects import Fate, Obstacle, Standstill
+from hangwatch.model.suspects import Fate, NumberedCall, Obstacle, Standstill
 
 Ranks = tuple[int, ...]
 LoadMeasure = Literal["gpu", "clock", "memory", "collections", "faults", "disk"]  # in Period.vitals
@@ -30,6 +30,7 @@ class PendingCall(Struct, frozen=True):
     call: Call | None  # as the first waiter made it
     waiters: Ranks
     laggards: Ranks
+    numbered: bool = True  # False if `seq` is not the call's true number
 
 
 class WaitChain(Struct, frozen=True):
@@ -120,6 +121,14 @@ class Misjoined(Reason, frozen=True):
     claims: tuple[tuple[int, int], ...] = ()  # a rank, and the rank that it gave instead
 
 
+class LaunchCount(Struct, frozen=True):
+    """How often the suspects and the waiting ranks have launched work whose calls go unrecorded."""
+
+    what: Literal["replays", "direct_calls"]
+    suspects: int  # the most among them
+    others: int  # the least among them
+
+
 class Lagging(Reason, frozen=True):
     """Others wait for ranks that are stuck outside communication, or that never started."""
 
@@ -127,6 +136,17 @@ class Lagging(Reason, frozen=True):
     waits: WaitChain
     unheard: Ranks = ()
     waiting_by_stacks: Ranks = ()  # ranks whose wait shows in their stacks, and not in the counts
+    on_gpus: bool = False  # those ranks all wait for their GPUs
+    launches: tuple[LaunchCount, ...] = ()
+
+
+class GpuStuck(Reason, frozen=True):
+    """By the start events, the GPUs of these ranks stand between two calls."""
+
+    ranks: Ranks
+    after: NumberedCall | None  # the last call that they finished, if it is the same for all
+    waits: WaitChain  # by the calls that the GPUs have reached
+    ended: bool  # the ranks have all died since
 
 
 class AllStuck(Reason, frozen=True):
@@ -142,14 +162,23 @@ class EndlessLoop(Reason, frozen=True):
     op: str | None
 
 
+class OpenCall(Struct, frozen=True):
+    """The oldest unfinished call of some ranks."""
+
+    ranks: Ranks
+    call: NumberedCall
+    finished_by: Ranks  # members that did finish it
+
+
 class CallStalled(Reason, frozen=True):
-    """Ranks are blocked in communication, and no member that is known is behind."""
+    """Ranks are blocked in communication, and wait for no member that is known to be behind."""
 
     ranks: Ranks
     first: FirstCollective | None
-    call: Call | None = None  # with `channel`, if they are all in one call
-    channel: Channel | None = None
-    finished_by: Ranks = ()  # members that did finish it, if that points to the others
+    calls: tuple[OpenCall, ...] = ()  # the first few, if the call of every rank is known
+    on_gpus: bool = False  # no call is known, only that they all wait for their GPUs
+    all_started: bool = False  # by the start events, each GPU is inside its call
+    blocked_earlier: Ranks = ()  # their hosts have issued fewer calls than the others
     without_dump: Ranks = ()  # members that may never have made it
 
 
@@ -174,6 +203,7 @@ class CommunicationError(Reason, frozen=True):
     error: str | None
     first: FirstCollective | None
     never_joined: Ranks = ()  # if it failed in init_process_group, the ranks that it waited for
+    aborted: bool = False  # by the backend's watchdog
 
 
 class NodeLost(Reason, frozen=True):

@@ -27,6 +27,7 @@ class Coverage(Struct, frozen=True, omit_defaults=True):
     stacks: bool = True  # each process's stack at the time of the snapshot
     steps: bool = True  # the training step of each rank, and of each call
     timing: bool = True  # how long each rank has gone without progress
+    message_numbers: bool = True  # Otherwise only the unfinished sends and receives are counted.
     samples: bool = False  # stacks and CPU use, sampled repeatedly over some seconds
     missing_rank: MissingRank = "unheard"
     # Why the rest could not be read. dumps: they record calls alone. no agent: nothing was
@@ -35,7 +36,12 @@ class Coverage(Struct, frozen=True, omit_defaults=True):
 
 
 DUMP_COVERAGE = Coverage(
-    stacks=False, steps=False, timing=False, missing_rank="no dump", limited_by="dumps"
+    stacks=False,
+    steps=False,
+    timing=False,
+    message_numbers=False,
+    missing_rank="no dump",
+    limited_by="dumps",
 )
 ATTACH_COVERAGE = Coverage(
     calls=False,

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from hangwatch.model.calls import Call, Frame, Location, Stack
+from hangwatch.model.calls import Call, Channel, Frame, Location, Stack
 from hangwatch.model.ranks import Awaited, Error
 
 # The rank's own process, or which kind of child of the rank's.
@@ -28,6 +28,14 @@ PlaceMeaning = Literal[
 ]
 
 
+class NumberedCall(Struct, frozen=True, gc=False):
+    """Call number `seq` of a channel. `call` is None if no journal holds it any more."""
+
+    channel: Channel
+    seq: int
+    call: Call | None
+
+
 class Fact(Struct, frozen=True, tag=True, gc=False):
     """One thing that is known about a suspect. `report/wording/suspects.py` words each kind."""
 
@@ -41,7 +49,7 @@ class InLibrary(Fact, frozen=True):
 class InState(Fact, frozen=True):
     """What the process is doing, as the kernel or its stack shows it."""
 
-    state: Literal["stopped", "disk", "gil", "awaits loader", "busy"]
+    state: Literal["stopped", "disk", "gil", "awaits loader", "awaits gpu", "busy"]
 
 
 class WaitsFor(Fact, frozen=True):
@@ -96,6 +104,13 @@ class Called(Fact, frozen=True):
     """It made this call."""
 
     call: Call
+
+
+class GpuBetween(Fact, frozen=True):
+    """Its GPU has finished the call `after`, and has not started the call `before`."""
+
+    after: NumberedCall | None
+    before: NumberedCall | None
 
 
 class Raised(Fact, frozen=True):
@@ -164,7 +179,7 @@ class Standstill(Struct, frozen=True, gc=False):
     """The outline of where and how a rank is stuck. Ranks stuck alike have equal standstills."""
 
     at: Location | None
-    state: Literal["stopped", "gil", "awaits", "loading"] | None
+    state: Literal["stopped", "gil", "awaits", "loading", "gpu"] | None
     awaited: Awaited | None = None
 
 
@@ -175,6 +190,7 @@ class Obstacle(Struct, frozen=True, gc=False):
         "stopped",
         "disk",
         "gil",
+        "gpu",
         "stale build",
         "own lock",
         "lock",

@@ -9,9 +9,11 @@ from collections import deque
 from dataclasses import dataclass, replace
 from itertools import product
 
+from msgspec import structs
 from states import C10D
 
 from hangwatch.diagnosis import diagnose, wrong_data
+from hangwatch.diagnosis.reading import oldest_open
 from hangwatch.model import (
     Call,
     Channel,
@@ -41,6 +43,15 @@ class Op:
     dtype: str | None = "float32"
     root: int | None = None
     reduce_op: str | None = None
+
+
+@dataclass(frozen=True)
+class Recorder:
+    """What NCCL's status tells, beyond the finished collectives."""
+
+    start_events: bool = False
+    messages: bool = False  # It tells which sends and receives have finished too.
+    lagging: tuple[int, ...] = ()  # The status of these ranks is some calls old.
 
 
 def site(line):
@@ -126,6 +137,21 @@ class Layout:
                 program[index : index + 2] = faulty
                 return fault, rank
 
+    def stall_a_gpu(self, dice):
+        """Give one rank a kernel that never ends, after its first step. Return the rank."""
+        rank = dice.randrange(len(self.programs))
+        program = self.programs[rank]
+        program.insert(dice.randrange(program.index("step") + 1, len(program) - 2), "kernel")
+        return rank
+
+    def log_on_one_rank(self, dice):
+        """Let one rank alone wait for its GPU at one point of each step, as it would for a log."""
+        program = dice.choice(self.programs)
+        length = program.index("step") + 1
+        offset = dice.randrange(1, length)
+        for step in reversed(range(STEPS)):
+            program.insert(step * length + offset, "sync")
+
 
 def _with_fault(fault, batch, following):
     """Return what replaces two items of a program, or None if the fault does not fit there."""
@@ -156,7 +182,8 @@ class Rank:
         self.todo = deque(program)
         self.queue = deque()  # batches that are issued and not finished
         self.calls = []
-        self.issued, self.finished = {}, {}
+        self.issued, self.started, self.finished = {}, {}, {}
+        self.history = []  # `started` and `finished`, after each call that finished
         self.step = 0
         self.ending = None
 
@@ -164,8 +191,8 @@ class Rank:
 class Play:
     """One run of a layout's programs, in which the ranks move in a random order."""
 
-    def __init__(self, layout, dice):
-        self._dice = dice
+    def __init__(self, layout, dice, recorder=None):
+        self._dice, self._recorder = dice, recorder or Recorder()
         self._blocking = layout.backend == "gloo"
         self._has_status = dice.random() < 0.75  # Before torch 2.5 NCCL has none.
         self.ranks = [Rank(program) for program in layout.programs]
@@ -198,6 +225,8 @@ class Play:
             rank.ending = Ending(how, 1.0, "train", 0, stack=site(90))
         elif item == "step":
             rank.step += 1
+        elif item == "kernel":
+            rank.queue.append(item)
         elif item != "sync":
             batch = []
             for op in item:
@@ -212,8 +241,9 @@ class Play:
 
     def _execute(self, number):
         rank = self.ranks[number]
-        if not rank.queue:
+        if not rank.queue or rank.queue[0] == "kernel":
             return False
+        rank.started |= {op.channel: seq for op, seq in rank.queue[0]}
         meetings = [
             (op, self._arrived.setdefault((op.channel, seq), {})) for op, seq in rank.queue[0]
         ]
@@ -224,6 +254,7 @@ class Play:
             return news
         for op, seq in rank.queue.popleft():
             rank.finished[op.channel] = seq
+        rank.history.append((dict(rank.started), dict(rank.finished)))
         return True
 
     def _completes(self, op, arrived):
@@ -274,16 +305,56 @@ class Play:
         stack = site(99)  # computing, or in .item()
         if self._waits(rank) and (self._blocking or rank.calls[-1].op == "barrier"):
             stack = (*rank.calls[-1].site, Frame(C10D, 1, rank.calls[-1].op))
+        else:
+            beat.awaits_gpu = self._waits(rank)
         threads = [] if dead else [Thread("MainThread", stack, main=True)]
         process = Process(
             beat.pid, state="dead" if dead else "sleeping", source="agent", threads=threads
         )
         state = RankState(beat, process, list(rank.calls), ending=rank.ending)
         if self._has_status and not (self._blocking or dead):
-            for channel, issued in rank.issued.items():  # The status omits messages.
-                left = issued - rank.finished.get(channel, 0)
-                state.outstanding[channel.key] = left if channel.kind == "group" else None
+            self._add_status(state, rank)
         return state
+
+    def _add_status(self, state, rank):
+        started, finished = rank.started, rank.finished
+        if state.beat.rank in self._recorder.lagging and rank.history:
+            started, finished = self._dice.choice(rank.history[-4:])
+        for channel, issued in rank.issued.items():
+            told = channel.kind == "group" or self._recorder.messages
+            state.outstanding[channel.key] = issued - finished.get(channel, 0) if told else None
+            if self._recorder.start_events and channel.kind == "group":
+                state.unstarted[channel.key] = issued - started.get(channel, 0)
+
+
+def abridged(snapshot, keep):
+    """Return the snapshot as a large world's would be: only the ranks in `keep` are in full."""
+    ranks = {}
+    for number, state in snapshot.ranks.items():
+        oldest = oldest_open(state)
+        short = structs.replace(
+            state, calls=state.calls[-1:], oldest_open=oldest and oldest[0], abridged=True
+        )
+        ranks[number] = state if number in keep else short
+    return structs.replace(snapshot, ranks=ranks)
+
+
+def play_a_stuck_gpu(seed):
+    """Run a program in which one GPU sticks. Return the layout, recorder, rank and snapshot.
+
+    Another rank may be alone in waiting for its GPU, and the stuck rank's status may lag, as it
+    does after a CUDA error.
+    """
+    dice = random.Random(seed)
+    layout = Layout(dice, "nccl")
+    if dice.random() < 0.5:
+        layout.log_on_one_rank(dice)
+    rank = layout.stall_a_gpu(dice)
+    recorder = Recorder(dice.random() < 0.5, dice.random() < 0.5, (rank,) * (dice.random() < 0.3))
+    play = Play(layout, dice, recorder)
+    for _ in play.run():
+        pass
+    return layout, recorder, rank, play.snapshot(overdue=True)
 
 
 def play_a_fault(seed):

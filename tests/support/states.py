@@ -56,6 +56,31 @@ def state(rank, calls=(), blocked=True, line=99, in_flight=None, **fields):
     return RankState(beat(rank, issued.items()), process, made, **fields)
 
 
+def on_gpu(rank, calls, unfinished=(), unstarted=None, line=99, code="loss.item()"):
+    """Return the state of a rank whose host has issued `calls` and spins at a later line.
+
+    `unfinished` has the indexes of the calls that its GPU has not finished. `unstarted` has those
+    that it has not reached, or is None if start events are off.
+    """
+
+    def by_channel(indexes):
+        return {on.key: sum(calls[index][0] == on for index in indexes) for on, *_ in calls}
+
+    found = state(rank, calls, blocked=False, line=line, outstanding=by_channel(unfinished))
+    found.process.state, found.beat.awaits_gpu = "running", True
+    found.process.main.stack = (Frame("/app/train.py", line, "main", user=True, code=code),)
+    if unstarted is not None:
+        found.unstarted = by_channel(unstarted)
+    return found
+
+
+def dead(rank_state, ending):
+    """Turn a rank's state into that of a process that has ended."""
+    rank_state.beat.dead, rank_state.beat.failed = True, ending.status != 0
+    rank_state.process, rank_state.ending = Process(rank_state.beat.pid, state="dead"), ending
+    return rank_state
+
+
 def snapshot(*states, overdue=False, **fields):
     """Return a snapshot of these ranks. With `overdue`, all are past their deadline."""
     ranks = {state.beat.rank: state for state in states}

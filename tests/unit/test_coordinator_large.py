@@ -2,7 +2,7 @@
 
 import pytest
 from fake_job import STUCK, FakeJob
-from states import blamed
+from states import blamed, channel
 
 from hangwatch.coordinator.core import heartbeats, schedule
 
@@ -33,3 +33,25 @@ def test_a_prepared_verdict_is_dropped_if_the_rank_moves_in_time(job, afterwards
     assert job.states_of()[-1] == "AwaitingDeadline"
     job.stick(1, **afterwards)
     assert not job.run(60).incidents and job.states_of()[2] == "Checking"
+
+
+def test_a_rank_whose_gpu_is_stuck_is_fetched_in_full_before_it_is_reported(monkeypatch):
+    monkeypatch.setattr(schedule, "SMALL_WORLD", 1)
+    job = FakeJob(size=8, timeout=20)
+    job.group = channel(range(8), backend="nccl")
+    state_of = job.state_of
+
+    def with_gpu_6_stuck(one, stacks):
+        state, key = state_of(one, stacks), job.group.key
+        state.outstanding, state.unstarted = {key: 1}, {key: int(one.rank == 6)}
+        state.abridged = state.beat.id not in job.requests[-1][1].full_ids
+        return state
+
+    job.run(5)
+    monkeypatch.setattr(job, "state_of", with_gpu_6_stuck)
+    for rank in range(8):
+        job.stick(rank)
+    [incident] = job.run(25).incidents
+    assert [suspect.rank for suspect in incident.suspects] == [6]
+    first, second = (set(request.full_ids) for _, request in job.requests if request.stacks)
+    assert second - first == {job.state_of(job.ranks[6], False).beat.id}

@@ -1,21 +1,15 @@
 """From a snapshot to a verdict, in cases that are hard to stage with real processes."""
 
 import pytest
-from states import at, blamed, channel, reported, snapshot, state
+from states import at, blamed, channel, dead, reported, snapshot, state
 
 from hangwatch.diagnosis import diagnose
-from hangwatch.model import Count, Ending, Error, Process
+from hangwatch.model import Count, Ending, Error
 from hangwatch.report import text
 from hangwatch.report.wording.advice import setting
 
 GLOO, NCCL = channel(range(3)), channel(range(3), backend="nccl")
 OPS = ("all_reduce", "all_gather", "all_reduce")
-
-
-def dead(rank_state, ending):
-    rank_state.beat.dead, rank_state.beat.failed = True, ending.status != 0
-    rank_state.process, rank_state.ending = Process(rank_state.beat.pid, state="dead"), ending
-    return rank_state
 
 
 def test_the_minority_is_blamed_whichever_rank_it_is():

@@ -8,7 +8,9 @@ from collections.abc import Iterable, Mapping
 from itertools import islice
 
 from hangwatch.diagnosis.waits import Graph
-from hangwatch.model import RankHeartbeat
+from hangwatch.model import RankHeartbeat, Snapshot
+from hangwatch.model.findings import Verdict
+from hangwatch.model.reasons import CallStalled, GpuStuck
 
 SMALL_WORLD = 256  # In a world of up to this many ranks, every rank is fetched in full.
 _FEW = 32
@@ -33,6 +35,19 @@ def choose(beats: Mapping[int, RankHeartbeat], graph: Graph, late: list[int]) ->
             if count.channel.size <= _SMALL_GROUP:
                 chosen.update(count.channel.members)
     return chosen & beats.keys()
+
+
+def worth_a_second_look(verdict: Verdict, snapshot: Snapshot) -> set[int]:
+    """Return the ranks at which the GPUs' waits end, if their full calls may narrow the verdict.
+
+    Heartbeats do not show a stuck GPU, so `choose` cannot have picked these ranks beforehand.
+    """
+    reasons = (finding.reason for finding in verdict.findings)
+    ends = {
+        rank for one in reasons if isinstance(one, (CallStalled, GpuStuck)) for rank in one.ranks
+    }
+    lacking = len(ends) <= SMALL_WORLD and any(snapshot.ranks[rank].abridged for rank in ends)
+    return ends if lacking else set()
 
 
 def may_prove(graph: Graph) -> bool:

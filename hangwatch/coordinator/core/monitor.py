@@ -62,6 +62,7 @@ class WorldMonitor:
         self.log = WorldLog(job, world)
         self._warnings = WorldWarnings(job, world)
         self._positions_saved = False
+        self._also_in_full: set[int] = set()  # ranks that a large world's verdict has pointed to
 
     @property
     def incident(self) -> OpenIncident | None:
@@ -87,6 +88,8 @@ class WorldMonitor:
         if before != after:
             self._job.emit(Transition(self.log.subject, before, after, reason))
         self.state = state
+        if isinstance(state, Running):
+            self._also_in_full = set()
 
     def check(self, now: float) -> None:
         """Decide whether a snapshot is needed now, and if so, set `request`."""
@@ -122,7 +125,7 @@ class WorldMonitor:
     def _is_due(self, now: float) -> bool:
         state = self.state
         if isinstance(state, (Running, Checking, Confirming)):
-            proving = state.search.stacks is not None
+            proving = state.search.stacks is not None or bool(self._also_in_full)
         else:
             proving = self.incident is not None and self.incident.verdict.proven
         return self.schedule.is_due(state, proving, now)
@@ -141,6 +144,7 @@ class WorldMonitor:
             graph = self.schedule.reusable_graph or Graph(self.world.beats(now))
             lag = request.trend.lag if request.trend else None
             request.focus = focus.choose(graph.beats, graph, lag.ranks if lag else [])
+            request.focus |= self._also_in_full & graph.beats.keys()
 
     def _check_ranks(self, beats: Beats, now: float) -> None:
         schedule = self.schedule
@@ -306,6 +310,10 @@ class WorldMonitor:
             return self._conclude(verdict, snapshot, taken_at)
         if verdict is None or verdict.crashed:
             return self._back_off(state, beats, now)
+        if not (self._also_in_full or isinstance(state, Hung) or ended):
+            self._also_in_full = focus.worth_a_second_look(verdict, snapshot)
+            if self._also_in_full:
+                return None
         if early and not isinstance(state, Hung):
             if snapshot.stall and graph is kept:
                 waiting = AwaitingDeadline(state.search, state.retries, verdict, snapshot)

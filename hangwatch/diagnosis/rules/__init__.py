@@ -55,6 +55,7 @@ RULES = (
     Rule(cycles.proven_cycle, _CALLS, _ALIVE),
     # The rest cannot prove anything, so they wait for a deadline.
     Rule(exits.left_while_awaited, _CALLS, _OVERDUE),
+    Rule(stalls.ranks_never_joined, _CALLS, _OVERDUE),
     Rule(stalls.stuck_in_streams, _CALLS, _OVERDUE),
     Rule(stalls.waits_form_a_cycle, _CALLS, _OVERDUE),
     Rule(stalls.ranks_behind, _CALLS, _OVERDUE),

@@ -1,43 +1,91 @@
-"""Explains a call that every member has made and that does not finish: the network, or a GPU."""
+"""Explains calls that every member has made and that do not finish: the network, or a GPU."""
 
 from collections.abc import Collection
 
 from msgspec.structs import replace
 
 from hangwatch.diagnosis import gpus, suspects
-from hangwatch.diagnosis.reading import call_at, in_last_call, is_finished
+from hangwatch.diagnosis.reading import (
+    CallFinder,
+    call_at,
+    in_last_call,
+    oldest_open,
+    reads_from_gpu,
+)
 from hangwatch.diagnosis.sequences import minority, sides
+from hangwatch.diagnosis.streams import Streams
 from hangwatch.diagnosis.waits import Graph
-from hangwatch.model import Call, Channel, RankState, Snapshot, gaps
+from hangwatch.model import RankState, Snapshot, gaps
 from hangwatch.model.findings import Finding
-from hangwatch.model.reasons import CallStalled, FirstCollective, Misjoined
+from hangwatch.model.gaps import Gap
+from hangwatch.model.reasons import CallStalled, FirstCollective, Misjoined, OpenCall
+from hangwatch.model.stacks import passes_through
 from hangwatch.model.suspects import Suspect
 
-# In these, no member can finish alone. The root of a broadcast can, as can the others of a reduce.
-_FINISH_TOGETHER = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
+# All ranks run this code alike, so none of them waits for its GPU there when the others do not.
+_MODEL_CODE = ("/torch/nn/modules/", "/torch/autograd/", "/torch/optim/")
 _MAX_LISTED = 3
 
 
-def explain(snapshot: Snapshot, graph: Graph, ranks: set[int]) -> Finding:
-    """Return the finding for ranks that are blocked in communication, with no member behind."""
-    states = [snapshot.ranks[rank] for rank in sorted(ranks)]
-    channels = {c.channel.key: c.channel for state in states for c in state.beat.counts}
-    calls = [call for state in states if (call := _stuck_in(state))]
-    if any(call.op == "init_process_group" for call in calls) and (odd := _misjoined(snapshot)):
+def explain(snapshot: Snapshot, graph: Graph, streams: Streams, ends: set[int]) -> Finding:
+    """Return the finding for `ends`, which are in communication and wait for nobody behind.
+
+    They are suspects if no fewer other ranks have finished their calls, or only wait for them.
+    """
+    ranks = ends & snapshot.ranks.keys()
+    calls = _open_calls(snapshot, graph, streams, ranks)
+    named = [one.call.call for one in calls if one.call.call]
+    if any(call.op == "init_process_group" for call in named) and (odd := _misjoined(snapshot)):
         return odd
-    is_first = bool(calls) and all(call.seq == 1 and call.step == 0 for call in calls)
-    reason = CallStalled(tuple(ranks), first_collective(snapshot, states) if is_first else None)
+    known = {rank for one in calls for rank in one.ranks}
+    ranks |= known
+    states = [snapshot.ranks[rank] for rank in sorted(ranks)]
+    is_first = bool(named) and all(call.seq == 1 and call.step == 0 for call in named)
+    reason = CallStalled(
+        tuple(ranks),
+        first_collective(snapshot, states) if is_first else None,
+        tuple(calls[:_MAX_LISTED]) if known == ranks else (),
+        on_gpus=not calls and all(state.beat.awaits_gpu for state in states),
+        all_started=all(map(streams.is_inside_a_call, ranks)),
+    )
+    held = streams.graph.upstream(ranks) if streams.are_used else ranks
     finding = Finding(
         "communication_stall",
         reason,
-        waiting=frozenset(graph.upstream(ranks)),
-        gaps=(gaps.WhichLink(),),
+        waiting=frozenset(graph.upstream(held)),
+        gaps=(gaps.WhichLink(), *missing_start_events(snapshot, states)),
         phase=states[0].beat.phase,
     )
-    same = len({(call.channel, call.seq) for call in calls}) == 1 and len(calls) == len(states)
-    if same and calls[0].channel in channels:
-        return _in_one_call(snapshot, finding, reason, calls[0], channels[calls[0].channel])
-    return finding
+    finished = {rank for one in calls for rank in one.finished_by}
+    heard_all = ends <= ranks
+    telling = finished or (heard_all and not reason.all_started)
+    if telling and len(ranks) <= len((held | finished) - ranks):
+        return _blaming(snapshot, finding, reason, ranks)
+    if len(calls) == 1 and reason.calls and snapshot.coverage.missing_rank == "no dump":
+        members = calls[0].call.channel.members
+        if unseen := tuple(rank for rank in members if rank not in snapshot.ranks):
+            return replace(
+                finding,
+                kind="missing_rank",
+                reason=replace(reason, without_dump=unseen),
+                suspects=tuple(Suspect(rank, "no dump") for rank in unseen),
+                gaps=(gaps.CallWithoutDump(),),
+            )
+    return _with_earlier_hosts(snapshot, graph, finding, reason)
+
+
+def missing_start_events(snapshot: Snapshot, states: Collection[RankState]) -> list[Gap]:
+    """Return a gap if start events would tell whether these ranks' GPUs have reached a call."""
+    would_tell = any(
+        count.channel.traits.has_start_events and count.channel.key not in state.unstarted
+        for state in states
+        for count in state.beat.counts
+        if count.channel.kind == "group" and state.outstanding.get(count.channel.key)
+        if not state.blocked_in or count.issued > 1
+    )
+    if not would_tell or any(state.unstarted for state in states):
+        return []
+    return [gaps.NoStartEvents(watched=snapshot.coverage.limited_by is None)]
 
 
 def first_collective(snapshot: Snapshot, states: Collection[RankState]) -> FirstCollective:
@@ -54,44 +102,78 @@ def first_collective(snapshot: Snapshot, states: Collection[RankState]) -> First
     return FirstCollective(True, tuple(sharing), several_hosts=len(hosts) != 1 or "" in hosts)
 
 
-def _stuck_in(state: RankState) -> Call | None:
-    unfinished = (call for call in state.calls if is_finished(state, call) is False)
-    return next(unfinished, state.calls[-1] if in_last_call(state) else None)
+def _open_calls(
+    snapshot: Snapshot, graph: Graph, streams: Streams, ranks: set[int]
+) -> list[OpenCall]:
+    """Group the ranks by the call that they are in, leaving out those whose call is unknown."""
+    states, finder = snapshot.ranks, CallFinder(snapshot)
+    alike: dict[tuple[str, int], list[int]] = {}
+    for rank in sorted(ranks):
+        if stuck_in := _stuck_in(states[rank]):
+            alike.setdefault(stuck_in, []).append(rank)
+    found = []
+    for (key, seq), members in alike.items():
+        call = finder.find(states[members[0]], key, seq)
+        finished = streams.finishers(key, seq).difference(members)
+        if len(alike) == 1 and len(members) == len(ranks) and not call.channel.traits.enqueues:
+            # A blocking call also holds the members that were not asked about.
+            others = (r for r in graph.counts.get(call.channel, ()) if r not in ranks)
+            members += [
+                r
+                for r in others
+                if states[r].outstanding.get(key) != 0 and call_at(states[r], key, seq)
+            ]
+        found.append(OpenCall(tuple(members), call, tuple(finished)))
+    return found
 
 
-def _in_one_call(
-    snapshot: Snapshot, finding: Finding, reason: CallStalled, call: Call, channel: Channel
+def _stuck_in(state: RankState) -> tuple[str, int] | None:
+    if state.in_flight:
+        return oldest_open(state)
+    if not in_last_call(state):
+        return None
+    last = state.calls[-1]
+    counted = any(count.channel.key == last.channel for count in state.beat.counts)
+    return (last.channel, last.seq) if counted else None
+
+
+def _blaming(snapshot: Snapshot, finding: Finding, reason: CallStalled, ranks: set[int]) -> Finding:
+    """Make suspects of these ranks, each at the call that it has not finished."""
+    found, finder = [], CallFinder(snapshot)
+    for rank in sorted(ranks):
+        state = snapshot.ranks[rank]
+        stuck_in = _stuck_in(state)
+        call = finder.find(state, *stuck_in).call if stuck_in else None
+        found.append(suspects.calling(state, call) if call else suspects.stuck(state)[0])
+    shown = any(one.finished_by for one in reason.calls)
+    return replace(
+        finding,
+        reason=reason,
+        suspects=tuple(found),
+        waiting=finding.waiting - ranks,
+        gaps=(gaps.GpuOrLink(), *(() if shown else finding.gaps[1:])),
+    )
+
+
+def _with_earlier_hosts(
+    snapshot: Snapshot, graph: Graph, finding: Finding, reason: CallStalled
 ) -> Finding:
-    """Refine the finding by which members have finished the one call that all are stuck in."""
-    states = snapshot.ranks
-    made = {
-        rank: own
-        for rank in channel.members
-        if rank in states and (own := call_at(states[rank], call.channel, call.seq))
-    }
-    done = {rank for rank, own in made.items() if is_finished(states[rank], own)}
-    stuck = tuple(sorted(made.keys() - done))
-    reason = replace(reason, ranks=stuck, call=call, channel=channel)
-    telling = call.op in _FINISH_TOGETHER and channel.traits.enqueues
-    if done and telling and len(stuck) <= len(done):
-        return replace(
-            finding,
-            reason=replace(reason, finished_by=tuple(done)),
-            suspects=tuple(suspects.calling(states[rank], made[rank]) for rank in stuck),
-            waiting=finding.waiting.difference(stuck),
-            gaps=(gaps.GpuOrLink(),),
-        )
-    finding = replace(finding, reason=reason, waiting=finding.waiting.union(stuck))
-    unseen = tuple(rank for rank in channel.members if rank not in states)
-    if unseen and snapshot.coverage.missing_rank == "no dump":
-        return replace(
-            finding,
-            kind="missing_rank",
-            reason=replace(reason, without_dump=unseen),
-            suspects=tuple(Suspect(rank, "no dump") for rank in unseen),
-            gaps=(gaps.CallWithoutDump(),),
-        )
-    return finding
+    """Point out the few ranks whose hosts have blocked before those of their peers.
+
+    A stuck GPU has more work queued than its peers, so its host is the first to find the queue
+    full. But a rank that alone reads a result, as for a log, blocks first too, whichever GPU is
+    stuck. So such a rank is a suspect only if it stands in the model's code and reads nothing.
+    """
+    states, earlier = snapshot.ranks, graph.roots(reason.ranks)
+    few = 0 < 2 * len(earlier) <= len(reason.ranks)
+    if not few or reason.all_started or any(states[rank].beat.dead for rank in reason.ranks):
+        return finding
+    reason = replace(reason, blocked_earlier=tuple(earlier))
+    for state in (states[rank] for rank in earlier):
+        launching = passes_through(state.process.stack, *_MODEL_CODE) and not reads_from_gpu(state)
+        if not (launching and state.in_flight and not state.blocked_in):
+            return replace(finding, reason=reason)
+    return _blaming(snapshot, finding, reason, earlier)
 
 
 def _misjoined(snapshot: Snapshot) -> Finding | None:

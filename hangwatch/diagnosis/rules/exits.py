@@ -15,6 +15,7 @@ from hangwatch.diagnosis.sequences import sides
 from hangwatch.diagnosis.waits import wait_chain
 from hangwatch.model import Ending, Snapshot, gaps
 from hangwatch.model.findings import Finding
+from hangwatch.model.gaps import Gap
 from hangwatch.model.reasons import CommunicationError, RankEnded
 
 _EXITING_S = 6.0  # how long a process may take to free its memory and its GPU
@@ -52,9 +53,16 @@ def waits_timed_out(context: RuleContext) -> Finding | None:
         finding = stalls.explain_roots(snapshot, graph, roots)
     elif cycle := graph.cycle(awaited):
         finding = stalls.explain_circular_waits(snapshot, graph, cycle)
+    elif held := {r for r in awaited & snapshot.ranks.keys() if snapshot.ranks[r].in_flight}:
+        finding = stalls.explain_blocked(snapshot, graph, held)
     else:
         return _unexplained(context)
-    return replace(finding, gave_up=frozenset(victims))
+    blamed = {suspect.rank for suspect in finding.suspects}
+    if not blamed and any(snapshot.ranks[rank].in_flight for rank in victims):
+        return _unexplained(context, finding.gaps)
+    # A suspect whose own GPU is stuck times out like its peers, but not only for their sake.
+    innocent = victims if finding.kind == "deadlock" else (r for r in victims if r not in blamed)
+    return replace(finding, gave_up=frozenset(innocent))
 
 
 def died_while_needed(context: RuleContext) -> Finding | None:
@@ -162,13 +170,14 @@ def _hides_its_last_line(ending: Ending) -> bool:
     return frame is None or (frame.function == "<module>" and "main(" in (frame.code or ""))
 
 
-def _unexplained(context: RuleContext) -> Finding:
+def _unexplained(context: RuleContext, unknown: Collection[Gap] = ()) -> Finding:
+    """Describe the first failure, when the waits point to no rank. `unknown` says why not."""
     snapshot, endings = context.snapshot, context.endings
     rank = max(endings.victims, key=lambda victim: endings.by_rank[victim].age_s)
     state, ending = snapshot.ranks[rank], endings.by_rank[rank]
     first = communication.first_collective(snapshot, [state]) if state.beat.step == 0 else None
     error = ending.error.text if ending.error else None
-    reason = CommunicationError(rank, fate(ending), error, first)
+    reason = CommunicationError(rank, fate(ending), error, first, aborted=rank in endings.aborted)
     absent = set(range(snapshot.size)) - set(snapshot.ranks)
     absent |= {rank for rank, beat in snapshot.beats.items() if beat.asked is None}
     if absent and any(frame.function == "init_process_group" for frame in ending.stack):
@@ -176,4 +185,5 @@ def _unexplained(context: RuleContext) -> Finding:
         return Finding(
             "missing_rank", reason, suspects.of_ranks(snapshot, absent), phase=ending.phase
         )
-    return Finding("communication_stall", reason, gaps=(gaps.NoFirstCause(),), phase=ending.phase)
+    unknown = (gaps.NoFirstCause(), *(g for g in unknown if isinstance(g, gaps.NoStartEvents)))
+    return Finding("communication_stall", reason, gaps=unknown, phase=ending.phase)

@@ -35,7 +35,7 @@ from hangwatch.model.suspects import (
     ThreadAt,
 )
 
-_MESSAGES = ("send", "recv", "send_object_list", "recv_object_list", "new_group")
+_MESSAGES = ("send", "recv", "send_object_list", "recv_object_list", "new_group", "split_group")
 _MAX_THREADS = 3
 
 

@@ -41,12 +41,14 @@ _SETTINGS = {
 }
 
 LEAVE_TOGETHER = "Let all ranks leave together, or exit with an error so that the launcher acts."
+STUCK_GPU = "Look for an Xid in dmesg. To see the kernel's line, rerun with CUDA_LAUNCH_BLOCKING=1."
 _MAX_LINES = 3
 _TEST_WORKERS = "To see if workers are the cause: {workers}."
 _OBSTACLES = {
     "stopped": "Resume it with `kill -CONT {pid}`, and find out what stopped it.",
     "disk": "Check the mounts that it uses, and dmesg.",
     "gil": "One call into C does not return. Bound its input, or run it in a child.",
+    "gpu": STUCK_GPU + " If it is only slow, allow it more with --timeout {phase}=DURATION.",
     "stale build": "Unless another node is building, delete the lock file.",
     "own lock": "The rank itself holds the lock. Release it before it is needed again.",
     "lock": "Have the holder release the lock. On a shared mount it may be elsewhere.",

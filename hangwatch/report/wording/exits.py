@@ -48,6 +48,9 @@ def _errors(reason: CommunicationError, finding: Finding, snapshot: Snapshot) ->
         late = words.ranks(reason.never_joined, "did not reach init_process_group in time")
         return Passage(late, evidence)
     headline = f"rank {reason.rank} was the first to fail, with a communication error"
+    if reason.aborted:
+        headline = f"a call did not finish, and torch's watchdog aborted rank {reason.rank} first"
+        evidence.append("The watchdog ends whichever rank times out first, at fault or not.")
     return Passage(headline, evidence, advice.for_communication(reason.first))
 
 

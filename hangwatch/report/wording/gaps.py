@@ -15,6 +15,10 @@ _TEXTS: dict[type[Gap], str] = {
     gaps.LoopCondition: "which rank keeps the loop's condition from coming true",
     gaps.WhichLink: "which link or device is at fault",
     gaps.GpuOrLink: "whether it is the GPU or its link",
+    gaps.WhichKernel: "which kernel the GPU is stuck in",
+    gaps.UncountedCall: (
+        "whether that GPU waits for a peer inside a CUDA graph, or in a call made without torch"
+    ),
     gaps.CallWithoutDump: "whether that call was made there: a stuck or dead rank often dumps none",
     gaps.GuessedGpu: "which rank uses that GPU: none has told its UUID",
     gaps.NoFirstCause: "the cause: no watched rank had failed, left or fallen behind",
@@ -69,6 +73,9 @@ def _text(gap: Gap) -> str:
                 f"where the ranks parted: their steps already differ at call #{gap.seq} of "
                 f"{group_name(gap.channel)}, and earlier calls have left the journal"
             )
+        case gaps.NoStartEvents():
+            switch = "`--gpu-timing on`" if gap.watched else "TORCH_NCCL_ENABLE_TIMING=1"
+            return f"whether one GPU is stuck before the call: {switch} would tell"
         case gaps.MayRunUnwatched():
             return f"whether {words.ranks(gap.ranks, 'runs', 'run')} out of sight"
         case gaps.NotInSnapshot():

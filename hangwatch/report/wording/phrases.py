@@ -5,7 +5,7 @@ import re
 from hangwatch.diagnosis.reading import place
 from hangwatch.model import Call, Channel, Frame, Location
 from hangwatch.model.reasons import PendingCall, WaitChain
-from hangwatch.model.suspects import Fate, ProcessRole
+from hangwatch.model.suspects import Fate, NumberedCall, ProcessRole
 from hangwatch.runtime import words
 
 _DTYPES = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u", "complex": "c"}
@@ -54,13 +54,28 @@ def of_group(channel: Channel) -> str:
 def call_name(wait: PendingCall, with_arguments: bool = False) -> str:
     """Return a name such as `all_reduce #412`, with its group unless that is the default one."""
     if wait.channel.kind in ("init", "setup"):
-        return "init_process_group" if wait.channel.kind == "init" else "new_group"
+        return "init_process_group" if wait.channel.kind == "init" else wait.op or "new_group"
     op = "call" if wait.op is None else wait.op
     if wait.channel.kind == "pair":
-        return f"{op} #{wait.seq} {'to' if op == 'send' else 'from'} rank {wait.laggards[0]}"
+        number = f" #{wait.seq}" if wait.numbered else ""
+        return f"{op}{number} {'to' if op == 'send' else 'from'} rank {wait.laggards[0]}"
     if with_arguments and wait.call is not None and wait.channel.kind == "group":
         op = signature(wait.call)
     return f"{op} #{wait.seq}{of_group(wait.channel)}"
+
+
+def numbered_name(numbered: NumberedCall) -> str:
+    """Return a name such as `all_reduce f32[64] #412`, with its group if that is a collective's."""
+    channel, call = numbered.channel, numbered.call
+    if channel.kind in ("init", "setup"):
+        return call.op if call else "a rendezvous"
+    group = of_group(channel) if channel.kind == "group" else ""
+    return f"{signature(call) if call else 'call'} #{numbered.seq}{group}"
+
+
+def made_at(call: Call | None) -> str:
+    """Return ` at train.py:71` for the line that made a call, or nothing if that is unknown."""
+    return at(place(call.site)) if call else ""
 
 
 def who_waits(chain: WaitChain) -> str:
@@ -78,8 +93,7 @@ def wait_lines(chain: WaitChain) -> list[str]:
     for wait in chain.calls:
         issued = words.ranks(wait.waiters, f"called {call_name(wait, with_arguments=True)}")
         absent = words.ranks(wait.laggards, "has not", "have not")
-        frame = place(wait.call.site) if wait.call else None
-        lines.append(words.sentence(f"{issued}{at(frame)}; {absent}"))
+        lines.append(words.sentence(f"{issued}{made_at(wait.call)}; {absent}"))
     return lines + ([f"{chain.more} more waits follow from these."] if chain.more else [])
 
 

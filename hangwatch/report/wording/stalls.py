@@ -1,15 +1,38 @@
 """Words the findings about ranks that are stuck, and about calls that do not finish."""
 
-from hangwatch.model import Awaited, Call, Channel, Snapshot
+from hangwatch.model import Awaited, Snapshot
 from hangwatch.model.findings import Finding
-from hangwatch.model.reasons import AllStuck, CallStalled, EndlessLoop, Lagging, StuckRanks
+from hangwatch.model.reasons import (
+    AllStuck,
+    CallStalled,
+    EndlessLoop,
+    GpuStuck,
+    Lagging,
+    OpenCall,
+    Ranks,
+    StuckRanks,
+)
 from hangwatch.model.suspects import Standstill
 from hangwatch.report.wording import advice
 from hangwatch.report.wording.passage import Passage, describe
-from hangwatch.report.wording.phrases import at, of_group, signature, wait_lines, who_waits
+from hangwatch.report.wording.phrases import (
+    at,
+    call_name,
+    made_at,
+    numbered_name,
+    of_group,
+    wait_lines,
+    who_waits,
+)
 from hangwatch.runtime import words
 
-_STATES = {"stopped": "stopped", "gil": "holding the GIL", "loading": "reading a batch"}
+_STATES = {
+    "stopped": "stopped",
+    "gil": "holding the GIL",
+    "loading": "reading a batch",
+    "gpu": "waiting for its GPU",
+}
+_LAUNCHES = {"replays": "replays of CUDA graphs", "direct_calls": "direct calls to NCCL"}
 
 
 @describe.register
@@ -24,7 +47,15 @@ def _lagging(reason: Lagging, finding: Finding, snapshot: Snapshot) -> Passage:
     headline += who_waits(reason.waits)
     if reason.waiting_by_stacks:
         waiting = words.ranks(reason.waiting_by_stacks, "waits", "wait")
-        evidence.append(words.sentence(f"{waiting} by the stacks, not by the counts"))
+        said = f"{waiting} by the stacks, not by the counts"
+        if reason.on_gpus:
+            said = words.ranks(reason.waiting_by_stacks, "waits on its GPU", "wait on their GPUs")
+            absent = words.ranks(reason.stuck.ranks, "has", "have")
+            said += f", probably in a call that {absent} not made"
+        evidence.append(words.sentence(said))
+        for count in reason.launches:
+            made = words.ranks(reason.stuck.ranks, f"made {count.suspects} {_LAUNCHES[count.what]}")
+            evidence.append(words.sentence(f"{made}, and the others at least {count.others}"))
         if not reason.waits.ranks:
             headline += f"; {waiting} for {'it' if reason.waits.awaited == 1 else 'them'}"
     return Passage(headline, evidence, tries)
@@ -54,27 +85,74 @@ def _endless_loop(reason: EndlessLoop, finding: Finding, snapshot: Snapshot) -> 
 
 
 @describe.register
+def _gpu_stuck(reason: GpuStuck, finding: Finding, snapshot: Snapshot) -> Passage:
+    one, many = ("was", "were") if reason.ended else ("is", "are")
+    headline = words.ranks(reason.ranks, f"{one} stuck on its GPU", f"{many} stuck on their GPUs")
+    if after := reason.after:
+        headline += f", after call #{after.seq}{of_group(after.channel)}{made_at(after.call)}"
+    evidence = []
+    for wait in reason.waits.calls:
+        call = call_name(wait, with_arguments=True) + made_at(wait.call)
+        evidence.append(f"{_gpus_of(wait.waiters)} reached {call}; {_gpus_of(wait.laggards)} not")
+    evidence += [f"{reason.waits.more} more waits follow from these"] if reason.waits.more else []
+    sentences = list(map(words.sentence, evidence))
+    return Passage(headline + who_waits(reason.waits), sentences, [advice.STUCK_GPU])
+
+
+def _gpus_of(ranks: Ranks) -> str:
+    return f"the GPU{'s' if ranks[1:] else ''} of {words.ranks(ranks, 'has', 'have')}"
+
+
+@describe.register
 def _call_stalled(reason: CallStalled, finding: Finding, snapshot: Snapshot) -> Passage:
-    call, channel = reason.call, reason.channel
-    name = _stalled_call(call, channel) if call and channel else "communication"
-    headline = f"{words.ranks(reason.ranks, 'is', 'are all')} in {name}, which does not finish"
-    if reason.finished_by:
-        others = words.ranks(reason.finished_by, "has", "have")
-        headline = f"{words.ranks(reason.ranks, 'has', 'have')} not finished {name}, which {others}"
+    headline, evidence = _stall_headline(reason, finding), []
     if reason.without_dump:
         return Passage(
             f"{words.ranks(reason.without_dump, 'left no dump')}; {headline}",
             ["Every member that left a dump has made the call."],
             ["Read that rank's own log, or rerun the job under hangwatch."],
         )
-    evidence = ["No watched member is behind, and no calls differ."]
+    if reason.calls[1:]:
+        evidence += [words.sentence(_open_call(one)) for one in reason.calls]
+    if reason.blocked_earlier:
+        fewer = words.ranks(reason.blocked_earlier, "has", "have")
+        cause = "That points to a stuck GPU there"
+        if not finding.suspects:
+            cause = "Its GPU may be stuck, or it may be alone in reading a result, as for a log"
+        evidence.append(f"{words.sentence(f'{fewer} issued fewer calls than the rest')} {cause}.")
+    elif finding.suspects:
+        evidence.append("Every member has issued the call, and no calls differ.")
+    else:
+        evidence.append("No watched member is behind, and no calls differ.")
+    if reason.all_started:
+        evidence.append("By the start events, each of these GPUs has reached its call.")
     return Passage(headline, evidence, advice.for_communication(reason.first))
 
 
-def _stalled_call(call: Call, channel: Channel) -> str:
-    if channel.kind in ("init", "setup"):
-        return call.op
-    return f"{signature(call)} #{call.seq}{of_group(channel) if channel.kind == 'group' else ''}"
+def _stall_headline(reason: CallStalled, finding: Finding) -> str:
+    if reason.on_gpus:
+        return words.ranks(reason.ranks, "waits for its GPU", "all wait for their GPUs")
+    if len(reason.calls) == 1:
+        headline = _open_call(reason.calls[0])
+    elif reason.calls and all(one.finished_by for one in reason.calls):
+        headline = words.ranks(reason.ranks, "have not finished calls that their peers have")
+    else:
+        inside = words.ranks(reason.ranks, "is", "are all")
+        headline = f"{inside} in communication, which does not finish"
+    if finding.suspects and reason.blocked_earlier:
+        return f"{headline}; {words.ranks(reason.blocked_earlier, 'blocked first')}"
+    if finding.suspects and finding.waiting and not reason.without_dump:
+        waiting = words.ranks(finding.waiting, "waits", "wait")
+        return f"{headline}; {waiting} for {'them' if reason.ranks[1:] else 'it'}"
+    return headline
+
+
+def _open_call(one: OpenCall) -> str:
+    name = numbered_name(one.call)
+    if one.finished_by:
+        others = words.ranks(one.finished_by, "has", "have")
+        return f"{words.ranks(one.ranks, 'has', 'have')} not finished {name}, which {others}"
+    return f"{words.ranks(one.ranks, 'is', 'are all')} in {name}, which does not finish"
 
 
 def are_stuck(stuck: StuckRanks) -> str:
@@ -82,7 +160,8 @@ def are_stuck(stuck: StuckRanks) -> str:
     if not stuck.has_stacks:
         return words.ranks(stuck.ranks, "is behind", "are behind")
     verbs = ("was stuck", "were stuck") if stuck.ended else ("is stuck", "are stuck")
-    return words.ranks(stuck.ranks, *verbs) + (doing(stuck.standstill) if stuck.standstill else "")
+    how = doing(stuck.standstill) if stuck.standstill else ""
+    return words.ranks(stuck.ranks, verbs[0] + how, verbs[1] + how.replace("its GPU", "their GPUs"))
 
 
 def doing(standstill: Standstill) -> str:

@@ -6,7 +6,7 @@ from hangwatch.diagnosis.reading import place
 from hangwatch.model import Error, ReportedSuspect
 from hangwatch.model import suspects as facts
 from hangwatch.model.suspects import Fact, PlaceMeaning, Suspect
-from hangwatch.report.wording.phrases import process_name, signature, where
+from hangwatch.report.wording.phrases import made_at, numbered_name, process_name, signature, where
 
 _VERBS: dict[PlaceMeaning, str] = {
     "current": "is at",
@@ -28,6 +28,7 @@ _PLURAL_VERBS: dict[PlaceMeaning | None, str] = {
     "current": "are at",
     "earlier": "were at",
     "last seen": "were last seen at",
+    "last call": "made their last calls at",
     "slow": "were slow at",
     "unheard": "have not been heard from",
     "lost": "have stopped answering",
@@ -39,6 +40,7 @@ _STATES = {
     "disk": "in an uninterruptible wait for a disk, a mount or a driver",
     "gil": "holding the GIL",
     "awaits loader": "waiting for its loader workers",
+    "awaits gpu": "waiting for its GPU",
     "busy": "busy on the CPU",
 }
 _GAINS = {"large": "much more", "some": "more", "none": "no more"}
@@ -109,6 +111,10 @@ def _detail(fact: Fact) -> str:
         case facts.Called(call):
             via = "".join(f", from {f.function} ({where(f)})" for f in call.site[1:][-1:])
             return f"called {signature(call)}{via}"
+        case facts.GpuBetween(after, before):
+            done = f"finished {numbered_name(after)}, and has " if after else ""
+            due = numbered_name(before) + made_at(before.call) if before else "its next call"
+            return f"its GPU has {done}not started {due}"
         case facts.Raised(error):
             return error.text
         case facts.LeftAfter(error):

@@ -12,10 +12,13 @@ from msgspec import Struct
 
 from hangwatch.agent.places import AGENT_DIR
 from hangwatch.model import Call, Frame, Stack
+from hangwatch.model.backends import traits_of
 from hangwatch.sources.dumps.reader import RecorderDump, RecorderEntry, RecorderFrame, Sizes
 
 Ends = tuple[int, int]  # the sender and the receiver of a message, as ranks within the group
 Dtypes = tuple[str, ...] | str
+
+DEFAULT_BACKEND = "nccl"  # for a dump that names none
 
 # A profiling name, such as "nccl:all_reduce" or "nccl:send 0->1".
 _NAME = re.compile(r"(?:(\w+):)?(\S*)(?: (\d{1,9})(->|<-)(\d{1,9}))?")
@@ -75,6 +78,11 @@ def group_of(entry: RecorderEntry) -> str:
     return entry.process_group[0] if entry.process_group else str(entry.pg_id)
 
 
+def groups_with_messages(dump: RecorderDump) -> set[str]:
+    """Return the groups that have carried sends or receives, which spoil their status rows."""
+    return {group_of(entry) for entry in dump.entries if entry.p2p_seq_id}
+
+
 def collectives(dump: RecorderDump, sizes: Mapping[str, int]) -> Iterator[RecordedCall]:
     """Yield the dump's calls, leaving out sends and receives."""
     return (call for call in calls(dump, sizes) if call.ends is None)
@@ -86,6 +94,8 @@ def calls(dump: RecorderDump, sizes: Mapping[str, int]) -> list[RecordedCall]:
     `sizes` gives the number of members of each group for which that is known.
     """
     found: list[RecordedCall] = []
+    rows = {str(number): row for number, row in dump.pg_status.items()}
+    with_messages = groups_with_messages(dump)
     for entry in dump.entries:
         group = group_of(entry)
         parsed = _parse_call(
@@ -96,9 +106,14 @@ def calls(dump: RecorderDump, sizes: Mapping[str, int]) -> list[RecordedCall]:
             entry.output_dtypes,
             sizes.get(group),
         )
+        enqueues = traits_of(parsed[0]).enqueues
         # Gloo never marks a call as completed, only as retired.
-        finished = entry.state == "completed" or (parsed[0] == "gloo" and entry.retired)
+        finished = entry.state == "completed" or (entry.retired and not enqueues)
         seq = entry.seq_id if entry.collective_seq_id is None else entry.collective_seq_id
+        # An entry without events, as on nccl2, is not marked either. Its group's status tells.
+        row = rows.get(str(entry.pg_id))
+        if enqueues and row and group not in with_messages and not finished:
+            finished = seq <= row.last_completed_collective <= row.last_enqueued_collective
         call = RecordedCall(entry, group, finished, seq, *parsed)
         if call.op in _BATCHES:
             _close_batch(found, call)
@@ -125,7 +140,7 @@ def _parse_call(
     """Return the fields of a RecordedCall from `backend` on, in their order."""
     match = _NAME.match(profiling_name)
     backend, name, first, arrow, second = match.groups() if match else ("",) * 5
-    backend = "gloo" if backend == "gloo" else "nccl"  # The other backends act as NCCL does.
+    backend = backend or DEFAULT_BACKEND
     if name in _BATCHES:
         return backend, name, None, None, None, None
     squashed = name.replace("_", "").lower()
@@ -135,7 +150,8 @@ def _parse_call(
         ends = (int(first), int(second)) if arrow == "->" else (int(second), int(first))
     if op == "barrier":
         return backend, op, None, None, None, ends
-    by_output = op in ("scatter", "reduce_scatter") or not inputs
+    # NCCL's scatter records each member's output as its only input, and off the root no output.
+    by_output = op == "reduce_scatter" or not inputs or (op == "scatter" and len(inputs) > 1)
     elements, dtype = (
         _total(outputs if by_output else inputs),
         _dtype(output_dtype if by_output else input_dtype),
@@ -143,7 +159,7 @@ def _parse_call(
     if profiling_name.endswith("_v"):  # The sizes of these calls may differ between ranks.
         return backend, op, None, dtype, None, ends
     flaw = None
-    if backend == "nccl" and inputs and outputs:
+    if traits_of(backend).enqueues and inputs and outputs:
         # Which sizes the newer "_single" calls record is not known, so they are not checked.
         members = None if profiling_name.endswith("_single") else members
         flaw = _inconsistency(

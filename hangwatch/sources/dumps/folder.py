@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from hangwatch.agent.layout import runs
 from hangwatch.model import (
     DUMP_COVERAGE,
     MAX_RANKS,
@@ -18,15 +17,17 @@ from hangwatch.model import (
     Stack,
     Stall,
 )
-from hangwatch.runtime import words
 from hangwatch.runtime.errors import HangwatchError
 from hangwatch.runtime.stderr import say
-from hangwatch.sources.dumps import entries, reader
+from hangwatch.sources.dumps import entries, reader, status
 from hangwatch.sources.dumps.entries import RecordedCall
+from hangwatch.sources.dumps.groups import Groups, channel_of, listed_members
 
 # A dump that does not list the default group is assumed to have every rank in it. This bounds the
 # work that one absurd rank number can cause: such dumps, times the ranks that have no dump.
 _MAX_ASSUMED_MEMBERS = 2**21
+# What torch calls its dumps. They lie in its cache folder, among other files that end in a number.
+_TORCH_PREFIXES = ("comm_lib_trace_rank_", "nccl_trace_rank_")
 _FILE = re.compile(r"(.*?)([0-9]{1,7})(\.(?:json|pkl|pickle))?", re.IGNORECASE)
 
 
@@ -44,6 +45,8 @@ def _find(folder: Path, prefix: str | None) -> dict[int, Path]:
     except OSError as error:
         remedy = "give the folder that holds the dumps"
         raise HangwatchError(f"cannot read {folder}: {error.strerror}; {remedy}") from None
+    if prefix is None:
+        paths = [path for path in paths if path.name.startswith(_TORCH_PREFIXES)] or paths
     for path in paths:
         match = _FILE.fullmatch(path.name)
         if match and path.name.startswith(prefix or "") and not path.name.startswith("."):
@@ -56,7 +59,7 @@ def _find(folder: Path, prefix: str | None) -> dict[int, Path]:
         names = ", ".join(map(repr, sorted(sets)[:5]))
         raise HangwatchError(f"{folder} has names that begin with {names}; choose with --prefix")
     if not sets or max(next(iter(sets.values()))) >= MAX_RANKS:
-        remedy = "a dump's name must end with its rank, as in nccl_trace_rank_0"
+        remedy = "a dump's name must end with its rank, as in comm_lib_trace_rank_0"
         raise HangwatchError(f"no dumps in {folder}; {remedy}")
     return next(iter(sets.values()))
 
@@ -73,7 +76,7 @@ def _load(paths: dict[int, Path]) -> Iterator[tuple[int, reader.RecorderDump]]:
         except HangwatchError as error:
             errors.append(str(error))
             continue
-        empty = empty and not dump.entries
+        empty = empty and not (dump.entries or dump.pg_status)
         yield rank, dump
     if len(errors) == len(paths):
         raise HangwatchError(f"{errors[0]}; no dump could be read, so check the folder")
@@ -91,17 +94,21 @@ def _snapshot(dumps: Iterable[tuple[int, reader.RecorderDump]]) -> Snapshot:
     shared_calls: dict[tuple[str, int], Call] = {}
     users: dict[str, list[int]] = {}
     unlisted = []
+    statuses: dict[int, status.DumpStatus] = {}
+    groups = Groups()
     size = count = without_default = 0
     for rank, dump in dumps:
-        listed = _listed_members(dump)
+        listed = listed_members(dump)
         size = max(size, rank + 1, *(max(members) + 1 for members in listed.values()))
         count, without_default = count + 1, without_default + ("0" not in listed)
         recorded = entries.calls(dump, {group: len(who) for group, who in listed.items()})
+        statuses[rank] = status.read(dump, listed)
+        groups.add(dump, listed, recorded)
         used = set(map(entries.group_of, dump.entries))
         for group in used:
             users.setdefault(group, []).append(rank)
         if used <= listed.keys():
-            ranks[rank] = _rank_state(rank, recorded, listed, shared_calls)
+            ranks[rank] = _rank_state(rank, recorded, listed, shared_calls, groups)
         else:
             unlisted.append((rank, recorded, used, listed))
     if (size - count) * without_default > _MAX_ASSUMED_MEMBERS:
@@ -110,42 +117,13 @@ def _snapshot(dumps: Iterable[tuple[int, reader.RecorderDump]]) -> Snapshot:
     for rank, recorded, used, listed in unlisted:
         # Assume that the default group has every rank, and any other the ranks that used it.
         known = {group: sorted(range(size) if group == "0" else users[group]) for group in used}
-        ranks[rank] = _rank_state(rank, recorded, known | listed, shared_calls)
-    for state in ranks.values():
+        ranks[rank] = _rank_state(rank, recorded, known | listed, shared_calls, groups)
+    for rank, state in ranks.items():
         state.beat.size = size
+        timed = groups.timed_keys(statuses[rank])
+        state.unstarted = {key: count for key, count in state.unstarted.items() if key in timed}
+    status.complete_counts(ranks, statuses, groups.channels, groups.unused_channel)
     return Snapshot(0, size, ranks, Stall(tuple(sorted(ranks)), 0.0, 0.0), coverage=DUMP_COVERAGE)
-
-
-def _listed_members(dump: reader.RecorderDump) -> dict[str, list[int]]:
-    """Return the members of each group that the dump lists, by the group's name."""
-    found = {}
-    for name, config in dump.pg_config.items() if isinstance(dump.pg_config, dict) else ():
-        text = "" if isinstance(config, list) else config.ranks  # a list in torch 2.3
-        members = config if isinstance(config, list) else [*map(int, re.findall(r"\d{1,9}", text))]
-        if name != "" and members:
-            if not 0 <= min(members) <= max(members) < MAX_RANKS:
-                which = words.ranks([max(members, key=abs)])
-                raise HangwatchError(f"a dump lists {which}, which no job has; is it damaged?")
-            found[str(name)] = members
-    return found
-
-
-def _channel(
-    call: RecordedCall, kind: str, members: list[int], groups: dict[str, list[int]]
-) -> Channel:
-    """Return the call's channel, with a key that is the same in every member's dump."""
-    description = call.entry.process_group[1] if call.entry.process_group else ""
-    label = call.group if description in ("", "undefined") else description
-    label = "default" if call.group == "0" else label
-    spans = tuple(runs(members))
-    name = call.group
-    if call.entry.process_group is None:
-        # In torch 2.3 each process numbers its groups itself, so they are matched by members.
-        alike = sorted((g for g in groups if groups[g] == groups[name]), key=lambda g: (len(g), g))
-        name = str(alike.index(name))
-    name += f":{members[0]}>{members[-1]}" if kind == "pair" else ""
-    key = f"1/{kind}/{name}/{call.backend}/{hash(spans):x}"
-    return Channel(key, "pair" if kind == "pair" else "group", label, call.backend, spans, 1, None)
 
 
 def _rank_state(
@@ -153,11 +131,13 @@ def _rank_state(
     recorded: list[RecordedCall],
     members: dict[str, list[int]],
     shared_calls: dict[tuple[str, int], Call],
+    groups: Groups,
 ) -> RankState:
     """Return the state of a rank of which nothing is known but its calls."""
     channels: dict[tuple[object, ...], Channel] = {}
     issued: dict[str, int] = {}
     open_calls: dict[str, int | None] = {}
+    unstarted: dict[str, int] = {}
     calls: list[Call] = []
     sites: dict[int, Stack] = {}  # by the id of an entry's list of frames
     for one in recorded:
@@ -171,13 +151,18 @@ def _rank_state(
         identity = (one.group, one.backend, one.ends)
         channel = channels.get(identity)
         if channel is None:
-            channel = _channel(one, "pair" if one.ends else "group", ranks, members)
+            channel = channel_of(one, "pair" if one.ends else "group", ranks, members)
             channels[identity] = channel
+            if one.ends is None:
+                groups.channels.setdefault(one.group, channel)
         key = channel.key
         if one.ends is not None:
             one.seq = issued.get(key, 0) + 1
         issued[key] = one.seq
         open_calls[key] = 0 if one.finished else (open_calls.get(key) or 0) + 1
+        if one.ends is None:
+            begun = one.finished or one.entry.state == "started"
+            unstarted[key] = 0 if begun else unstarted.get(key, 0) + 1
         stack = id(one.entry.frames)
         if stack not in sites:
             sites[stack] = entries.call_site(one.entry.frames)
@@ -187,7 +172,7 @@ def _rank_state(
         calls.append(first if first == call else call)
     # Gloo also retires a call that has timed out, so its counts are never settled.
     counts = [
-        Count(channel, issued[key], channel.backend != "gloo" and not open_calls[key])
+        Count(channel, issued[key], channel.traits.enqueues and not open_calls[key])
         for key, channel in {channel.key: channel for channel in channels.values()}.items()
     ]
     beat = RankHeartbeat(
@@ -200,4 +185,6 @@ def _rank_state(
         counts=counts,
         phase="train",
     )
-    return RankState(beat, Process(0, python=False), calls, outstanding=open_calls)
+    return RankState(
+        beat, Process(0, python=False), calls, outstanding=open_calls, unstarted=unstarted
+    )

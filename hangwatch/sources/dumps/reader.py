@@ -53,6 +53,7 @@ class RecorderEntry(Struct, gc=False):
     output_dtypes: tuple[ShortText, ...] | ShortText = ()
     state: str = "scheduled"
     retired: bool = False
+    time_discovered_started_ns: int | None = None  # set only if timing is on
     # After `load`, a list of RecorderFrame, innermost first. Entries with one stack share the list.
     frames: Any = None
 
@@ -64,12 +65,21 @@ class GroupConfig(Struct):
     ranks: str = ""
 
 
+class GroupStatus(Struct):
+    """The numbers of a group's latest calls. -1 means none, or that start events are off."""
+
+    last_enqueued_collective: int = -1
+    last_started_collective: int = -1
+    last_completed_collective: int = -1
+
+
 class RecorderDump(Struct):
     """The parts of one rank's dump that hangwatch uses."""
 
     version: str
     entries: list[RecorderEntry] = []
     pg_config: dict[Any, GroupConfig | list[int]] | list[Any] | None = None
+    pg_status: dict[ShortText | int, GroupStatus] = {}  # since torch 2.5
 
 
 class _PlainUnpickler(pickle.Unpickler):
@@ -114,7 +124,7 @@ def _validated(dump: RecorderDump, remaining_bytes: int) -> RecorderDump:
     over 64 bits and text that is not valid Unicode.
     """
     pack = msgspec.msgpack.Encoder().encode
-    remaining_bytes -= len(pack(dump.pg_config))
+    remaining_bytes -= len(pack((dump.pg_config, dump.pg_status)))
     # torch pickles each frame once, so the ids of its frames identify a stack. The raw stack is
     # kept alive here, so that Python cannot reuse those ids.
     stacks: dict[tuple[int, ...], tuple[list[RecorderFrame], int, object]] = {}
