@@ -36,6 +36,7 @@ class ReturnProbe:
     def __init__(self, ctypes: Any) -> None:
         # This library keeps the GIL, so the job cannot fork while the interpreter's list is locked.
         library, pointer = ctypes.PyDLL(None), ctypes.c_void_p
+        self._add_pending_call = library.Py_AddPendingCall
         library.malloc.restype = pointer
         # It is never freed, since the call may still be made while the interpreter shuts down.
         self._semaphore = pointer(library.malloc(ctypes.c_size_t(_SEMAPHORE_BYTES)))
@@ -47,8 +48,7 @@ class ReturnProbe:
     def ask(self) -> None:
         """Leave the call, unless the last one is still pending."""
         if self.has_returned():
-            library = self._library
-            self._asked = not library.Py_AddPendingCall(library.sem_post, self._semaphore)
+            self._asked = not self._add_pending_call(self._library.sem_post, self._semaphore)
 
     def has_returned(self) -> bool:
         """Return whether the thread has run since `ask`. If asking failed, assume that it has."""
