@@ -21,7 +21,7 @@ def by_gain(state: RankState, trend: Trend, peers: list[RankState]) -> list[Susp
     """Blame the line that has gained most time over the rank's past, or else over its peers."""
     then, now = state.periods
     references = [then] if trend.before else [peer.periods[1] for peer in peers[:16]]
-    own = [share for share in now.own if not (trend.lag and share.communicating)]
+    own = [s for s in now.own if not (trend.lag and (s.communicating or s.awaits_gpu))]
     found = _largest_gain(own, [period.own for period in references], trend)
     worker = _largest_gain(now.workers, [period.workers for period in references], trend)
     return _suspects(state, found, worker)

@@ -58,10 +58,11 @@ def wrong_data(snapshot: Snapshot) -> list[Verdict]:
 
 
 def explain_trend(snapshot: Snapshot) -> Verdict | None:
-    """Return the verdict on `snapshot.trend`, or None if no rank has sent its profile."""
+    """Return the verdict on `snapshot.trend`, or None if it is harmless or has no profiles."""
     if snapshot.trend is None or not any(state.periods for state in snapshot.ranks.values()):
         return None
-    return _advisory(snapshot, slowness.explain(snapshot, snapshot.trend))
+    finding = slowness.explain(snapshot, snapshot.trend)
+    return None if finding is None else _advisory(snapshot, finding)
 
 
 def early_exit(snapshot: Snapshot) -> Verdict | None:

@@ -104,6 +104,10 @@ class SlowLine(Gap, frozen=True):
     """The line at which the time is lost."""
 
 
+class SlowGpu(Gap, frozen=True):
+    """Whether one GPU holds the others back. Only start events tell."""
+
+
 # Gaps in a finding that rests on stack samples alone.
 
 

@@ -261,7 +261,7 @@ class SlowSteps(Reason, frozen=True):
 class Slowdown(SlowSteps, frozen=True):
     """Steps have grown slower on all ranks."""
 
-    part: Literal["data", "communication", "compute"]
+    part: Literal["data", "communication", "gpu", "compute"]
 
 
 class Straggler(SlowSteps, frozen=True):
@@ -270,4 +270,5 @@ class Straggler(SlowSteps, frozen=True):
     lag: Lag
     ranks: Ranks
     node: str | None  # set if the late ranks are exactly the ranks of one node
-    shown_by: Literal["arrivals", "gpu clock", "stacks"]
+    shown_by: Literal["arrivals", "gpu clock", "gpu waits", "stacks"]
+    call: Call | None = None  # for "gpu waits": the call in which the others wait most

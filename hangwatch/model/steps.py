@@ -1,10 +1,38 @@
 """Training steps, and the measurements that explain why they have grown slower."""
 
 from typing import Annotated
+from zlib import crc32
 
 from msgspec import Meta, Struct
 
 from hangwatch.model.calls import Frame, Seconds
+
+_Count = Annotated[int, Meta(ge=0, le=2**53)]
+
+CALL_BITS = 20  # A call's number is combined with its channel's code, shifted by this many bits.
+
+
+def channel_code(key: str, role: str = "") -> int:
+    """Return a number for a channel that is the same on all its members with this role."""
+    return crc32(f"{key} {role}".encode())
+
+
+class GroupWait(Struct, frozen=True, array_like=True, gc=False):
+    """How often a rank's GPU was sampled inside the collectives of one group."""
+
+    channel: int  # its code
+    inside: _Count  # since the job began
+    peak: _Count  # the most of the recent samples that any one call of a step has had
+    position: _Count  # of that call among the group's calls in a step, from 0
+
+
+class GpuWaits(Struct, frozen=True, array_like=True, gc=False):
+    """Running totals of the samples of a rank's GPU. They need torch's start events."""
+
+    samples: _Count
+    inside: _Count  # any collective
+    recent: _Count  # how many samples the peaks are taken from
+    groups: tuple[GroupWait, ...]
 
 
 class Step(Struct, array_like=True, gc=False):
@@ -18,6 +46,7 @@ class Step(Struct, array_like=True, gc=False):
     # Some of its collectives: a number that identifies the call on all ranks, and the time at
     # which this rank reached it, on its node's clock.
     arrivals: list[tuple[int, Seconds]] = []
+    gpu: GpuWaits | None = None  # Only one of the steps in a heartbeat has it.
 
 
 class Share(Struct, frozen=True, array_like=True):
@@ -28,6 +57,7 @@ class Share(Struct, frozen=True, array_like=True):
     communicating: bool
     fetching: bool
     pid: int | None  # set for a loader worker, and None for the rank itself
+    awaits_gpu: bool = False
 
 
 class Period(Struct):
@@ -57,6 +87,18 @@ class Parts(Struct, frozen=True):
     data_s: float
 
 
+class GpuLag(Struct, frozen=True):
+    """What the start events show of ranks whose GPUs reach the collectives late."""
+
+    channel: int  # the code of the group in which the others wait most
+    position: int  # of the call in which they wait most, among that group's calls in a step
+    own_share: float  # of the time, inside that group's collectives
+    others_share: float
+    hosts_late: bool  # The ranks' hosts are late too, and so may be the cause.
+    explains_growth: bool
+    at_least: bool  # The waits may overlap with work, so the cost is that of one call alone.
+
+
 class Lag(Struct, frozen=True):
     """Ranks that arrive late at collectives, and what that costs the job in each step."""
 
@@ -66,6 +108,7 @@ class Lag(Struct, frozen=True):
     share: float
     steps: int
     turns: dict[int, list[int]] = {}  # where it is not fixed: by step, the ranks that were late
+    gpu: GpuLag | None = None  # None if only the hosts were seen to be late
 
 
 class Trend(Struct, frozen=True):
@@ -76,6 +119,7 @@ class Trend(Struct, frozen=True):
     since: int | None
     lag: Lag | None
     sampled_from: int | None = None  # an earlier first step, if `now` has too few samples
+    gpus_timed: bool = False  # The ranks' GPUs were compared, by their start events.
 
     @property
     def periods(self) -> list[tuple[int, int]]:

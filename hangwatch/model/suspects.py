@@ -21,6 +21,7 @@ PlaceMeaning = Literal[
     "left",
     "out of data",
     "slow",
+    "slow gpu",  # its GPU reaches the call that is made there after the others
     "unheard",  # it has never reported
     "lost",  # it has stopped reporting
     "no dump",

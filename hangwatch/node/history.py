@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from hangwatch.agent import phases
 from hangwatch.agent.places import CodeMap
+from hangwatch.agent.stands import SYNCHRONISING
 from hangwatch.model import Gpu, LineSamples, Period, Share, Step
 from hangwatch.probes import procfs, records
 from hangwatch.probes.frames import FrameBuilder
@@ -31,6 +32,7 @@ _MAX_UNPLACED = 1024
 
 # The user's line, whether the rank is communicating, and whether it is fetching a batch.
 _Location = tuple[records.FrameRow | None, bool, bool]
+_Activity = tuple[_Location, bool]  # and whether the rank is waiting for its own GPU
 
 
 @dataclass
@@ -40,8 +42,8 @@ class _Span:
     first_step: int
     began_at: float
     last_step: int = 0
-    own: Counter[_Location] = field(default_factory=Counter)
-    workers: Counter[_Location] = field(default_factory=Counter)
+    own: Counter[_Activity] = field(default_factory=Counter)
+    workers: Counter[_Activity] = field(default_factory=Counter)
     totals: Counter[str] = field(default_factory=Counter)  # how much each counter grew, times 1000
     levels: dict[str, float] = field(default_factory=dict)  # the values at the span's end
 
@@ -80,7 +82,8 @@ class SampleHistory:
         waits = phases.COMMUNICATING in sample.flags or top == "_engine_run_backward"
         row = next((row for row in sample.place if code.is_user(row[0])), None)
         fetching = phases.FETCHING in sample.flags
-        span.own[row, waits, fetching] += 1
+        awaits_gpu = SYNCHRONISING in sample.flags or bool(sample.stand and sample.stand.on_gpu)
+        span.own[(row, waits, fetching), awaits_gpu] += 1
         self.by_step.note(sample.at, sample.since[1], (row, waits, fetching))
         interval_s = _WORKERS_INTERVAL_S if self._worker_count else _NO_WORKERS_INTERVAL_S
         if fetching or sample.at - self._workers_at >= interval_s:
@@ -101,7 +104,7 @@ class SampleHistory:
                 # Skip the frames inherited by fork.
                 rows = endpoint.place[starts[-1] if starts else 0 :]
                 row = next((row for row in reversed(rows) if code.is_user(row[0])), None)
-                span.workers[row, False, True] += 1
+                span.workers[(row, False, True), False] += 1
                 count += 1
                 if row is not None and len(self._workers) < 4 * _MAX_PLACES:
                     self._workers[row] = pid
@@ -118,11 +121,10 @@ class SampleHistory:
                 {k: round(1000 * (v - self._counters[k])) for k, v in counters.items()}
             )
             span.levels = {"memory": found.resident_bytes, "workers": self._worker_count}
-            if gpu is not None:
-                readings = {"gpu": gpu.utilisation, "clock": gpu.clock_mhz}
-                span.levels |= {
-                    name: value for name, value in readings.items() if value is not None
-                }
+            if gpu is not None and gpu.clock_mhz is not None:
+                span.levels["clock"] = gpu.clock_mhz
+            if gpu is not None and gpu.utilisation is not None:
+                span.totals.update({"gpu": gpu.utilisation, "gpu readings": 1})
         self._counters = dict(counters)
         self.spans.append(_Span(step, at))
         if len(self.spans) > MAX_SPANS:
@@ -142,6 +144,8 @@ class SampleHistory:
             merged.merge(span)
         seconds = merged.totals["seconds"]
         vitals = {name: merged.totals[name] / seconds for name in _RATES if seconds}
+        if readings := merged.totals["gpu readings"]:
+            vitals["gpu"] = merged.totals["gpu"] / readings  # One reading may fall between steps.
         with_cores = {"cores": float(len(_affinity(self._pid))), "all cores": os.cpu_count() or 0}
         return Period(
             self._shares(merged.own, frames, workers=False),
@@ -150,7 +154,7 @@ class SampleHistory:
         )
 
     def _shares(
-        self, locations: Counter[_Location], frames: FrameBuilder, workers: bool
+        self, locations: Counter[_Activity], frames: FrameBuilder, workers: bool
     ) -> list[Share]:
         total = sum(locations.values())
         return [
@@ -160,8 +164,9 @@ class SampleHistory:
                 waits,
                 fetching,
                 self._workers.get(row) if workers else None,
+                awaits_gpu,
             )
-            for (row, waits, fetching), count in locations.most_common()
+            for ((row, waits, fetching), awaits_gpu), count in locations.most_common()
             if row is not None
         ]
 

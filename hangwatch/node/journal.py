@@ -12,6 +12,7 @@ from zlib import crc32
 from hangwatch.agent import layout
 from hangwatch.agent.journal import replace_file
 from hangwatch.model import Count, Step
+from hangwatch.model.steps import CALL_BITS, channel_code
 from hangwatch.probes import records
 
 T = TypeVar("T")
@@ -182,7 +183,7 @@ class JournalReader:
                 if (channel := calls[index]) in self._channels and 0 <= calls[index + 2] < 1e12:
                     if channel not in codes:
                         key = self._channels[channel].channel.key
-                        codes[channel] = crc32(f"{key} {role}".encode()) << 20
+                        codes[channel] = channel_code(key, role) << CALL_BITS
                     arrivals[codes[channel] ^ calls[index + 1]] = calls[index + 2]
             found.append(Step(step, series, length_s, data_s, workers, list(arrivals.items())))
         return found

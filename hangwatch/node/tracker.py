@@ -14,6 +14,7 @@ from hangwatch.agent.places import CodeMap, brief
 from hangwatch.model import Frame, RankHeartbeat, Step
 from hangwatch.node import journal_guard
 from hangwatch.node.activity import ActivityMeter, calls_pending
+from hangwatch.node.gpu_samples import GpuSamples
 from hangwatch.node.history import SampleHistory
 from hangwatch.node.journal import JournalCounters, JournalReader
 from hangwatch.node.lifetime import Lifetime
@@ -56,6 +57,7 @@ class RankTracker:
         self.lifetime = Lifetime(self.pid)
         self.meter = ActivityMeter(path.parent, self.pid)
         self.history = SampleHistory(path.parent, self.pid)
+        self._gpu_samples = GpuSamples(self.journal.channel_keys)
         self._code = CodeMap(identity.user, identity.library)
         self._steps: list[Step] = []
         self._steps_read = counters.timed if counters.timed > layout.STEP_RECORDS else 0
@@ -129,6 +131,7 @@ class RankTracker:
             self.sample = replace(self.sample, phase=None, flags=[], place=place)
         if self._phase == "train" and self.sample.phase is None and not self.dead:
             self.history.note(self.sample, counters.step, self._code)
+            self._gpu_samples.note(self.sample)
         if counters.calls != self.counters.calls:
             self._call_at, self._gpu_worked_at = now, None
         progressed = counters.progress != self.counters.progress
@@ -152,6 +155,7 @@ class RankTracker:
     def _read_steps(self) -> None:
         steps = self.journal.steps(self._steps_read, self.counters.timed, self.identity.rank)
         self.history.by_step.note_steps(steps)
+        self._gpu_samples.note_steps(steps)
         self._steps += steps
         self._steps_read = self.counters.timed
         del self._steps[: -4 * layout.STEP_RECORDS]

@@ -9,10 +9,12 @@ from statistics import fmean, median, median_low
 from hangwatch.coordinator.core.slowdown import LEAST_S, LEAST_STEPS, round_of
 from hangwatch.model import Lag, Step
 
-_SETTLE_S = 2.5  # how long a step waits for every node's heartbeat
-_LEAST_COST_S = 0.02  # Smaller delays are within the noise of clocks and scheduling.
+SETTLE_S = 2.5  # how long a step waits for every node's heartbeat
+_AHEAD_S = 30.0  # and how long for a host that is behind, since with NCCL the others run ahead
+LEAST_COST_S = 0.02  # Smaller delays are within the noise of clocks and scheduling.
 _FIXED_SHARE, _ROTATING_SHARE = 0.2, 0.5
 _ALWAYS = 0.8
+_STREAK = 5  # steps
 _KEPT_ROWS = 512
 _MAX_PENDING, _MAX_LATE = 4096, 1024
 
@@ -37,6 +39,7 @@ class _Row:
     cost_s: float  # how much later than the median the last rank arrived
     late: frozenset[int]
     late_now: frozenset[int]  # in this step alone; the other fields average a loader's round
+    complete: bool  # Every rank has reported the step.
 
 
 class LatenessTracker:
@@ -46,6 +49,7 @@ class LatenessTracker:
         """`waited` is called with each step, and the time that an average rank waited in it."""
         self._waited = waited
         self._pending: dict[int, _Pending] = {}
+        self._reached: dict[int, int] = {}  # by rank, its latest step that had a collective
         self._rows: deque[_Row] = deque(maxlen=_KEPT_ROWS)
         self._round: list[tuple[float, dict[int, float]]] = []  # the last steps' lengths and lags
         self._waited_s = self._compared_s = 0.0
@@ -57,6 +61,8 @@ class LatenessTracker:
 
     def note(self, rank: int, step: Step, clock_offset_s: float, now: float) -> None:
         """Take one rank's step. The offset converts its node's clock to the coordinator's."""
+        if step.arrivals:
+            self._reached[rank] = step.number
         pending = self._pending.get(step.number)
         if pending is None and step.arrivals and len(self._pending) < _MAX_PENDING:
             pending = self._pending[step.number] = _Pending(now, round_of(step))
@@ -67,8 +73,9 @@ class LatenessTracker:
 
     def settle(self, now: float, closing: bool = False) -> None:
         """Evaluate the steps that all nodes have had time to report."""
+        reached = min(self._reached.values(), default=0)
         for number, pending in list(self._pending.items()):
-            if closing or now - pending.heard_at >= _SETTLE_S:
+            if closing or now - pending.heard_at >= (SETTLE_S if number <= reached else _AHEAD_S):
                 self._add(number, self._pending.pop(number))
 
     def _add(self, number: int, pending: _Pending) -> None:
@@ -94,7 +101,8 @@ class LatenessTracker:
                 rank: sum(each.get(rank, 0.0) for _, each in steps) / len(steps) for rank in lags
             }
             cost_s, late = _cost_and_late(lags, length_s)
-        self._rows.append(_Row(number, length_s, cost_s, late, late_now))
+        complete = pending.ranks >= len(self._reached)
+        self._rows.append(_Row(number, length_s, cost_s, late, late_now, complete))
 
     def lag(self, growth_s: float | None = None) -> Lag | None:
         """Return the lasting delay that late ranks cause, if there is one.
@@ -122,12 +130,21 @@ class LatenessTracker:
         significant = shares[len(rows) // 4] >= (_FIXED_SHARE if fixed else _ROTATING_SHARE)
         if growth_s is not None:
             significant = cost_s - self._earlier_cost_s(rows[-1].step) >= growth_s / 2
-        if cost_s < _LEAST_COST_S or not significant:
+        if cost_s < LEAST_COST_S or not significant:
             return None
+        if not fixed and len({row.late for row in held[:_STREAK]}) == 1:
+            return None  # Ranks that have only just become the late ones do not take turns.
         ranks = fixed or sorted(times_late)
         share = sum(row.cost_s for row in rows) / seconds
         turns = {} if fixed else {row.step: sorted(row.late_now) for row in held if row.late_now}
         return Lag(ranks, bool(fixed), cost_s, share, len(rows), turns)
+
+    def late_s(self, ranks: list[int], first_step: int) -> float | None:
+        """Return the mean delay that these ranks' hosts have caused since a step, if known."""
+        rows = [row for row in self._rows if row.step >= first_step and row.complete]
+        chosen = set(ranks)
+        delays = [0.0 if chosen.isdisjoint(row.late) else row.cost_s for row in rows]
+        return fmean(delays) if delays else None
 
     def _earlier_cost_s(self, before: int) -> float:
         costs = [row.cost_s for row in self._rows if row.step < before][:LEAST_STEPS]
@@ -136,7 +153,7 @@ class LatenessTracker:
 
 def _cost_and_late(lags: dict[int, float], length_s: float) -> tuple[float, frozenset[int]]:
     cost_s = min(max(lags.values()), length_s)
-    if 2 * cost_s < _LEAST_COST_S:
+    if 2 * cost_s < LEAST_COST_S:
         return cost_s, frozenset()
     late = [rank for rank, lag in lags.items() if lag > cost_s / 2]
     return cost_s, frozenset(nlargest(_MAX_LATE, late, key=lags.__getitem__))

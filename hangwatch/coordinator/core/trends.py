@@ -5,12 +5,13 @@ from statistics import median
 
 from msgspec.structs import replace
 
+from hangwatch.coordinator.core.gpu_lateness import GpuLatenessTracker
 from hangwatch.coordinator.core.incidents import Incidents, OpenIncident
 from hangwatch.coordinator.core.lateness import LatenessTracker
 from hangwatch.coordinator.core.slowdown import LEAST_STEPS, Rise, SlowdownDetector, typical
 from hangwatch.coordinator.core.step_history import StepHistory
 from hangwatch.diagnosis import explain_trend
-from hangwatch.model import Parts, Snapshot, Step, Trend
+from hangwatch.model import Lag, Parts, Snapshot, Step, Trend
 from hangwatch.model.notices import TrendResolved
 
 _MAX_SERIES = 8
@@ -18,6 +19,7 @@ _MAX_EPISODES = 3
 _CHECK_EVERY_S = 1.0
 _LEAST_CALM_S = 30.0
 _WORSE = 1.5  # An open incident is updated when the steps have grown by this factor again.
+_GPU_WAIT_S = 15.0  # how long a slowdown waits for the start events to single out a rank
 
 
 @dataclass
@@ -27,6 +29,17 @@ class _Episode:
     step_s: float  # the step time that was last reported
     incident: OpenIncident | None = None  # None if no snapshot has explained it
     calm_since: float | None = None
+    detail: int = 0  # of the trend that was last examined; see `_detail`
+    rose: bool = False
+
+    def is_news(self, trend: Trend) -> bool:
+        """Return whether a trend is much worse, or says more, than those examined so far."""
+        if trend.now.length_s >= _WORSE * self.step_s:
+            return True
+        if self.incident is None and trend.since is not None and not self.rose:
+            return True
+        named = self.incident is not None and self.incident.verdict.kind == "straggler"
+        return not named and _detail(trend) > self.detail
 
 
 class TrendMonitor:
@@ -35,12 +48,14 @@ class TrendMonitor:
     def __init__(self) -> None:
         self.history = StepHistory()
         self.lateness = LatenessTracker(self.history.note_wait)
+        self._gpus = GpuLatenessTracker(self.lateness.late_s)
         self.stride = 1  # Every rank reports the steps whose number is a multiple of this.
         self.data_s = self.steps_s = 0.0  # totals over all ranks
         self._detectors: dict[int, SlowdownDetector] = {}  # by series
         self._main: SlowdownDetector | None = None
         self._reference: int | None = None  # In a synchronous job, one rank's steps stand for all.
         self._rise: Rise | None = None
+        self._rose_at: float | None = None
         self._episode: _Episode | None = None
         self._episodes = 0
         self._checked_at = 0.0
@@ -53,6 +68,7 @@ class TrendMonitor:
         for step in steps:
             if not step.number % self.stride:
                 self.lateness.note(rank, step, clock_offset_s, now)
+                self._gpus.note(rank, step, now)
             self.data_s, self.steps_s = self.data_s + step.data_s, self.steps_s + step.length_s
             if rank == self._reference and (
                 step.series in self._detectors or len(self._detectors) < _MAX_SERIES
@@ -72,18 +88,22 @@ class TrendMonitor:
         return typical(self._main.baseline[:LEAST_STEPS]), typical(self._main.latest())
 
     def check(self, now: float, closing: bool) -> Trend | None:
-        """Return a trend that is new or much worse, and so needs a snapshot to explain it."""
+        """Return a trend that is new, much worse or better known, and so needs a snapshot."""
         if now - self._checked_at < _CHECK_EVERY_S and not closing:
             return None
         self._checked_at = now
         self.lateness.settle(now, closing)
+        self._gpus.settle(now, closing)
+        self._rose_at = None if self._rise is None else self._rose_at or now
         trend = self._current_trend()
         if self._episode is not None and not closing:
             self._end_if_calm(self._episode, trend, now)
         if trend is None or self._episodes >= _MAX_EPISODES:
             return None
-        if self._episode is not None and trend.now.length_s < _WORSE * self._episode.step_s:
-            return None
+        if self._episode is not None:
+            return trend if self._episode.is_news(trend) else None
+        if trend.lag is None and self._gpus.active and not closing:
+            return trend if now - (self._rose_at or now) >= _GPU_WAIT_S else None
         return trend
 
     def _current_trend(self) -> Trend | None:
@@ -91,18 +111,27 @@ class TrendMonitor:
         if main is None or not main.recent:
             return None
         if rise is not None:
-            lag = self.lateness.lag(typical(rise.now) - typical(rise.before))
+            lag = self._lag(main, rise)
             since = rise.since.number
             sampled_from = max(since, main.steady_since())
             now, before = _typical_step(rise.now), _typical_step(rise.before)
-            return Trend(now, before, since, lag, sampled_from)
-        lag = self.lateness.lag()
+            return Trend(now, before, since, lag, sampled_from, self._gpus.active)
+        lag = self._lag(main, None)
         if lag is None:
             return None
         latest = main.latest()
         grown = typical(latest) - typical(main.baseline) >= lag.cost_s / 2
         earlier = _typical_step(main.baseline) if grown else None
-        return Trend(_typical_step(latest), earlier, None, lag, main.steady_since())
+        return Trend(
+            _typical_step(latest), earlier, None, lag, main.steady_since(), self._gpus.active
+        )
+
+    def _lag(self, main: SlowdownDetector, rise: Rise | None) -> Lag | None:
+        """Return the delay by late ranks. Where start events tell, GPUs count and hosts do not."""
+        if found := self._gpus.lag(main.recent, rise):
+            return found
+        lag = self.lateness.lag(typical(rise.now) - typical(rise.before) if rise else None)
+        return None if lag is None or (lag.fixed and self._gpus.doubts(lag.ranks)) else lag
 
     def _end_if_calm(self, episode: _Episode, trend: Trend | None, now: float) -> None:
         if trend is not None or self._main is None or not self._main.recovered:
@@ -112,15 +141,22 @@ class TrendMonitor:
         elif now - episode.calm_since >= max(_LEAST_CALM_S, 2 * LEAST_STEPS * episode.step_s):
             if episode.incident is not None:
                 episode.incident.note(TrendResolved(episode.incident.verdict.kind))
-            self._episode, self._episodes = None, self._episodes + 1
+                self._episodes += 1
+            self._episode = None
 
     def examine(self, trend: Trend, snapshot: Snapshot, incidents: Incidents, now: float) -> None:
         """Report the trend that `check` returned, as the snapshot explains it."""
         episode = self._episode = self._episode or _Episode(trend.now.length_s)
-        episode.step_s = trend.now.length_s
+        episode.step_s, episode.rose = trend.now.length_s, trend.since is not None
+        episode.detail = _detail(trend)
         snapshot = replace(snapshot, trend=trend)
         if verdict := explain_trend(snapshot):
             episode.incident = incidents.report(episode.incident, verdict, snapshot, now)
+
+
+def _detail(trend: Trend) -> int:
+    """Return 0 if a trend singles out nobody, 1 if it has late hosts, and 2 if it has late GPUs."""
+    return 0 if trend.lag is None else 1 if trend.lag.gpu is None else 2
 
 
 def _typical_step(steps: list[Step]) -> Parts:

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from statistics import median
 from typing import Literal
 
-from hangwatch.diagnosis import gpus, slow_lines
+from msgspec.structs import replace
+
+from hangwatch.diagnosis import gpus, slow_gpus, slow_lines
 from hangwatch.model import Frame, Lag, Parts, RankState, Snapshot, Trend, gaps
 from hangwatch.model.findings import Finding
 from hangwatch.model.gaps import Gap
@@ -23,33 +25,72 @@ _NOTABLE: dict[LoadMeasure, Callable[[float, float], bool]] = {
 }
 
 
-def explain(snapshot: Snapshot, trend: Trend) -> Finding:
-    """Return a straggler if some ranks stand out from the others, and otherwise a slowdown."""
+def explain(snapshot: Snapshot, trend: Trend) -> Finding | None:
+    """Return a straggler if some ranks stand out from the others, and otherwise a slowdown.
+
+    Return None if the steps have not risen, and the late ranks turn out to hold nobody up.
+    """
     states = [state for _, state in sorted(snapshot.ranks.items()) if state.periods]
-    throttled = {rank for rank, gpu in gpus.by_rank(snapshot).items() if gpu.throttled}
-    lag = trend.lag or _slow_gpus(states, trend, throttled) or _busy_few(states, trend)
-    return _slowdown(states, trend) if lag is None else _straggler(states, trend, lag, throttled)
+    throttled = gpus.held_back(snapshot)
+    hosts = slow_gpus.Hosts(snapshot, states)
+    if lag := trend.lag:
+        if (lag.gpu is None or lag.gpu.hosts_late) and (blamed := hosts.to_blame(lag, trend)):
+            return _late_hosts(states, replace(trend, lag=blamed), blamed, throttled)
+        if lag.gpu and (lag.gpu.explains_growth or not slow_gpus.have_own_role(states, lag)):
+            return _late_gpus(states, trend, lag, throttled)
+    if trend.since is None:
+        return None
+    trend = replace(trend, lag=None)
+    lag = _slow_clocks(states, trend, throttled)
+    if lag is None and (busy := _busy_few(states, trend)):
+        lag = hosts.to_blame(busy, trend)
+    return _slowdown(states, trend) if lag is None else _late_hosts(states, trend, lag, throttled)
 
 
 def _slowdown(states: list[RankState], trend: Trend) -> Finding:
     suspects = [suspect for state in states for suspect in slow_lines.by_gain(state, trend, [])]
     before = trend.before or Parts(0, 0, 0.0, 0.0)
-    part: Literal["data", "communication", "compute"] = "compute"
-    if trend.now.data_s - before.data_s >= (trend.now.length_s - before.length_s) / 2:
+    half_s = (trend.now.length_s - before.length_s) / 2
+    part: Literal["data", "communication", "gpu", "compute"] = "compute"
+    if trend.now.data_s - before.data_s >= half_s:
         part = "data"
+    elif slow_gpus.gained_wait_s(states, trend) >= half_s:
+        part = "gpu"
     elif any(isinstance(f, TimeShare) and f.communicating for s in suspects for f in s.facts):
         part = "communication"
+    untimed = part != "data" and not trend.gpus_timed and slow_gpus.could_be_timed(states)
     return Finding(
         "slowdown",
         Slowdown(trend, _usual_place(suspects), *_load(suspects, states), part),
         tuple(suspects),
-        gaps=_gaps(suspects),
+        gaps=(*_gaps(suspects), *([gaps.SlowGpu()] if untimed else [])),
         phase="train",
         step=trend.now.last_step,
     )
 
 
-def _straggler(states: list[RankState], trend: Trend, lag: Lag, throttled: set[int]) -> Finding:
+def _late_gpus(states: list[RankState], trend: Trend, lag: Lag, throttled: set[int]) -> Finding:
+    """Blame the ranks' GPUs. Their hosts' lines are left out, since those only wait."""
+    late = [state for state in states if state.beat.rank in lag.ranks]
+    calls = [slow_gpus.awaited_call(state, lag) for state in late]
+    suspects = list(map(slow_gpus.suspect, late, calls))
+    peers = [state for state in states if state.beat.rank not in lag.ranks]
+    reason = Straggler(
+        trend,
+        _usual_place(suspects),
+        *_load(suspects, states),
+        lag=lag,
+        ranks=tuple(lag.ranks),
+        node=_whole_node(late, peers),
+        shown_by="gpu waits",
+        call=next(filter(None, calls), None),
+    )
+    # A GPU that is not throttled may only have more work, so its node is not blamed.
+    bad_nodes = sorted({state.beat.host for state in late if state.beat.rank in throttled})
+    return _straggler(reason, suspects, peers, bad_nodes)
+
+
+def _late_hosts(states: list[RankState], trend: Trend, lag: Lag, throttled: set[int]) -> Finding:
     late = [state for state in states if state.beat.rank in lag.ranks]
     if lag.fixed and late:
         # A rank that is late only because it waits in turn, as a later stage does, is a victim.
@@ -60,9 +101,7 @@ def _straggler(states: list[RankState], trend: Trend, lag: Lag, throttled: set[i
         suspects = [found for state in late for found in slow_lines.by_gain(state, trend, peers)]
     else:
         suspects = slow_lines.by_turns(late, trend, lag)
-    hosts = sorted({state.beat.host for state in late})
-    whole_node = len(late) > 1 and len(hosts) == 1 and bool(peers)
-    whole_node = whole_node and all(state.beat.host not in hosts for state in peers)
+    node = _whole_node(late, peers)
     slow_gpu = lag.fixed and any(state.beat.rank in throttled for state in late)
     reason = Straggler(
         trend,
@@ -70,19 +109,33 @@ def _straggler(states: list[RankState], trend: Trend, lag: Lag, throttled: set[i
         *_load(suspects, states),
         lag=lag,
         ranks=tuple([state.beat.rank for state in late] or lag.ranks),
-        node=hosts[0] if whole_node else None,
+        node=node,
         shown_by="arrivals" if trend.lag else "gpu clock" if slow_gpu else "stacks",
     )
+    hosts = sorted({state.beat.host for state in late})
+    return _straggler(reason, suspects, peers, hosts if lag.fixed and (node or slow_gpu) else [])
+
+
+def _straggler(
+    reason: Straggler, suspects: list[Suspect], peers: list[RankState], bad_nodes: list[str]
+) -> Finding:
     return Finding(
         "straggler",
         reason,
         tuple(suspects),
         waiting=frozenset(state.beat.rank for state in peers),
-        gaps=_gaps(suspects),
-        bad_nodes=tuple(hosts) if lag.fixed and (whole_node or slow_gpu) else (),
+        gaps=() if reason.shown_by == "gpu waits" else _gaps(suspects),
+        bad_nodes=tuple(bad_nodes),
         phase="train",
-        step=trend.now.last_step,
+        step=reason.trend.now.last_step,
     )
+
+
+def _whole_node(late: list[RankState], peers: list[RankState]) -> str | None:
+    """Return the host whose ranks are exactly the late ones, if there is one."""
+    hosts = {state.beat.host for state in late}
+    alone = len(late) > 1 and len(hosts) == 1 and bool(peers)
+    return hosts.pop() if alone and all(state.beat.host not in hosts for state in peers) else None
 
 
 def _usual_place(suspects: list[Suspect]) -> Frame | None:
@@ -96,7 +149,7 @@ def _gaps(suspects: list[Suspect]) -> tuple[Gap, ...]:
     return (gaps.SlowLine(),) if suspects and all(s.line is None for s in suspects) else ()
 
 
-def _slow_gpus(states: list[RankState], trend: Trend, throttled: set[int]) -> Lag | None:
+def _slow_clocks(states: list[RankState], trend: Trend, throttled: set[int]) -> Lag | None:
     """Find the few ranks whose GPU's clock has dropped. Their stacks look like all others."""
 
     def slowed(state: RankState) -> bool:

@@ -29,6 +29,7 @@ _TEXTS: dict[type[Gap], str] = {
     gaps.OtherArrivals: "which other nodes have arrived: only the head node counts them",
     gaps.AbsentNames: "the name of what is missing: no list of hosts was given",
     gaps.SlowLine: "the line: none of the user's stands out in the samples of the stack",
+    gaps.SlowGpu: "whether one GPU is slower than the others: `--gpu-timing on` would tell",
     gaps.WhyLeft: "where and why {} left: see the job's log",
     gaps.EqualSides: "which side is wrong: neither is the larger",
     gaps.SameGroup: (

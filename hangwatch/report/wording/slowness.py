@@ -3,6 +3,7 @@
 from hangwatch.model import Lag, Parts, Snapshot
 from hangwatch.model.findings import Finding
 from hangwatch.model.reasons import Slowdown, SlowSteps, Straggler
+from hangwatch.model.steps import GpuLag
 from hangwatch.report.wording.passage import Passage, describe
 from hangwatch.report.wording.phrases import at
 from hangwatch.runtime import words
@@ -17,6 +18,10 @@ _PARTS = {
     "communication": (
         "in communication or the backward pass",
         "No late rank was seen, so check the network: other traffic, and the links' errors.",
+    ),
+    "gpu": (
+        "waiting for the GPU",
+        "That line only waits. Look for GPU work that has grown, a slow GPU, or a slow network.",
     ),
     "compute": (
         "computing",
@@ -46,6 +51,8 @@ def _slowdown(reason: Slowdown, finding: Finding, snapshot: Snapshot) -> Passage
 @describe.register
 def _straggler(reason: Straggler, finding: Finding, snapshot: Snapshot) -> Passage:
     lag, ranks = reason.lag, words.ranks(reason.ranks)
+    if reason.shown_by == "gpu waits" and lag.gpu is not None:
+        return _slow_gpu(reason, lag.gpu, finding)
     if not lag.fixed:
         who = "a different rank each time holds"
         advice = "Even out the ranks' batches, and run the garbage collector on all at once."
@@ -61,9 +68,37 @@ def _straggler(reason: Straggler, finding: Finding, snapshot: Snapshot) -> Passa
         "gpu clock": "Only its GPU has slowed down, so the steps' growth is put down to it.",
         "stacks": "By their stacks, the others have gained their time in waiting.",
     }[reason.shown_by]
-    cost = f"by {_time(lag.cost_s)} a step, which costs {lag.share:.0%} of the job's time"
     there = f"; it is slow{at(reason.place)}" if reason.place else ""
-    return _passage(reason, finding, f"{who} the others back {cost}{there}", [shown], advice)
+    return _passage(reason, finding, f"{who} the others back {_cost(lag)}{there}", [shown], advice)
+
+
+def _slow_gpu(reason: Straggler, seen: GpuLag, finding: Finding) -> Passage:
+    lag, ranks, one = reason.lag, words.ranks(reason.ranks), len(reason.ranks) == 1
+    whose = ranks if reason.node is None else words.nodes([reason.node], f"({ranks})")
+    who = (
+        f"the GPU of {whose} is slow, and holds"
+        if one
+        else f"the GPUs of {whose} are slow, and hold"
+    )
+    call = f"; the others wait longest in {reason.call.op}{at(reason.place)}" if reason.call else ""
+    shown = (
+        f"In the last {lag.steps} steps, the other GPUs spent {seen.others_share:.0%} of their "
+        f"time inside collectives, and {'this one' if one else 'these'} {seen.own_share:.0%}."
+    )
+    host = "late only by waiting for the GPU" if seen.hosts_late else "on time"
+    cleared = f"{'Its host was' if one else 'Their hosts were'} {host}."
+    advice = (
+        "Check the GPU's clock, its other users, and whether the rank has more work than others."
+    )
+    if finding.bad_nodes:
+        advice = "Check that node's cooling and power supply, or run without it."
+    headline = f"{who} the job back {_cost(lag)}{call}"
+    return _passage(reason, finding, headline, [f"{shown} {cleared}"], advice)
+
+
+def _cost(lag: Lag) -> str:
+    least = "at least " if lag.gpu is not None and lag.gpu.at_least else ""
+    return f"by {least}{_time(lag.cost_s)} a step, which costs {lag.share:.0%} of the job's time"
 
 
 def _passage(
