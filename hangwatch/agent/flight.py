@@ -15,7 +15,6 @@ from .queues import NO_STATUS, CallQueue
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from typing import Any
 
     from .queues import Row, Status
@@ -73,31 +72,31 @@ class NcclGroup:
         """Note that torch has rejected the call on `channel` in which the host stands."""
         self.queue.reject(channel, self._count())
 
-    def rows(self, statuses: dict[str, Status], issued: Callable[[int], int]) -> list[Row]:
+    def rows(self, statuses: dict[str, Status]) -> list[Row]:
         """Return how far each of its channels has come, given its recorder's status rows."""
         queue, status = self.queue, statuses.get(str(self.row))
         if self.options.blocking:
-            return queue.rows(None, issued)
+            return queue.rows(None)
         if self.recorder != _LEGACY:
-            return self._hooked_rows(status, issued)
+            return self._hooked_rows(status)
         if status is not None and status[1] > 0:
             self.options.timed = True
         if self.polled:
             # torch numbers a call before it connects, and enqueues it afterwards.
-            count, enqueued = issued(queue.channel), max((status or NO_STATUS)[0], 0)
+            count, enqueued = queue.issued[queue.channel], max((status or NO_STATUS)[0], 0)
             held = count == enqueued + 1 and not (queue.captured or queue.lost)
             queue.inside = (queue.channel, count) if held and (status or count == 1) else None
-        return queue.rows(status, issued)
+        return queue.rows(status)
 
-    def _hooked_rows(self, status: Status | None, issued: Callable[[int], int]) -> list[Row]:
+    def _hooked_rows(self, status: Status | None) -> list[Row]:
         """Read the newer recorder, which numbers each call as it begins and has no start events."""
         queue = self.queue
-        rows = queue.rows(None, issued)
+        rows = queue.rows(None)
         # It marks the calls of a batch complete as soon as they are issued.
         if status is None or queue.batched or queue.captured or queue.lost:
             return rows
-        count, unfinished = issued(queue.channel), status[0] - status[2]
-        if len(queue.communicators) > 1 or not 0 <= unfinished <= count:
+        count, unfinished = queue.issued[queue.channel], status[0] - status[2]
+        if len(queue.issued) > 1 or not 0 <= unfinished <= count:
             return rows
         return [(queue.channel, count, count - max(unfinished, queue.inside is not None), None)]
 
@@ -163,18 +162,22 @@ def forget(name: str | None = None) -> None:
     for gone in [*_options] if name is None else [name]:
         _options.pop(gone, None)
         group = nccl_groups.pop(gone, None)
-        for channel in group.queue.communicators if group else ():
+        for channel in group.queue.issued if group else ():
             by_channel.pop(channel, None)
 
 
-def read(issued: Callable[[int], int]) -> tuple[list[Row], tuple[int, int] | None]:
+def read() -> tuple[list[Row], tuple[int, int] | None]:
     """Return how far each NCCL channel has come, and the call in which the host stands.
 
-    Raises RuntimeError if the job makes a call meanwhile.
+    Raises RuntimeError if the job enters or leaves a call meanwhile.
     """
     groups = list(nccl_groups.values())
+    before = [(group.queue.inside, *group.queue.issued.values()) for group in groups]
     statuses = {name: _statuses(name) for name in {group.recorder for group in groups}}
-    rows = [row for group in groups for row in group.rows(statuses[group.recorder], issued)]
+    rows = [row for group in groups for row in group.rows(statuses[group.recorder])]
+    for group, mark in zip(groups, before):
+        if not group.polled and mark != (group.queue.inside, *group.queue.issued.values()):
+            raise RuntimeError("the status is older than the queue")
     return rows, next(filter(None, (group.queue.inside for group in groups)), None)
 
 

@@ -70,7 +70,8 @@ class QueueWatch:
 
     def _is_due(self, now: float) -> bool:
         counters = self._journal.counters
-        if self._calls == counters[CALLS] and all(row[1] == row[2] for row in self._rows):
+        idle = (row[2] == self._journal.issued(row[0]) for row in self._rows)
+        if self._calls == counters[CALLS] and all(idle):
             self._at = now  # Everything has finished, so the reading still holds.
             return False
         if self.waiting or any(group.options.timed for group in [*flight.nccl_groups.values()]):
@@ -81,11 +82,12 @@ class QueueWatch:
     def _read(self) -> None:
         calls = self._journal.counters[CALLS]
         try:
-            rows, blocked_in = flight.read(self._journal.issued)
+            rows, blocked_in = flight.read()
         except RuntimeError:
             return
-        if calls != self._journal.counters[CALLS]:
-            return  # The status may be older than the queues.
+        # What had finished stays so, although torch's status may now speak of other calls.
+        idle = {row[:2] for row in self._rows if row[1] == row[2]}
+        rows = [(*row[:2], row[1], row[3]) if row[:2] in idle else row for row in rows]
         self._at = monotonic()
         # Further calls do not change how far the GPU has come.
         if _positions(rows) != _positions(self._rows):

@@ -13,7 +13,7 @@ from _collections import deque  # type: ignore[import-not-found,unused-ignore]
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
+    from collections.abc import Iterable
 
     # A work's series and number. The numbers of each series begin at 1.
     _Work = tuple[int, int]
@@ -44,18 +44,20 @@ class CallQueue:
         self.captured = False  # Whether a graph holds calls, whose replays leave no trace.
         self.batched = False  # Whether it has had a batch.
         self.lost = False  # Whether torch has numbered calls in a way that cannot be followed.
-        self.communicators: dict[int, set[int]] = {channel: {SHARED}}  # Those used, by channel.
+        self.issued = {channel: 0}  # The number of each channel's last call.
+        self._communicators: dict[int, set[int]] = {channel: {SHARED}}  # Those used, by channel.
         self._eager = eager  # Whether single messages use the group's communicator too.
         self._peers: dict[int, int] = {}  # By channel.
         self._numbers = [0, 0]  # The last of each series.
         self._entries: deque[_Entry] = deque(maxlen=_REMEMBERED)
         self._batch: set[int] | None = None  # The series that the open batch has drawn on.
-        self._doubtful: _Work | None = None
+        self._doubtful: _Work | None = None  # A batch whose number does not show its end.
 
     def add_pair(self, channel: int, peer: int) -> None:
         """Include the channel of the messages to or from `peer`."""
         self._peers[channel] = SHARED if self._eager else peer
-        self.communicators.setdefault(channel, set())
+        self._communicators.setdefault(channel, set())
+        self.issued.setdefault(channel, 0)
 
     def enter(self, channel: int, seq: int, capturing: bool = False) -> None:
         """Note that the host enters a call. This runs in every call, so it must stay short."""
@@ -64,24 +66,26 @@ class CallQueue:
             series, communicator = COLLECTIVES, SHARED
         else:
             series, communicator = MESSAGES, self._peers[channel] if batch is None else SHARED
-            self.communicators[channel].add(communicator)
+            self._communicators[channel].add(communicator)
         if batch is None:
             self._numbers[series] += 1
         elif series not in batch:
             batch.add(series)
             self._numbers[series] += 1
             self.lost |= len(batch) > 1
+        self.issued[channel] = seq
         if capturing:
             self.captured = True
         else:
-            self._entries.append((series, self._numbers[series], communicator, channel, seq))
             self.inside = (channel, seq)
+            self._entries.append((series, self._numbers[series], communicator, channel, seq))
 
     def reject(self, channel: int, collectives: int | None) -> None:
         """Forget the call that torch has just rejected, perhaps after it had numbered it.
 
         `collectives` is torch's own count of them. It keeps none of the messages that can be read.
         """
+        self.issued[channel] -= 1
         if self.inside is not None:
             self._entries.pop()
         if channel == self.channel and self._batch is None and collectives is not None:
@@ -110,14 +114,14 @@ class CallQueue:
         first = max(self._numbers[COLLECTIVES], collectives - _REMEMBERED) + 1
         numbers = range(first, collectives + 1)
         self._entries.extend((COLLECTIVES, n, SHARED, self.channel, n) for n in numbers)
-        self._numbers[COLLECTIVES] = collectives
+        self._numbers[COLLECTIVES] = self.issued[self.channel] = collectives
 
-    def rows(self, status: Status | None, issued: Callable[[int], int]) -> list[Row]:
+    def rows(self, status: Status | None) -> list[Row]:
         """Return how far each channel has come by `status`, which is None if torch keeps none.
 
         Raises RuntimeError if the job makes a call meanwhile.
         """
-        counts = {channel: issued(channel) for channel in self.communicators}
+        counts = dict(self.issued)
         held, enqueued = self._held()
         finished: dict[int, int] = {}
         started = None
@@ -126,7 +130,7 @@ class CallQueue:
                 finished = self._finished(status[2], held, counts)
                 started = self._started(status, held, counts[self.channel])
             elif not (self._peers or held) and status[0] == status[2] > 0:
-                finished = counts  # The numbers have drifted, but the last work has finished.
+                finished = dict(counts)  # The numbers have drifted, but the last has finished.
         if self.captured:
             finished = {channel: n for channel, n in finished.items() if n < counts[channel]}
         for channel, before in _before(held).items():
@@ -162,9 +166,9 @@ class CallQueue:
         return dict(readings[0].items() & readings[-1].items())
 
     def _finished_with(self, work: _Work, counts: dict[int, int]) -> dict[int, int]:
-        """Return what follows if `work` was the last to finish: nothing after it has, in its line.
+        """Return how many calls have finished on each channel, if `work` was the last to do so.
 
-        Of the calls on other communicators it says nothing.
+        That settles only the channels whose calls have all used the same communicator as it.
         """
         later: list[_Entry] = []
         for entry in reversed(self._entries):
@@ -175,12 +179,9 @@ class CallQueue:
             return {}
         if work == self._doubtful and not later:
             return {}
-        communicator = entry[2]
-        finished = {
-            c: counts[c] for c, used in self.communicators.items() if used == {communicator}
-        }
-        elsewhere = {call[3] for call in later if call[2] != communicator}
-        return {**finished, **_before(call for call in later if call[3] not in elsewhere)}
+        open_from = _before(later)
+        alone = (channel for channel, used in self._communicators.items() if used == {entry[2]})
+        return {channel: open_from.get(channel, counts[channel]) for channel in alone}
 
     def _started(self, status: Status, held: list[_Entry], count: int) -> int | None:
         """Return how many of the collectives the GPU has reached, if the start events tell."""

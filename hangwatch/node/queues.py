@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from hangwatch.model import RankState
+from hangwatch.model import Call, RankState
 from hangwatch.node.journal import CallRecord
 from hangwatch.probes.records import QueuesRecord
 
@@ -46,15 +46,15 @@ def calls_to_read(reading: QueuesRecord | None) -> int:
     return 16 + 2 * sum(r.issued - r.finished for r in reading.rows if r.finished is not None)
 
 
-def oldest_open(state: RankState, calls: Iterable[CallRecord]) -> str | None:
+def oldest_open(state: RankState, calls: Iterable[CallRecord | Call]) -> str | None:
     """Return the channel of the oldest unfinished call, if `calls` reach back to it."""
     first = {
         (count.channel.key, count.issued - left + 1)
         for count in state.beat.counts
         if (left := state.outstanding.get(count.channel.key))
     }
-    found = [call for call in calls if (call.channel, call.seq) in first]
-    return found[0].channel if found and len(found) == len(first) else None
+    found = [key for call in calls if (key := (call.channel, call.seq)) in first]
+    return found[0][0] if found and set(found) == first else None
 
 
 def _left(done: int | None, issued_then: int, issued: int, holds: bool) -> int | None:

@@ -173,6 +173,7 @@ def _state(
         state.thread_error_age_s = time.monotonic() - failed.at
     if captured is not None:
         state.calls += _flight_recorder_calls(run_dir, beat)
+    state.oldest_open = queues.oldest_open(state, [*reading.open_calls, *state.calls])
     return state
 
 
@@ -194,7 +195,6 @@ def _add_open_calls(
         sudden = tracker.ending is None and died_at - last.at <= queues.FRESH_S
         holds = queues.is_stuck(last) and (aborted or sudden)
     queues.fill(state, last, reading.channel_keys, holds)
-    state.oldest_open = queues.oldest_open(state, reading.open_calls)
 
 
 def _ending(run_dir: Path, tracker: RankTracker, frames: FrameBuilder) -> Ending | None:

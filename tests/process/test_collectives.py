@@ -278,7 +278,9 @@ def test_the_status_of_the_new_recorder_is_read_for_the_right_group(job):
             flight.add_group(number, group.group_name, group._get_backend(torch.device("cpu")))
         if rank == 0:
             pending = [dist.all_reduce(torch.ones(1), group=groups[2], async_op=True) for _ in "ab"]
-            print(flight.read({100: 0, 101: 1, 102: 2}.get)[0], flush=True)
+            flight.by_channel[101].queue.catch_up(1)
+            flight.by_channel[102].queue.catch_up(2)
+            print(flight.read()[0], flush=True)
         time.sleep(999)
         """,
     )

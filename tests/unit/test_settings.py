@@ -5,6 +5,7 @@ from jobs import ROOT
 
 from hangwatch.model.settings import Settings
 from hangwatch.runtime import settings
+from hangwatch.runtime.errors import HangwatchError
 
 
 @pytest.mark.parametrize(
@@ -56,3 +57,12 @@ def test_a_file_as_windows_saves_it(tmp_path, encoding):
 @pytest.mark.parametrize("file", sorted(ROOT.glob("configs/*.toml")), ids=lambda file: file.name)
 def test_the_shipped_settings_load(file):
     assert settings.load({"config": file}, {}).timeout
+
+
+def test_gpu_timing_is_off_unless_a_flag_a_variable_or_the_file_turns_it_on(tmp_path):
+    (tmp_path / "a.toml").write_text('gpu-timing = "on"')
+    file, variable = {"config": str(tmp_path / "a.toml")}, {"HANGWATCH_GPU_TIMING": "on"}
+    sources = (({}, {}), (file, {}), ({}, variable), ({"gpu_timing": "off"}, variable))
+    assert [settings.load(*each).gpu_timing for each in sources] == [False, True, True, False]
+    with pytest.raises(HangwatchError, match="--gpu-timing: 'auto' is neither on nor off"):
+        settings.load({"gpu_timing": "auto"}, {})
