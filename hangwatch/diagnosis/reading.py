@@ -70,7 +70,7 @@ class CallFinder:
     """Looks up a call in a rank's journal, or in another member's if the rank was abridged."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self._states = snapshot.ranks.values()
+        self._states = snapshot.ranks
         self._borrowed: dict[tuple[str, int], Call | None] = {}
 
     def find(self, state: RankState, key: str, seq: int) -> NumberedCall:
@@ -79,7 +79,8 @@ class CallFinder:
         call = call_at(state, key, seq)
         if call is None and channel.kind == "group":
             if (key, seq) not in self._borrowed:
-                others = (call_at(other, key, seq) for other in self._states)
+                members = (self._states[r] for r in channel.members if r in self._states)
+                others = (call_at(member, key, seq) for member in members)
                 self._borrowed[key, seq] = next(filter(None, others), None)
             call = self._borrowed[key, seq]
         return NumberedCall(channel, seq, call)
@@ -139,6 +140,14 @@ def reads_from_gpu(state: RankState) -> bool:
     top = state.process.stack[-1:]
     visible = any(_GPU_CALL.search(frame.code or "") for frame in top)
     return visible or passes_through(top, "/torch/cuda/", "/torch/_tensor_str.py")
+
+
+def sleeps_in_host_code(state: RankState) -> bool:
+    """Return whether the main thread sleeps, and nothing shows a wait for a call or for the GPU."""
+    if state.process.state != "sleeping" or state.process.main is None or state.blocked_in:
+        return False
+    in_torch = passes_through(state.process.stack[-1:], "/torch/") or _is_in_c10d(state)
+    return not (state.beat.awaits_gpu or in_torch or reads_from_gpu(state) or in_last_call(state))
 
 
 def _is_in_c10d(state: RankState) -> bool:

@@ -48,8 +48,10 @@ class Watchdog:
         then make a few more calls.
         """
         if channel.key not in self._overdue_s:
-            members = (self._states[rank] for rank in self._graph.counts[channel])
-            self._overdue_s[channel.key] = max(_overdue_for_s(one, channel) for one in members)
+            members = (self._states[rank] for rank in channel.members if rank in self._states)
+            self._overdue_s[channel.key] = max(
+                (_overdue_for_s(one, channel) for one in members), default=0.0
+            )
         return self._overdue_s[channel.key]
 
 

@@ -3,6 +3,7 @@
 import signal
 
 import pytest
+from msgspec.structs import replace
 from states import at, blamed, channel, dead, on_gpu, reported, snapshot
 
 from hangwatch.diagnosis import diagnose
@@ -36,6 +37,12 @@ def test_the_rank_that_times_out_first_is_no_suspect():
     assert any("`--gpu-timing on` would tell" in text for text in incident.unknown)
 
 
+def test_the_members_may_have_given_the_group_different_timeouts():
+    states = level()
+    states[2].beat.counts[0].channel = replace(WORLD, timeout_s=60.0)
+    assert diagnose(ended(states, waited_s=120, first=2)).suspects == ()
+
+
 def test_it_is_no_suspect_either_where_the_status_is_unknown():
     states = level()
     for one in states:
@@ -51,9 +58,12 @@ def test_the_last_start_events_name_the_stuck_gpu_whichever_rank_is_aborted(firs
     assert any("gave up waiting" in line for line in incident.evidence) == (first != 1)
 
 
+@pytest.mark.parametrize("has_status", [True, False])
 @pytest.mark.parametrize(("stuck", "expected"), [(None, []), (1, [(1, 19)])])
-def test_a_host_that_the_watchdog_has_freed_may_run_on_before_the_abort(stuck, expected):
+def test_a_host_that_the_watchdog_has_freed_may_run_on_before_it_ends(stuck, expected, has_status):
     freed = on_gpu(0, [*CALLS, CALLS[0]], [1, 2], None if stuck is None else [2])
+    if not has_status:
+        freed.outstanding, freed.unstarted = {WORLD.key: None}, {}
     found = ended([freed, *level(stuck)[1:]], waited_s=4)
     freed.beat.call_age_s = 1.1
     assert blamed(diagnose(found)) == expected
@@ -68,8 +78,9 @@ def test_nor_is_it_a_suspect_while_the_others_live_on(stuck, expected):
 
 
 def test_an_abort_at_once_is_for_an_error_of_the_ranks_own_gpu():
-    verdict = diagnose(ended(level(), waited_s=0.2, first=1))
-    assert (verdict.kind, blamed(verdict)) == ("rank_exited", [(1, None)])
+    incident = reported(ended(level(), waited_s=0.2, first=1, thread="native"))
+    assert (incident.kind, blamed(incident)) == ("rank_exited", [(1, None)])
+    assert "after a CUDA error" in incident.advice[0]
 
 
 def test_so_it_is_when_the_others_are_still_busy_before_the_call():

@@ -47,8 +47,9 @@ def test_a_rank_that_never_started_is_named_after_the_others_have_timed_out():
 def test_a_rank_that_is_stuck_before_init_is_missing():
     early = state(2, line=2)
     early.beat.epoch, early.beat.asked = 0, None
-    verdict = diagnose(of_three(connecting(0), connecting(1), early))
-    assert (verdict.kind, blamed(verdict)) == ("missing_rank", [(2, 2)])
+    incident = reported(of_three(connecting(0), connecting(1), early))
+    assert (incident.kind, blamed(incident)) == ("missing_rank", [(2, 2)])
+    assert incident.evidence[0] == "Rank 2 has not got through init_process_group."
 
 
 NEW = (channel(range(3), "new", "nccl"), "all_reduce", 8)

@@ -93,6 +93,15 @@ def test_a_host_that_blocks_first_is_a_suspect_unless_it_reads_a_result(launchin
     assert incident.evidence[0].startswith("Rank 1 has issued fewer calls than the rest.")
 
 
+@pytest.mark.parametrize(("asleep", "kind"), [(True, "lagging_rank"), (False, "deadlock")])
+def test_a_receive_that_was_posted_early_does_not_excuse_a_host_that_is_stuck(asleep, kind):
+    there, back = (channel([0, 1], name, "nccl", "pair") for name in ("0>1", "1>0"))
+    posted = [(there, "recv", 3)]
+    own = state(1, posted, False, 8, in_flight=True) if asleep else on_gpu(1, posted, [0])
+    verdict = diagnose(overdue(on_gpu(0, [(back, "recv", 5)], [0]), own))
+    assert verdict.kind == kind and (blamed(verdict) == [(1, 8)]) == asleep
+
+
 def without_calls(counter, counts, on_host=(1,)):
     """Return ranks whose communication is not recorded, and at most counted."""
     states = [state(r, line=8) if r in on_host else on_gpu(r, []) for r in range(3)]

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 from hangwatch.diagnosis import gpus, suspects
 from hangwatch.diagnosis.reading import (
     CallFinder,
-    call_at,
     in_last_call,
     oldest_open,
     reads_from_gpu,
@@ -32,13 +31,12 @@ def explain(snapshot: Snapshot, graph: Graph, streams: Streams, ends: set[int]) 
 
     They are suspects if no fewer other ranks have finished their calls, or only wait for them.
     """
-    ranks = ends & snapshot.ranks.keys()
-    calls = _open_calls(snapshot, graph, streams, ranks)
+    ranks = _with_fellow_members(snapshot, ends & snapshot.ranks.keys())
+    calls = _open_calls(snapshot, streams, ranks)
     named = [one.call.call for one in calls if one.call.call]
     if any(call.op == "init_process_group" for call in named) and (odd := _misjoined(snapshot)):
         return odd
     known = {rank for one in calls for rank in one.ranks}
-    ranks |= known
     states = [snapshot.ranks[rank] for rank in sorted(ranks)]
     is_first = bool(named) and all(call.seq == 1 and call.step == 0 for call in named)
     reason = CallStalled(
@@ -102,9 +100,18 @@ def first_collective(snapshot: Snapshot, states: Collection[RankState]) -> First
     return FirstCollective(True, tuple(sharing), several_hosts=len(hosts) != 1 or "" in hosts)
 
 
-def _open_calls(
-    snapshot: Snapshot, graph: Graph, streams: Streams, ranks: set[int]
-) -> list[OpenCall]:
+def _with_fellow_members(snapshot: Snapshot, ranks: set[int]) -> set[int]:
+    """If the ranks are all in one blocking call, add the other members that have made it."""
+    states = snapshot.ranks
+    calls = {_stuck_in(states[rank]) for rank in ranks}
+    if len(calls) != 1 or (call := calls.pop()) is None:
+        return ranks
+    channel = CallFinder(snapshot).find(states[min(ranks)], *call).channel
+    members = () if channel.traits.enqueues else channel.members
+    return ranks | {rank for rank in members if rank in states and _stuck_in(states[rank]) == call}
+
+
+def _open_calls(snapshot: Snapshot, streams: Streams, ranks: set[int]) -> list[OpenCall]:
     """Group the ranks by the call that they are in, leaving out those whose call is unknown."""
     states, finder = snapshot.ranks, CallFinder(snapshot)
     alike: dict[tuple[str, int], list[int]] = {}
@@ -115,14 +122,6 @@ def _open_calls(
     for (key, seq), members in alike.items():
         call = finder.find(states[members[0]], key, seq)
         finished = streams.finishers(key, seq).difference(members)
-        if len(alike) == 1 and len(members) == len(ranks) and not call.channel.traits.enqueues:
-            # A blocking call also holds the members that were not asked about.
-            others = (r for r in graph.counts.get(call.channel, ()) if r not in ranks)
-            members += [
-                r
-                for r in others
-                if states[r].outstanding.get(key) != 0 and call_at(states[r], key, seq)
-            ]
         found.append(OpenCall(tuple(members), call, tuple(finished)))
     return found
 

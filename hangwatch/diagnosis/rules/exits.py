@@ -58,7 +58,9 @@ def waits_timed_out(context: RuleContext) -> Finding | None:
     else:
         return _unexplained(context)
     blamed = {suspect.rank for suspect in finding.suspects}
-    if not blamed and any(snapshot.ranks[rank].in_flight for rank in victims):
+    if not blamed and (
+        context.endings.aborted or any(snapshot.ranks[r].in_flight for r in victims)
+    ):
         return _unexplained(context, finding.gaps)
     # A suspect whose own GPU is stuck times out like its peers, but not only for their sake.
     innocent = victims if finding.kind == "deadlock" else (r for r in victims if r not in blamed)

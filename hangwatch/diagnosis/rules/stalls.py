@@ -5,7 +5,13 @@ from msgspec.structs import replace
 from hangwatch.diagnosis import processes, replay, suspects
 from hangwatch.diagnosis.context import RuleContext
 from hangwatch.diagnosis.divergence import with_divergence
-from hangwatch.diagnosis.reading import is_blocked, may_be_blocked, place
+from hangwatch.diagnosis.reading import (
+    call_at,
+    is_blocked,
+    may_be_blocked,
+    place,
+    sleeps_in_host_code,
+)
 from hangwatch.diagnosis.rules import communication, cycles, stuck_gpus
 from hangwatch.diagnosis.streams import Streams
 from hangwatch.diagnosis.waits import Graph, wait_chain
@@ -50,7 +56,17 @@ def stuck_in_streams(context: RuleContext) -> Finding | None:
     if free := {rank for rank in roots if rank not in stuck and rank in snapshot.ranks}:
         return explain_roots(snapshot, graph if graph.on(free) else on_gpus, free)
     cycle = on_gpus.cycle(context.stalled)
+    free = {rank for rank in cycle if _has_only_posted_receives(snapshot, on_gpus, rank)}
+    if free and free != cycle and all(snapshot.ranks[r].beat.awaits_gpu for r in cycle - free):
+        return _lagging(snapshot, graph, free)
     return cycles.explain(replayed, on_gpus, cycle, original=snapshot) if cycle else None
+
+
+def _has_only_posted_receives(snapshot: Snapshot, graph: Graph, rank: int) -> bool:
+    """Return whether the rank sleeps in host code, with only receives open that it posted early."""
+    state = snapshot.ranks[rank]
+    calls = (call_at(state, wait.channel.key, wait.seq) for wait in graph.of[rank])
+    return all(call and call.op == "recv" for call in calls) and sleeps_in_host_code(state)
 
 
 def waits_form_a_cycle(context: RuleContext) -> Finding | None:
@@ -73,7 +89,7 @@ def nobody_behind(context: RuleContext) -> Finding | None:
         return None
     states = [snapshot.ranks[rank] for rank in sorted(ranks)]
     # A single rank's stack says more than "it is in communication", if there is a stack.
-    alone = len(context.stalled) == 1 or (len(states) == 1 and not context.endings.aborted)
+    alone = len(states) == 1 and not context.endings.aborted
     if all(map(_waits_in_a_call, states)) and not (alone and snapshot.coverage.stacks):
         return explain_blocked(snapshot, graph, ranks)
     free = _not_waiting_otherwise(snapshot, ranks)

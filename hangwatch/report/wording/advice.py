@@ -98,6 +98,11 @@ def for_ending(beat: RankHeartbeat, ending: Ending) -> list[str]:
         )
     elif ending.signal == signal.SIGBUS:
         found.append("SIGBUS is most often a full /dev/shm: enlarge it, or use fewer workers.")
+    elif ending.signal == signal.SIGABRT and ending.thread == "native":
+        found.append(
+            "A C++ thread aborted, as NCCL's watchdog does after a CUDA error: see this rank's "
+            "log. For such an error's own line, rerun with CUDA_LAUNCH_BLOCKING=1."
+        )
     elif ending.how == "exception":
         found.append("Mend this error first. What the other ranks report follows from it.")
     elif ending.how not in ("signal", "unknown") and not beat.failed:

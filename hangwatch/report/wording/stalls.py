@@ -39,6 +39,10 @@ _LAUNCHES = {"replays": "replays of CUDA graphs", "direct_calls": "direct calls 
 def _lagging(reason: Lagging, finding: Finding, snapshot: Snapshot) -> Passage:
     headline, evidence = are_stuck(reason.stuck), wait_lines(reason.waits)
     tries = advice.for_divergence(finding) or advice.for_obstacles(reason.stuck.obstacles)
+    passed_init = any(wait.channel.kind != "init" for wait in reason.waits.calls)
+    if finding.kind == "missing_rank" and reason.stuck.ranks and passed_init:
+        late = words.ranks(reason.stuck.ranks, "has", "have")
+        evidence.insert(0, words.sentence(f"{late} not got through init_process_group"))
     if reason.unheard:
         hosts = f" on {words.nodes(finding.bad_nodes)}" if finding.bad_nodes else ""
         never = words.ranks(reason.unheard, f"never started{hosts}")
