@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from hangwatch.agent import instructions
+from hangwatch.agent import instructions, stands
 from hangwatch.agent.stands import ReturnProbe, StandWatch
 
 
@@ -105,7 +105,8 @@ class Waits:
 
 
 @pytest.mark.parametrize(("name", "on_gpu"), [("item", True), ("matmul", False)])
-def test_a_loop_of_long_calls_on_one_line_is_not_one_call(name, on_gpu):
+def test_a_loop_of_long_calls_on_one_line_is_not_one_call(monkeypatch, name, on_gpu):
+    monkeypatch.setattr(stands, "_MAX_THREADS", 10**6)  # Other tests leave threads behind.
     waits = Waits()
 
     def observe():
