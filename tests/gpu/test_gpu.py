@@ -1,100 +1,115 @@
-"""The main faults on real NCCL: `pytest -m gpu`. With too few cards, the ranks share the first."""
+"""Real NCCL and real NVML: `pytest -m gpu`, or `scripts/gpu-check`. One card is enough.
 
+With TEST_GPU=stand-in these tests run on the CPU, which only shows that they can run.
+"""
+
+import os
 import subprocess
 
 import pytest
-from jobs import blamed, summary, torchrun, training_python
+from jobs import blamed, torchrun, training_python
+from nccl_cases import CASES
+from nccl_cases.case import DDP, RANK
+from nccl_cases.faults import ENDLESS_KERNEL
+
+from hangwatch.probes.gpus import find
+from hangwatch.probes.nvml import GpuPoller
 
 pytestmark = pytest.mark.gpu
+essential = pytest.mark.essential
 
-NCCL = """\
-import os, time, torch, torch.distributed as dist
-rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-shared = torch.cuda.device_count() < size
-if shared:  # NCCL takes the ranks for hosts of their own, and so lets them share a card.
-    os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_SOCKET_IFNAME="lo")
-    os.environ.update(NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1")
-torch.cuda.set_device(0 if shared else rank)
-dist.init_process_group("nccl")
-torch.manual_seed(rank)
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8).cuda())
-optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-ones = torch.ones(4, device="cuda")
-def train(steps=5):
-    for _ in range(steps):
-        model(torch.randn(2, 8).cuda()).square().mean().backward()
-        optimizer.step()
-    torch.cuda.synchronize()
-train()
-"""
-OPTIONS = ["--timeout=train=20s"]
+STAND_IN = os.environ.get("TEST_GPU") == "stand-in"
+needs_nvml = pytest.mark.skipif(STAND_IN, reason="the stand-in has no NVML")
+# Each of these rests on another trait of NCCL, and together they fit in a few minutes.
+ESSENTIAL_CASES = {
+    "a rank is stuck on the host",
+    "a rank is stuck before a group's first call",
+    "a rank has a batch less",
+    "a rank stops replaying a graph",
+    "every kind of call",
+    "a GPU works through a long queue",
+}
+assert CASES.keys() >= ESSENTIAL_CASES
+STUCK_GPU = DDP + f"train()\nif rank == 1:\n    {ENDLESS_KERNEL}\ntrain()\n"
+OPTIONS = ["--timeout=train=9s", "--on-hang=kill"]
 
 
 @pytest.fixture(scope="module", autouse=True)
 def gpu():
-    probe = "import torch; exit(not torch.cuda.is_available())"
-    if subprocess.run([training_python(), "-c", probe]).returncode:
+    probe = [training_python(), "-c", "import torch; exit(not torch.cuda.is_available())"]
+    if "TEST_GPU" not in os.environ and subprocess.run(probe).returncode:
         pytest.skip("needs an NVIDIA GPU")
 
 
-def test_a_healthy_job_has_identical_weights(job):
-    report = "if rank == 0: print(model.module.weight.tolist())\ndist.destroy_process_group()\n"
-    assert job.write(NCCL, report).launch(torchrun(2)).wait() == 0
-    alone = job.stdout
-    job.start(torchrun(2), OPTIONS).assert_healthy()
-    assert job.stdout == alone != ""
+@pytest.fixture
+def job(job, request):
+    for name in ("TORCH_NCCL_ENABLE_TIMING", "TORCH_NCCL_DESYNC_DEBUG"):
+        job.env.pop(name, None)
+    if STAND_IN:
+        job.env |= request.getfixturevalue("nccl_variables")
+    return job
 
 
-def test_a_rank_that_never_issues_the_call(job):
-    job.write(NCCL, "if rank == 1:\n    time.sleep(999)  # here\ntrain()\n")
-    incident = job.start(torchrun(3), OPTIONS).verdict()
-    assert summary(incident) == ("lagging_rank", "train", [(1, job.line())])
-    assert any("rank 1's: " in line and "% busy" in line for line in incident["evidence"])
-
-
-def test_a_mismatch_that_blocks_far_from_its_call(job):
-    job.write(
-        NCCL, "if rank == 1:\n    dist.all_gather([ones.clone()] * 3, ones)  # here\ntrain()\n"
+@essential
+def test_gpu_timing_names_the_stuck_gpu(job):
+    incident = job.write(STUCK_GPU).start(torchrun(3), [*OPTIONS, "--gpu-timing=on"]).verdict()
+    assert (incident["kind"], [rank for rank, _ in blamed(incident)]) == ("lagging_rank", [1])
+    assert incident["bad_nodes"] == []
+    assert STAND_IN or any(
+        "rank 1's: " in line and "% busy" in line for line in incident["evidence"]
     )
-    incident = job.start(torchrun(3), OPTIONS).verdict()
-    assert (incident["kind"], blamed(incident)) == ("collective_mismatch", [(1, job.line())])
 
 
-def test_groups_in_opposite_order_though_every_call_was_issued(job):
+def test_without_timing_a_stuck_gpu_is_named_or_the_option_is(job):
+    incident = job.write(STUCK_GPU).start(torchrun(3), OPTIONS).verdict()
+    named = [rank for rank, _ in blamed(incident)]
+    assert named == [1] or (named == [] and "--gpu-timing" in job.stderr)
+
+
+def test_a_watched_job_has_identical_weights(job):
+    report = "if rank == 0: print('weights', net.module[0].weight.tolist())\n"
+    end = "dist.destroy_process_group()\n"
+    job.write("import torch\ntorch.manual_seed(0)\n", DDP, "train()\n", report, end)
+
+    def weights():
+        return [line for line in job.stdout.splitlines() if line.startswith("weights")]
+
+    assert job.launch(torchrun(2)).wait() == 0
+    alone = weights()
+    job.start(torchrun(2), [*OPTIONS, "--gpu-timing=on"]).assert_healthy()
+    assert weights() == alone != []
+
+
+@essential
+@needs_nvml
+def test_nvml_tells_a_gpu_that_spins_from_one_that_works(job):
     job.write(
-        NCCL,
-        """\
-        groups = [dist.new_group(), dist.new_group()]
-        for step in range(9):
-            for group in groups[::-1] if rank == 1 and step == 4 else groups:
-                dist.all_reduce(ones, group=group)  # here
-            train(1)
-        """,
-    )
-    incident = job.start(torchrun(3), OPTIONS).verdict()
-    assert (incident["kind"], blamed(incident)) == ("deadlock", [(1, job.line())])
-
-
-def test_a_call_that_all_issued_and_a_busy_gpu_never_runs(job):
-    job.write(
-        NCCL, "if rank == 1:\n    torch.cuda._sleep(10**13)\ndist.all_reduce(ones)\nones.cpu()\n"
-    )
-    incident = job.start(torchrun(2), OPTIONS).verdict()
-    assert (incident["kind"], incident["suspects"]) == ("communication_stall", [])
-
-
-def test_replays_of_a_captured_collective_are_no_stall(job):
-    job.write(
-        NCCL,
-        """\
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            dist.all_reduce(ones)
-        for _ in range(150):
-            graph.replay()
-            time.sleep(0.2)
+        RANK,
+        f"""\
+        print("uuid", torch.cuda.get_device_properties(0).uuid, flush=True)
+        matrix = ones(4096, 4096)
+        while not os.path.exists("spin"):
+            (matrix @ matrix).sum().item()
+        {ENDLESS_KERNEL}
         torch.cuda.synchronize()
-        os._exit(0)
         """,
-    )
-    job.start(torchrun(2), [*OPTIONS, "--on-hang=kill"]).assert_healthy()
+    ).launch([training_python(), "train.py"])
+    job.printed("uuid")
+    uuid, poller = job.stdout.partition("uuid")[2].split()[0], GpuPoller()
+    poller.start()
+
+    def reads(works):
+        gpu = find(poller.latest, uuid, {})
+        return gpu and gpu.utilisation and (gpu.memory_utilisation != 0) == works and gpu
+
+    assert job.until(lambda: reads(True), "a GPU that uses its memory").memory_utilisation > 0
+    (job.folder / "spin").touch()
+    assert not job.until(lambda: reads(False), "a busy GPU that leaves its memory alone").faulty
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[essential] if name in ESSENTIAL_CASES else []) for name in CASES],
+)
+def test_case(job, name):
+    CASES[name].check(job, real=True)
