@@ -139,8 +139,8 @@ def _install(python):
     if not has_pip and _run(python, "-m", "ensurepip").returncode:
         raise Missing("this Python has neither pip nor ensurepip; install one of them")
     # The user's configuration names their index, but it must not choose where pip installs.
-    options = ["--no-cache-dir", "--disable-pip-version-check", "--retries=1", "--no-user"]
-    variables = os.environ | {"PIP_TARGET": "", "PIP_PREFIX": "", "PIP_ROOT": ""}
+    options = ["--no-user", f"--prefix={python.parents[1]}", "--no-cache-dir", "--retries=1"]
+    variables = {k: v for k, v in os.environ.items() if k not in ("PIP_TARGET", "PIP_ROOT")}
     done = _run(python, "-m", "pip", "install", *options, *wanted, limit_s=300, env=variables)
     if done.returncode:
         raise Missing(

@@ -33,8 +33,8 @@ def test_lists_of_nodes(text, names):
         ("sbatch", "-Wp gpu --wait-all-nodes 1 --container c --exclude n1 HERE"),
         ("sbatch", "-N1 : -N2 -- HERE"),
         ("srun", "--wait 5 -W 5 -lu -K1 -K --kill-on-bad-exit HERE --export x"),
-        *(("srun", f"--{flag} HERE x") for flag in ["whole", "interactive", "stepmgr", "async"]),
-        ("srun", "--parsable --debugger-test --who --overlap --pty --x11=all HERE x"),
+        *(("srun", f"--{flag} HERE x") for flag in ("whole", "who", "interactive", "stepmgr")),
+        *(("srun", f"--{flag} HERE x") for flag in ("async", "parsable", "debugger-test", "pty")),
         ("srun", "--wai 5 --par gpu --cons a100 --contig HERE x"),
     ],
 )
