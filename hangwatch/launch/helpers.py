@@ -13,10 +13,11 @@ from pathlib import Path
 import msgspec
 
 from hangwatch.agent.discovery import helper_command, helper_environment, private_folder
+from hangwatch.launch import key_file
 from hangwatch.launch.cleanup import CleanupProcess
 from hangwatch.model.plan import JobPlan
 from hangwatch.runtime import logs
-from hangwatch.runtime.rundir import RunDir, mark
+from hangwatch.runtime.rundir import RunDir, discard, mark
 from hangwatch.runtime.stderr import say
 from hangwatch.transport.wire import KillOrder
 
@@ -75,7 +76,8 @@ class HelperProcesses:
         self._plan = plan
         self._spreads = spreads
         self._command = command
-        self._leftovers = (run_dir.path, *leftovers)
+        self._key_file = key_file.path(plan, run_dir.path.name)
+        self._leftovers = (run_dir.path, self._key_file, *leftovers)
         self._claim = run_dir.claim()
         # The relay reads orders from this pipe, and knows the owner is dead when it closes.
         self._orders, self._to_relay = os.pipe()
@@ -218,6 +220,8 @@ class HelperProcesses:
         for descriptor in (self._orders, self._to_relay, *self._claim):
             os.close(descriptor)
         kill = self._read_kill()
+        if self._run_dir.key.exists():  # A job without a key need not wait for that file system.
+            discard(self._key_file)
         shutil.rmtree(self._run_dir.path, ignore_errors=True)
         if self._cleanup is not None:
             self._cleanup.stop()

@@ -20,7 +20,7 @@ from msgspec.structs import replace
 
 from hangwatch import schedulers
 from hangwatch.agent import discovery, layout
-from hangwatch.launch import signals
+from hangwatch.launch import key_file, signals
 from hangwatch.launch.helpers import HelperProcesses
 from hangwatch.launch.plan import make_plan
 from hangwatch.model.plan import JobPlan, Meeting
@@ -47,7 +47,9 @@ def main() -> None:
     if description := os.environ.get(layout.DAEMON_VARIABLE):
         with contextlib.suppress(OSError):
             os.setsid()
-        plan = _plan_from_wrapper(discovery.JobDescription(description))
+        job = discovery.JobDescription(description)
+        plan = _plan_from_wrapper(job)
+        key_file.inherit(plan, os.path.basename(job.run_dir))
         _serve(run_dir, plan, set(killing.lineage(starter, description)), _StderrForwarder(plan))
     elif (own_plan := _detach(run_dir)) is not None:
         _serve(run_dir, own_plan, {starter}, None)

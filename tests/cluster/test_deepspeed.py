@@ -65,6 +65,7 @@ def test_accelerate_over_pdsh_is_watched_and_leaves_nothing_of_ours_in_the_file(
     alpha.write("HANG=1\n", earlier, name=".deepspeed_env")
     alpha.env["PATH"] = f"{alpha.folder}/bin:{alpha.env['PATH']}"
     alpha.env["HANGWATCH_NOTIFY_COMMAND"] = "true T0KEN"  # accelerate logs a value with a space
+    alpha.env["HANGWATCH_SECRET"] = "S3CRET"  # The other host has only its file.
     del alpha.env["TEST_JOB"]  # The file would carry it to the other host.
     launch = "--use_deepspeed --deepspeed_hostfile=hostfile --num_machines=2 --num_processes=2"
     alpha.start(["accelerate", "launch", *launch.split(), "--machine_rank=0", "train.py"], OPTIONS)
@@ -73,7 +74,8 @@ def test_accelerate_over_pdsh_is_watched_and_leaves_nothing_of_ours_in_the_file(
     left = (alpha.folder / ".deepspeed_env").read_text()
     assert left.startswith("HANG=1\n") and "ACCELERATE_USE_DEEPSPEED=true" in left
     assert not re.search("HANGWATCH_|hangwatch/agent|hangwatch/launch", left)
-    assert not re.search("0LD|T0KEN", alpha.stdout + alpha.stderr)
+    assert not re.search("0LD|S3CRET|T0KEN", alpha.stdout + alpha.stderr)
+    assert not list(alpha.folder.rglob("*.key"))
 
 
 def no_ssh(host, index):
