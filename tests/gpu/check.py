@@ -76,7 +76,7 @@ def run_tests(python, folder, variables, everything):
     ):
         for line in run.stdout:
             log.write(line)
-            if found := re.search(r"::(test_\S+ (?:PASSED|FAILED|ERROR|SKIPPED))", line):
+            if found := re.search(r"::(test_.+ (?:PASSED|FAILED|ERROR|SKIPPED))", line):
                 say(found[1])
     rows = results(report.read_text()) if report.exists() else []
     if run.returncode not in (0, 1) or not rows:
