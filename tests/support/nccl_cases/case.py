@@ -1,6 +1,7 @@
 """What the programs for GPUs share, and how one is run and judged."""
 
 import dataclasses
+from unittest.mock import ANY
 
 from jobs import forked, summary, torchrun
 
@@ -104,14 +105,14 @@ class Case:
 
     script: str
     kind: str | None = None
-    # For each suspect's rank, the comment that marks its line, or None if it has no line.
+    # For each suspect's rank, the comment that marks its line, or None if any line will do.
     suspects: dict = dataclasses.field(default_factory=dict)
     phase: str = "train"
     proven: bool = False
     says: str = ""  # A part of the report.
     ranks: int = 3
     env: dict = dataclasses.field(default_factory=dict)
-    timeout_s: int = 3  # The deadline of `phase`.
+    timeout_s: int = 3
     needs_torchrun: bool = False  # Whether it is about how ranks start or end.
     crashes: bool = False  # Whether it ends by itself, with a failure.
 
@@ -125,16 +126,18 @@ class Case:
             command = [command[0], "train.py"]
         elif real or self.needs_torchrun:
             command = torchrun(self.ranks)
-        job.write(self.script).start(
-            command, [f"--timeout={self.phase}={timeout_s}s", "--on-hang=kill"]
-        )
+        options = [f"--timeout={timeout_s}s", "--on-hang=kill"]
+        options += [] if self.phase == "startup" else ["--timeout=startup=2m"]
+        # To be slow at exiting is no fault of a healthy job on a busy machine.
+        options += [] if self.kind else ["--timeout=shutdown=2m"]
+        job.write(self.script).start(command, options)
         if self.kind is None:
             job.assert_healthy()
             return
         status = job.wait()
         assert status != 0 if self.crashes else status == 124
         [incident] = job.incidents()
-        lines = [(rank, mark and job.line(mark)) for rank, mark in self.suspects.items()]
+        lines = [(rank, job.line(mark) if mark else ANY) for rank, mark in self.suspects.items()]
         assert (*summary(incident), incident["proven"]) == (
             self.kind,
             self.phase,

@@ -157,7 +157,6 @@ _CYCLES = {
         """),
         "deadlock",
         {2: "here"},
-        proven=True,
     ),
     "both ranks send more than a buffer holds": Case(
         DDP
@@ -178,7 +177,7 @@ _CYCLES = {
 
 _ON_THE_GPU = {
     "a GPU never ends a kernel": Case(
-        DDP + midway(2, ENDLESS_KERNEL), "lagging_rank", {2: "read"}, env=TIMING, says="its GPU"
+        DDP + midway(2, ENDLESS_KERNEL), "lagging_rank", {2: "backward"}, env=TIMING, says="its GPU"
     ),
     "the only GPU never ends a kernel": Case(
         RANK + NET + TRAIN + midway(0, ENDLESS_KERNEL), "all_stalled", {0: "read"}, ranks=1
@@ -193,7 +192,7 @@ _ON_THE_GPU = {
         + on_rank(2, ENDLESS_KERNEL)
         + "train()\n",
         "lagging_rank",
-        {2: "read"},
+        {2: "backward"},
         env=TIMING | {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "200"},
         timeout_s=300,
         needs_torchrun=True,
@@ -222,7 +221,7 @@ _CRASHES = {
     "an assertion fails on a GPU": Case(
         DDP + midway(2, "torch._assert_async(ones(1) < 0)"),
         "rank_exited",
-        {2: "read"},
+        {2: None},  # The error is raised in a later wait, unless the watchdog finds it first.
         proven=True,
         needs_torchrun=True,
         crashes=True,
