@@ -130,6 +130,9 @@ def test_a_message_decodes_to_the_same_values(tag):
         del old[3][0]["no_gpu_because"]
         for delta in new[4][0][1]:  # The release ignores the items that follow its own five.
             del delta[5:]
+    if tag in ("Heartbeat", "Pulse"):  # It also ignores those that follow the six of a step.
+        for steps in new[1 + message.__struct_fields__.index("steps")].values():
+            steps[:] = [step[:6] for step in steps]
     assert without_additions(new[: len(old)], old) == old
 
 
