@@ -6,7 +6,6 @@ have reached a call that is queued behind an unfinished one. What none of these 
 open, so that the stuck GPU is always among the ends of the waits.
 """
 
-import sys
 from collections.abc import Iterable
 from functools import cached_property
 from itertools import takewhile
@@ -28,7 +27,7 @@ class Position(NamedTuple):
 
 
 _UNUSED = Position(0, 0, 0)
-_UNKNOWN = Position(0, 0, sys.maxsize)
+_UNKNOWN = Position(0, 0, 2**64)  # beyond any count
 
 
 class Streams:
