@@ -3,7 +3,7 @@
 import re
 import signal
 
-from hangwatch.diagnosis.reading import place
+from hangwatch.diagnosis.reading import is_destroying, place
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.diagnosis.watchdog import Watchdog
 from hangwatch.model import Ending, RankState, Snapshot
@@ -31,7 +31,7 @@ class Endings:
         live = {rank for rank, beat in beats.items() if not beat.dead}
         all_live, absent = len(live) == len(beats), of_the_living.absent
         everyone = of_the_living if all_live else Graph(beats, set(beats), absent)
-        self.by_rank = {r: e for r, s in states.items() if s.ending and (e := _true_ending(s))}
+        self.by_rank = {r: e for r, s in states.items() if (e := _true_ending(s))}
         watchdog = Watchdog(snapshot, everyone)
         self.aborted = {rank for rank, e in self.by_rank.items() if watchdog.gave_up(rank, e)}
         # The ranks that failed with a communication error, or that the watchdog aborted for one.
@@ -49,7 +49,9 @@ class Endings:
             if rank not in self.victims and ending.age_s >= self.first_error_age_s - _SLACK_S
         }
         self.failures = {
-            r: ending for r, ending in self.early.items() if beats[r].failed and r not in stopped
+            r: ending
+            for r, ending in self.early.items()
+            if (beats[r].failed or states[r].ending is None) and r not in stopped
         }
 
 
@@ -92,11 +94,18 @@ def _lost_a_peer(ending: Ending | None) -> bool:
 
 
 def _true_ending(state: RankState) -> Ending | None:
-    """If a rank was killed while it cleaned up after an exception, return that exception."""
+    """Return the exception after which a rank cleans up, if it died or is blocked while it does.
+
+    On NCCL, destroy_process_group waits for the peers on its host, which in turn wait for it.
+    """
     ending = state.ending
-    if ending and ending.how in ("signal", "unknown") and state.thread_error:
+    is_recent = state.thread_error_age_s <= state.beat.progress_age_s + _SLACK_S
+    blocked = is_recent and is_destroying(state)
+    cut_short = ending.how in ("signal", "unknown") if ending else blocked
+    if cut_short and state.thread_error:
         thread, error = state.thread_error
         if thread == "MainThread" and not _PEER_ERROR.search(error.text):
-            age_s = max(ending.age_s, state.thread_error_age_s)
-            return Ending("exception", age_s, ending.phase, 1, None, error.stack, error)
+            age_s = max(ending.age_s if ending else 0.0, state.thread_error_age_s)
+            phase = ending.phase if ending else state.beat.phase
+            return Ending("exception", age_s, phase, 1, None, error.stack, error)
     return ending

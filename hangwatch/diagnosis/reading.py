@@ -114,6 +114,8 @@ def is_blocked(state: RankState) -> bool:
     main = state.process.main
     if main is None or not main.stack:
         return False
+    if is_destroying(state) and enqueues(state) and state.in_flight is False:
+        return False  # Its calls have finished, and it only waits for its peers to leave too.
     top = main.stack[-1]
     if _is_in_c10d(state) or (top.function == "_create_c10d_store" and not top.user):
         return not top.function.startswith(("_object_to", "_tensor_to"))
@@ -148,6 +150,12 @@ def sleeps_in_host_code(state: RankState) -> bool:
         return False
     in_torch = passes_through(state.process.stack[-1:], "/torch/") or _is_in_c10d(state)
     return not (state.beat.awaits_gpu or in_torch or reads_from_gpu(state) or in_last_call(state))
+
+
+def is_destroying(state: RankState) -> bool:
+    """Return whether the main thread is inside destroy_process_group."""
+    main = state.process.main
+    return main is not None and any(f.function == "destroy_process_group" for f in main.stack[-3:])
 
 
 def _is_in_c10d(state: RankState) -> bool:

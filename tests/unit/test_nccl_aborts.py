@@ -4,10 +4,10 @@ import signal
 
 import pytest
 from msgspec.structs import replace
-from states import at, blamed, channel, dead, on_gpu, reported, snapshot
+from states import C10D, at, blamed, channel, dead, on_gpu, reported, snapshot, state
 
 from hangwatch.diagnosis import diagnose
-from hangwatch.model import Ending, Error
+from hangwatch.model import Ending, Error, Frame
 
 WORLD = channel(range(3), backend="nccl")
 CALLS = [(WORLD, "all_reduce", 19)] * 2
@@ -111,3 +111,16 @@ def test_a_device_side_assert_is_the_ranks_own_error_even_if_nccl_reports_it():
     states[1].ending = Ending("exception", 1.0, "train", 1, signal.SIGABRT, (at(19),), error)
     verdict = diagnose(found)
     assert (verdict.kind, blamed(verdict)) == ("rank_exited", [(1, 19)])
+
+
+@pytest.mark.parametrize(
+    ("raised", "kind", "line"), [(True, "rank_exited", 17), (False, "lagging_rank", 25)]
+)
+def test_a_rank_that_blocks_while_it_destroys_its_group_is_the_cause(raised, kind, line):
+    states = level()
+    states[1] = leaving = state(1, CALLS[:1], in_flight=False)
+    leaving.process.main.stack = (at(25), Frame(C10D, 1, "destroy_process_group"))
+    if raised:
+        leaving.thread_error = ("MainThread", Error("ValueError: bad record", (at(17),)))
+    verdict = diagnose(snapshot(*states, overdue=True))
+    assert (verdict.kind, blamed(verdict)) == (kind, [(1, line)])

@@ -107,7 +107,7 @@ def for_ending(beat: RankHeartbeat, ending: Ending) -> list[str]:
         found.append("Mend this error first. What the other ranks report follows from it.")
     elif ending.how not in ("signal", "unknown") and not beat.failed:
         found.append(LEAVE_TOGETHER)
-    if not beat.dead:
+    if beat.left and not beat.dead:
         found.append(
             "Start helper threads with daemon=True, so that they cannot keep a rank alive."
         )
