@@ -59,9 +59,10 @@ def test_an_incident_of_revision_0_gives_the_same_text_and_page():
 
 
 def test_every_verb_of_revision_0_gets_its_meaning():
-    suspects = [ReportedSuspect(rank=0, verb=verb) for verb in _VERBS.values()]
+    verbs = {meaning: verb for meaning, verb in _VERBS.items() if meaning != "slow gpu"}  # newer
+    suspects = [ReportedSuspect(rank=0, verb=verb) for verb in verbs.values()]
     old = read_incident(without_typed_fields(incident_of(mismatch(), suspects=suspects)))
-    assert [suspect.meaning for suspect in old.suspects] == list(_VERBS)
+    assert [suspect.meaning for suspect in old.suspects] == list(verbs)
 
 
 def test_the_words_of_a_current_incident_are_not_parsed():
