@@ -6,7 +6,18 @@
 import os
 
 import pytest
-from jobs import KILL, WORLD, blamed, forked, summary, torch_release, torchrun
+from jobs import (
+    KILL,
+    PACED_WORLD,
+    QUICK,
+    WORLD,
+    blamed,
+    forked,
+    on_both_backends,
+    summary,
+    torch_release,
+    torchrun,
+)
 
 MESH = """\
 from torch.distributed.device_mesh import init_device_mesh
@@ -18,9 +29,10 @@ def since(*release):
     return pytest.mark.skipif(torch_release() < release, reason=f"needs torch {release} or later")
 
 
+@on_both_backends
 def test_in_a_group_of_two_the_other_replica_tells_who_is_right(job):
     job.write(
-        WORLD,
+        PACED_WORLD,
         MESH,
         """\
         for step in range(9):
@@ -28,6 +40,7 @@ def test_in_a_group_of_two_the_other_replica_tells_who_is_right(job):
                 dist.broadcast(torch.ones(4), 2, mesh.get_group("tp"))  # here
             dist.all_reduce(torch.ones(4), group=mesh.get_group("tp"))
             dist.all_reduce(torch.ones(4), group=mesh.get_group("dp"))
+            torch.ones(1).item()
             hangwatch.step()
         """,
     )
@@ -37,9 +50,10 @@ def test_in_a_group_of_two_the_other_replica_tells_who_is_right(job):
     assert incident["proven"] and name in incident["headline"] and "[2-3]" in incident["headline"]
 
 
+@on_both_backends
 def test_a_skipped_all_reduce_is_traced_back_from_the_hang(job):
     job.write(
-        WORLD,
+        PACED_WORLD,
         """\
         for step in range(300):
             if not (rank == 1 and step == 7):
@@ -98,23 +112,29 @@ def test_a_mismatch_that_yields_wrong_data_is_reported_once_and_ends_nothing(job
     assert shown in job.said[0] and incident["silent"]
 
 
+@on_both_backends
 def test_wrong_data_in_the_last_call_of_a_job_is_reported(job):
     kind = "torch.int32 if rank == 0 else torch.float32"
     job.write(
-        WORLD, f"train()\ndist.all_reduce(torch.ones(1, dtype={kind}))  # here\ndist.barrier()\n"
+        PACED_WORLD,
+        f"train()\ndist.all_reduce(torch.ones(1, dtype={kind}))  # here\ndist.barrier()\n",
     )
     assert job.start(torchrun(3), []).wait() == 0
     assert [blamed(incident) for incident in job.incidents()] == [[(0, job.line())]]
 
 
+@on_both_backends
 def test_a_root_that_differs(job):
-    job.write(WORLD, "train()\ndist.broadcast(torch.ones(4), int(rank == 2))  # here\ntrain()\n")
+    job.write(
+        PACED_WORLD, "train()\ndist.broadcast(torch.ones(4), int(rank == 2))  # here\ntrain()\n"
+    )
     incident = job.start(forked(3), []).verdict()
     assert summary(incident) == ("collective_mismatch", "train", [(2, job.line())])
 
 
+@on_both_backends
 def test_a_ring_of_receives_is_shown_as_a_cycle(job):
-    job.write(WORLD, "train()\ndist.recv(torch.ones(1), (rank + 1) % 3)  # here\n")
+    job.write(PACED_WORLD, "train()\ndist.recv(torch.ones(1), (rank + 1) % 3)  # here\n")
     incident = job.start(forked(3), []).verdict()
     assert summary(incident) == ("deadlock", "train", [(rank, job.line()) for rank in range(3)])
     rows = [(row[0], row[2]) for row in incident["calls"]["rows"]]
@@ -138,19 +158,22 @@ def test_a_stage_that_leaves_out_its_half_of_a_batch_of_messages(job):
     assert summary(job.start(forked(3)).verdict()) == ("lagging_rank", "train", [(1, job.line())])
 
 
+@on_both_backends
 def test_groups_made_in_another_order(job):
     job.write(
-        WORLD,
+        PACED_WORLD,
         """\
         train()
         if rank != 2:
             dist.new_group([0, 1])
-        dist.new_group([0, 1, 2])  # here
+        dist.barrier(dist.new_group([0, 1, 2]))  # here
         """,
     )
-    incident = job.start(forked(3), []).verdict()
+    # On NCCL new_group meets nobody, so the ranks block in the barrier, which proves nothing.
+    incident = job.start(forked(3), [] if job.backend == "gloo" else QUICK).verdict()
     assert summary(incident) == ("deadlock", "train", [(2, job.line())])
-    assert incident["proven"] and "on every rank" in incident["advice"][0]
+    if job.backend == "gloo":
+        assert incident["proven"] and "on every rank" in incident["advice"][0]
 
 
 def test_a_group_that_is_destroyed_holds_nobody(job):
@@ -213,8 +236,9 @@ def test_waits_lead_to_the_one_rank(job, layout, ranks):
 ODD_CALL = "train()\ndist.barrier() if rank == 1 else train()  # here\n"
 
 
+@on_both_backends
 def test_without_the_hook_a_lagging_rank_is_still_named(job):
-    job.write(WORLD, "train()\nif rank == 1:\n    time.sleep(999)  # here\ntrain()\n")
+    job.write(PACED_WORLD, "train()\nif rank == 1:\n    time.sleep(999)  # here\ntrain()\n")
     incident = job.start(forked(3), ["--timeout=train=3s", "--collectives=recorder"]).verdict()
     assert summary(incident) == ("lagging_rank", "train", [(1, job.line())])
     assert "#4" in incident["headline"]
@@ -231,9 +255,10 @@ flight.dump = slow
 
 
 @since(2, 8)
+@on_both_backends
 def test_without_the_hook_flight_recorder_shows_the_mismatch(job):
     hooked = 'torch._C._dispatch_has_kernel_for_dispatch_key("c10d::barrier", "BackendSelect")'
-    job.write(WORLD, f"assert not {hooked}\n", ONE_SLOW_ANSWER, ODD_CALL)
+    job.write(PACED_WORLD, f"assert not {hooked}\n", ONE_SLOW_ANSWER, ODD_CALL)
     incident = job.start(torchrun(3), ["--timeout=train=3s", "--collectives=recorder"]).verdict()
     assert summary(incident) == ("collective_mismatch", "train", [(1, job.line())])
 

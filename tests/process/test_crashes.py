@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from jobs import WORLD, details, summary, torch_release, torchrun
+from jobs import PACED_WORLD, WORLD, details, on_both_backends, summary, torch_release, torchrun
 
 
 @pytest.mark.parametrize(
@@ -15,9 +15,12 @@ from jobs import WORLD, details, summary, torch_release, torchrun
         ("import ctypes; ctypes.string_at(0)", "died of SIGSEGV"),
     ],
 )
+@on_both_backends
 def test_the_first_to_fail_is_named(job, statement, fate):
-    job.write(WORLD, f"train()\nif rank == 1:\n    {statement}  # here\ntrain()\n")
-    assert job.start(torchrun(2), ["--on-hang", "kill"]).wait() == 1
+    job.write(PACED_WORLD, f"train()\nif rank == 1:\n    {statement}  # here\ntrain()\n")
+    # On NCCL the peer does not notice, and torchrun lets a rank end with status 0.
+    status = 124 if (job.backend, statement) == ("nccl", "sys.exit(0)") else 1
+    assert job.start(torchrun(2), ["--on-hang", "kill"]).wait() == status
     [incident] = job.incidents()
     assert summary(incident) == ("rank_exited", "train", [(1, job.line())])
     # It is a hang for as long as the peer has not noticed.
@@ -26,9 +29,10 @@ def test_the_first_to_fail_is_named(job, statement, fate):
     )
 
 
+@on_both_backends
 def test_a_rank_killed_outright_has_its_last_place(job):
     job.write(
-        WORLD,
+        PACED_WORLD,
         """\
         train()
         if rank == 1:
@@ -65,9 +69,10 @@ def test_a_culprit_that_outlives_its_victims(job):
     assert [suspect["rank"] for suspect in incident["suspects"]] == [1]
 
 
+@on_both_backends
 def test_a_crash_that_a_thread_keeps_alive_is_proven_whatever_the_excepthook(job):
     job.write(
-        WORLD,
+        PACED_WORLD,
         """\
         sys.excepthook = lambda *args: None
         threading.Thread(target=time.sleep, args=(999,), name="writer").start()
@@ -107,18 +112,20 @@ def test_a_size_mismatch_that_aborts_an_innocent_rank(job):
     assert summary(incident) == ("collective_mismatch", "train", [(1, job.line())])
 
 
+@on_both_backends
 def test_the_groups_own_timeout_blames_the_rank_that_was_waited_for(job):
     job.write(
-        WORLD,
+        PACED_WORLD,
         """\
         from datetime import timedelta
         group = dist.new_group(timeout=timedelta(seconds=4))
         train()
+        dist.barrier(group)  # NCCL has no timeout while it connects.
         if rank == 1:
             time.sleep(999)  # here
         dist.barrier(group)
         """,
-    )
+    ).env["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = "100"
     assert job.start(torchrun(2), []).wait() == 1
     [incident] = job.incidents()
     assert summary(incident) == ("lagging_rank", "train", [(1, job.line())])

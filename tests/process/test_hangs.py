@@ -5,7 +5,18 @@ import os
 
 import msgspec
 import pytest
-from jobs import KILL, QUICK, WORLD, blamed, details, forked, summary, torchrun
+from jobs import (
+    KILL,
+    PACED_WORLD,
+    QUICK,
+    WORLD,
+    blamed,
+    details,
+    forked,
+    on_both_backends,
+    summary,
+    torchrun,
+)
 
 from hangwatch.diagnosis import diagnose
 from hangwatch.model import Snapshot
@@ -24,8 +35,10 @@ import os, sys, time
 import torch.distributed as dist
 rank = int(os.environ["RANK"])
 """
+MEET = "dist.barrier()\n"  # On NCCL the ranks meet in their first call, and not before.
 
 
+@on_both_backends
 def test_a_rank_that_skips_backward_is_proven_against_calls_from_cpp(job):
     job.write(
         DDP,
@@ -60,9 +73,10 @@ def test_a_rank_that_skips_backward_is_proven_against_calls_from_cpp(job):
     )
 
 
+@on_both_backends
 def test_a_lagging_rank_is_named_and_the_incident_resolves(job):
     job.write(
-        WORLD,
+        PACED_WORLD,
         """\
         train()
         while rank == 1 and not os.path.exists("go"): time.sleep(0.2)  # here
@@ -81,9 +95,10 @@ def test_a_lagging_rank_is_named_and_the_incident_resolves(job):
     assert "resolved" in job.said[-1]
 
 
+@on_both_backends
 def test_blame_follows_waits_through_another_group(job):
     job.write(
-        WORLD,
+        PACED_WORLD,
         """\
         pair = dist.new_group([1, 2])
         train()
@@ -99,9 +114,10 @@ def test_blame_follows_waits_through_another_group(job):
     assert incident["waiting"] == [0, 1]
 
 
+@on_both_backends
 def test_a_rank_that_progresses_hides_no_wait_among_the_others(job):
     job.write(
-        WORLD,
+        PACED_WORLD,
         """\
         train()
         while rank == 0:
@@ -127,13 +143,15 @@ def test_a_rank_stuck_before_init_is_missing(job):
     assert summary(job.verdict()) == ("missing_rank", "startup", [(1, job.line())])
 
 
+@on_both_backends
 def test_a_rank_that_never_started_has_no_place(job):
-    job.write(BEFORE_INIT, 'dist.init_process_group("gloo", rank=rank, world_size=3)\n')
+    job.write(BEFORE_INIT, 'dist.init_process_group("gloo", rank=rank, world_size=3)\n', MEET)
     incident = job.start(torchrun(2), ["--timeout", "10s"]).verdict()
     assert summary(incident) == ("missing_rank", "startup", [(2, None)])
     assert incident["suspects"][0]["pid"] is None
 
 
+@on_both_backends
 def test_a_rank_that_goes_to_another_port_never_joins(job):
     job.write(
         BEFORE_INIT,
@@ -144,6 +162,7 @@ def test_a_rank_that_goes_to_another_port_never_joins(job):
             os.environ["MASTER_PORT"] = str(deaf.getsockname()[1])
         dist.init_process_group("gloo")  # here
         """,
+        MEET,
     ).start(torchrun(3), ["--timeout", "10s"])
     assert summary(job.verdict()) == ("missing_rank", "startup", [(2, job.line())])
 
@@ -163,21 +182,24 @@ def test_a_rank_that_skips_new_group(job):
     assert incident["headline"].endswith("in new_group")
 
 
+@on_both_backends
 def test_ranks_that_wait_for_each_other(job):
-    job.write(WORLD, "train()\ndist.recv(torch.ones(1), 1 - rank)  # here\n")
+    job.write(PACED_WORLD, "train()\ndist.recv(torch.ones(1), 1 - rank)  # here\n")
     incident = job.start(torchrun(2), []).verdict()
     assert summary(incident) == ("deadlock", "train", [(0, job.line()), (1, job.line())])
     assert incident["proven"]
 
 
+@on_both_backends
 def test_all_ranks_stuck_alike(job):
-    job.write(WORLD, "train()\nthreading.Event().wait()  # here\n").start(torchrun(2))
+    job.write(PACED_WORLD, "train()\nthreading.Event().wait()  # here\n").start(torchrun(2))
     assert summary(job.verdict()) == ("all_stalled", "train", [(0, job.line()), (1, job.line())])
 
 
+@on_both_backends
 def test_an_endless_loop_of_collectives_blames_nobody_in_particular(job):
     job.write(
-        WORLD,
+        PACED_WORLD,
         """\
         train()
         while True:
@@ -188,9 +210,10 @@ def test_an_endless_loop_of_collectives_blames_nobody_in_particular(job):
     assert summary(job.verdict()) == ("all_stalled", "train", [(0, job.line()), (1, job.line())])
 
 
+@on_both_backends
 def test_a_rank_stopped_inside_a_collective(job):
     job.write(
-        WORLD,
+        PACED_WORLD,
         """\
         import signal
         train()
@@ -198,7 +221,7 @@ def test_a_rank_stopped_inside_a_collective(job):
             work = dist.all_reduce(torch.ones(4), async_op=True)
             os.kill(os.getpid(), signal.SIGSTOP)  # here
         time.sleep(1)
-        dist.all_reduce(torch.ones(4))
+        train()
         """,
     ).start(torchrun(2), KILL)
     assert job.wait() == 124
@@ -208,9 +231,10 @@ def test_a_rank_stopped_inside_a_collective(job):
     assert job.processes() == []
 
 
+@on_both_backends
 def test_the_holder_of_a_lock_is_blamed_and_not_its_waiter(job):
     job.write(
-        WORLD,
+        PACED_WORLD,
         """\
         import fcntl
         lock = open("cache.lock", "w")
@@ -225,7 +249,9 @@ def test_the_holder_of_a_lock_is_blamed_and_not_its_waiter(job):
     assert summary(job.verdict()) == ("lagging_rank", "train", [(1, job.line())])
 
 
-@pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.parametrize(
+    ("job", "context"), [("gloo", "fork"), ("gloo", "spawn"), ("nccl", "fork")], indirect=["job"]
+)
 def test_a_stuck_loader_worker_is_a_further_suspect_and_an_idle_one_is_none(job, context):
     job.write(
         f"""\
@@ -247,6 +273,7 @@ def test_a_stuck_loader_worker_is_a_further_suspect_and_an_idle_one_is_none(job,
             )
             for batch in loader:  # here
                 dist.all_reduce(batch)
+                batch.item()
         """
     ).start(forked(2), ["--timeout", "train=5s"])
     incident = job.verdict()
@@ -261,9 +288,10 @@ def test_a_stuck_loader_worker_is_a_further_suspect_and_an_idle_one_is_none(job,
     assert [frame["function"] for frame in worker["stack"] if "user" in frame] == ["__getitem__"]
 
 
+@on_both_backends
 def test_a_rank_stuck_in_an_exit_handler(job):
     job.write(
-        WORLD,
+        PACED_WORLD,
         """\
         import atexit
         def upload():
@@ -277,9 +305,10 @@ def test_a_rank_stuck_in_an_exit_handler(job):
     assert summary(job.verdict()) == ("all_stalled", "shutdown", [(1, job.line())])
 
 
+@on_both_backends
 def test_a_rank_that_misses_the_second_rendezvous(job):
     job.write(
-        WORLD,
+        PACED_WORLD,
         """\
         train()
         dist.destroy_process_group()
@@ -287,10 +316,12 @@ def test_a_rank_that_misses_the_second_rendezvous(job):
             time.sleep(999)  # here
         dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
         """,
+        MEET,
     ).start(forked(2))
     assert summary(job.verdict()) == ("lagging_rank", "shutdown", [(1, job.line())])
 
 
+@on_both_backends
 def test_ranks_of_mp_spawn_are_found_and_their_parent_is_none(job):
     job.write(
         """\
@@ -329,10 +360,11 @@ def test_start_needs_no_wrapper(job):
     assert summary(incident) == ("lagging_rank", "train", [(1, job.line())])
 
 
+@on_both_backends
 def test_a_later_world_that_hangs_in_its_first_collective_is_no_idle_server(job):
     job.write("import hangwatch; hangwatch.step()", name="first.py")
     job.write(
-        WORLD,
+        PACED_WORLD,
         """\
         if rank == 1:
             os.kill(os.getpid(), 19) if dist.all_reduce(torch.ones(4), async_op=True) else None

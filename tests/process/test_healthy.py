@@ -6,7 +6,7 @@ import subprocess
 import time
 
 import pytest
-from jobs import KILL, WAIT_LIMIT_S, WORLD, forked, torchrun, until
+from jobs import KILL, PACED_WORLD, WAIT_LIMIT_S, WORLD, forked, on_both_backends, torchrun, until
 
 from hangwatch.node.activity import ActivityMeter
 
@@ -56,9 +56,10 @@ def test_training_is_bit_identical_also_when_compiled(job):
     assert results == expected and int(frames) <= int(frames_alone)
 
 
+@on_both_backends
 def test_waiting_for_a_rank_that_progresses(job):
     job.write(
-        WORLD,
+        PACED_WORLD,
         """\
         from tqdm import trange
         train()
@@ -74,9 +75,10 @@ def test_waiting_for_a_rank_that_progresses(job):
     ).start(forked(3), KILL).assert_healthy()
 
 
+@on_both_backends
 def test_legal_differences_prove_nothing(job):
     job.write(
-        WORLD,
+        PACED_WORLD,
         """\
         train()
         a, b = dist.new_group(), dist.new_group()
@@ -91,7 +93,7 @@ def test_legal_differences_prove_nothing(job):
             try:
                 dist.broadcast(torch.ones(1), src=7)
             except (RuntimeError, ValueError):
-                dist.recv(torch.ones(1))
+                dist.recv(torch.ones(1), None if dist.get_backend() == "gloo" else 1)
         else:
             time.sleep(2)
             dist.send(torch.ones(1), 0)
@@ -162,9 +164,12 @@ def test_an_idle_helper_beside_the_job_is_no_hang(job):
     job.start(["sh", "-c", script], ["--timeout", "3s"]).assert_healthy()
 
 
+@on_both_backends
 def test_a_timeout_that_healthy_work_will_overrun_is_foretold(job):
     job.write(
-        WORLD.replace('"gloo"', '"gloo", timeout=__import__("datetime").timedelta(seconds=40)'),
+        PACED_WORLD.replace(
+            '"gloo"', '"gloo", timeout=__import__("datetime").timedelta(seconds=40)'
+        ),
         """\
         from tqdm import trange
         train()
@@ -253,9 +258,10 @@ def test_work_that_gets_little_of_an_overloaded_core_is_activity(tmp_path):
             starved.kill()
 
 
+@on_both_backends
 def test_a_rank_that_is_busy_after_its_script_is_no_longer_in_its_last_call(job):
     job.write(
-        WORLD,
+        PACED_WORLD,
         """\
         train()
         class Tidy:

@@ -41,6 +41,8 @@ def train(steps=3):
         dist.all_reduce(torch.ones(4))
         hangwatch.step()
 """
+# On NCCL a host runs ahead of its calls. In this world each step waits for its call, as on gloo.
+PACED_WORLD = WORLD.replace("(torch.ones(4))", "(values := torch.ones(4)), values.tolist()")
 # The last rank, which is never on the head node, hangs if HANG is set or the file `hang` exists.
 TRAINING = (
     WORLD

@@ -151,6 +151,8 @@ def install():
         _cuda_synchronize=frameless(gpu.synchronize_device),
         _cuda_sleep=frameless(_sleep),
         _host_emptyCache=nothing(),
+        _nccl_version=lambda: 2 << 32 | 28 << 16 | 9,
+        _nccl_version_suffix=lambda: b"",
         _cuda_emptyCache=nothing(),
     )
     supply(cuda.Stream, __new__=lambda cls, *args, **options: _new_stream(cls, **options))
