@@ -3,7 +3,7 @@
 import dataclasses
 from unittest.mock import ANY
 
-from jobs import forked, summary, torchrun
+from jobs import blamed, forked, torchrun
 
 # With too few cards, NCCL is told that each rank has a host of its own, and so lets them share one.
 RANK = """\
@@ -107,7 +107,7 @@ class Case:
     kind: str | None = None
     # For each suspect's rank, the comment that marks its line, or None if any line will do.
     suspects: dict = dataclasses.field(default_factory=dict)
-    phase: str = "train"
+    phases: tuple = ("train",)
     proven: bool = False
     says: str = ""  # A part of the report.
     ranks: int = 3
@@ -127,7 +127,7 @@ class Case:
         elif real or self.needs_torchrun:
             command = torchrun(self.ranks)
         options = [f"--timeout={timeout_s}s", "--on-hang=kill"]
-        options += [] if self.phase == "startup" else ["--timeout=startup=2m"]
+        options += [] if "startup" in self.phases else ["--timeout=startup=2m"]
         # To be slow at exiting is no fault of a healthy job on a busy machine.
         options += [] if self.kind else ["--timeout=shutdown=2m"]
         job.write(self.script).start(command, options)
@@ -138,10 +138,6 @@ class Case:
         assert status != 0 if self.crashes else status == 124
         [incident] = job.incidents()
         lines = [(rank, job.line(mark) if mark else ANY) for rank, mark in self.suspects.items()]
-        assert (*summary(incident), incident["proven"]) == (
-            self.kind,
-            self.phase,
-            lines,
-            self.proven,
-        )
+        assert (incident["kind"], blamed(incident)) == (self.kind, lines)
+        assert incident["phase"] in self.phases and incident["proven"] == self.proven
         assert self.says in job.stderr

@@ -5,7 +5,7 @@ from textwrap import dedent
 from .case import DDP, FSDP, GRAPH, INIT, MESH, NET, PIPELINE, RANK, REPLICATED, TRAIN, Case
 
 TIMING = {"TORCH_NCCL_ENABLE_TIMING": "1"}
-STARTING = {"phase": "startup", "timeout_s": 10}
+STARTING = {"phases": ("startup",), "timeout_s": 10}
 ENDLESS_KERNEL = "torch.cuda._sleep(2**44)"
 
 
@@ -239,6 +239,7 @@ _CRASHES = {
         "rank_exited",
         {2: "here"},
         proven=True,
+        phases=("shutdown", "train"),  # On a host of its own, the rank gets out.
         says="a corrupt shard",
         crashes=True,
     ),
