@@ -1,7 +1,8 @@
 """Finds out whether the main thread stands in one native call, and whether that awaits the GPU.
 
-Samples of the stack cannot tell one endless `.item()` from a loop of long ones, since all of them
-land on the same instruction. The first is a hang, and the second a GPU at work.
+A *stand* is a stretch of time in which that thread runs no Python code. Samples of the stack cannot
+tell one endless `.item()` from a loop of long ones, since all of them land on the same instruction.
+The first is a hang, and the second a GPU at work.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import _thread
 import sys
 import time
 
-from . import instructions
+from . import backward, instructions
 from .safety import module_attribute
 
 TYPE_CHECKING = False
@@ -75,7 +76,7 @@ class StandWatch:
         main = frames.get(self._main_thread)
         if main is None:
             return None
-        in_backward = _runs_backward(main)
+        in_backward = backward.waits_for_pass(main)
         acting = self._native_threads(frames) if in_backward else [main]
         position = [progress, *((id(f.f_code), f.f_lasti) for f in (main, *acting))]
         moved, self._position = position != self._position, position
@@ -107,17 +108,8 @@ class StandWatch:
     def _native_threads(self, frames: dict[int, FrameType]) -> list[FrameType]:
         """Return the frames of the threads that C++ has started, as autograd does for each GPU."""
         own = (self._main_thread, _thread.get_ident())
-        return [f for ident, f in frames.items() if ident not in own and not _from_threading(f)]
-
-
-def _runs_backward(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "_engine_run_backward"
-
-
-def _from_threading(frame: FrameType) -> bool:
-    while frame.f_back is not None:
-        frame = frame.f_back
-    return frame.f_code.co_name == "_bootstrap"
+        others = (frame for ident, frame in frames.items() if ident not in own)
+        return list(filter(backward.is_native_thread, others))
 
 
 def _awaits_gpu(frame: FrameType) -> bool:

@@ -37,9 +37,37 @@ def test_only_a_native_thread_that_runs_during_the_pass_is_joined(in_a_pass):
 
 
 def test_a_nested_pass_belongs_to_the_outer_ones_caller(in_a_pass):
-    backward.begins(stack("/torch/utils/checkpoint.py"))
+    nested = stack("/torch/utils/checkpoint.py")
+    nested.f_back = IN_ENGINE
+    backward.begins(nested)
     assert backward.caller_for(None) is IN_ENGINE
     backward.ends()
     assert backward.caller_for(None) is IN_ENGINE
+    backward.ends()
+    assert backward.caller_for(None) is None
+
+
+def test_the_frame_of_an_interrupted_pass_is_dropped_by_the_next(in_a_pass):
+    next_caller = stack("/app/train.py", "/torch/autograd/__init__.py")
+    backward.begins(next_caller)
+    assert backward.caller_for(None) is next_caller
+    backward.ends()
+    assert backward.caller_for(None) is None
+
+
+def test_no_frame_is_kept_when_two_threads_end_their_passes_at_once(in_a_pass, monkeypatch):
+    def be_thread(number):
+        monkeypatch.setattr(backward, "get_ident", lambda: number)
+
+    def switch_to_the_first_thread_and_back():
+        be_thread(first)
+        backward.ends()
+        be_thread(2)
+        return 2
+
+    first = backward.get_ident()
+    be_thread(2)
+    backward.begins(stack("/torch/utils/checkpoint.py"))
+    monkeypatch.setattr(backward, "get_ident", switch_to_the_first_thread_and_back)
     backward.ends()
     assert backward.caller_for(None) is None
