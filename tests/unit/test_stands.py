@@ -2,13 +2,13 @@
 
 import ctypes
 import os
+import select
 import sys
 import threading
-import time
 
 import pytest
 
-from hangwatch.agent import instructions, stands
+from hangwatch.agent import instructions, places, stands
 from hangwatch.agent.stands import ReturnProbe, StandWatch
 
 
@@ -60,12 +60,17 @@ def test_the_current_instruction_names_the_call(line, expected, inside_a_functio
 
 
 class Waits:
-    """Keeps the main thread in native calls of one line, while another thread samples it."""
+    """Keeps the main thread in native calls of one line, while another thread samples it.
+
+    Each call writes more than a pipe holds. So the thread is inside a call whenever the pipe has
+    data, and stays there until `release`, however the threads are scheduled.
+    """
+
+    SIZE = 2**21
 
     def __init__(self):
         self._reader, self._writer = os.pipe()
-        self._watch, self._main = StandWatch(threading.get_ident()), threading.get_ident()
-        self._over = False
+        self._watch = StandWatch(threading.get_ident())
 
     def run(self, observe, name="item"):
         """Call `observe` in another thread, and return its result. The calls are named `name`."""
@@ -73,35 +78,37 @@ class Waits:
 
         def observer():
             try:
+                self._await_call()
                 found.append(observe())
             finally:
-                self._over = True
-                self.release()
+                os.close(self._reader)  # This cuts the call short.
 
         thread = threading.Thread(target=observer)
         thread.start()
-        scope = {name: ctypes.CDLL(None).read, "self": self, "byte": ctypes.c_buffer(1)}
-        exec(f"while not self._over: {name}(self._reader, byte, 1)", scope)
+        scope = {name: ctypes.CDLL(None).write, "pipe": self._writer, "data": bytes(self.SIZE)}
+        exec(f"while True:\n if {name}(pipe, data, len(data)) < len(data): break", scope)
         thread.join()
-        os.close(self._reader), os.close(self._writer)
+        os.close(self._writer)
         return found[0]
 
+    def _await_call(self):
+        poller = select.poll()
+        poller.register(self._reader, select.POLLIN)
+        poller.poll()
+
     def release(self):
-        os.write(self._writer, b"x")
+        """Let the call return, and wait until the next has begun."""
+        left = self.SIZE
+        while left:
+            left -= len(os.read(self._reader, left))
+        self._await_call()
 
     def sample(self, progress=0):
-        time.sleep(0.01)
-        return self._watch.sample(sys._current_frames(), progress)
+        return self._watch.sample(places.current_frames(), progress)
 
-    def stand(self, but=None):
-        """Return the next stand in the waiting call, other than `but`."""
-        for _ in range(3000):
-            found = self.sample()
-            waiting = sys._current_frames()[self._main].f_code.co_filename == "<string>"
-            settled = found and waiting and all(self.sample() == found for _ in range(10))
-            if settled and found != but:
-                return found
-        raise AssertionError("no stand")
+    def stand(self):
+        """Return the stand in the present call, which takes up to three samples to find."""
+        return [self.sample() for _ in range(3)][-1]
 
 
 @pytest.mark.parametrize(("name", "on_gpu"), [("item", True), ("matmul", False)])
@@ -110,12 +117,12 @@ def test_a_loop_of_long_calls_on_one_line_is_not_one_call(monkeypatch, name, on_
     waits = Waits()
 
     def observe():
-        first = waits.stand()
+        first, later = waits.stand(), waits.stand()
         waits.release()
-        return first, waits.stand(but=first)
+        return first, later, waits.stand()
 
-    first, second = waits.run(observe, name)
-    assert first["since"] < second["since"]
+    first, later, second = waits.run(observe, name)
+    assert first["since"] == later["since"] < second["since"]
     assert (first["on_gpu"], first["in_backward"]) == (on_gpu, False)
     assert threading.get_native_id() in first["python_threads"]
 
@@ -132,7 +139,6 @@ def test_asking_again_and_again_leaves_room_for_the_jobs_own_pending_calls():
     library = ctypes.PyDLL(None)
 
     def observe():
-        waits.stand()
         for _ in range(1000):
             probe.ask()
         return probe.has_returned(), library.Py_AddPendingCall(library.sched_yield, None)
