@@ -17,6 +17,16 @@ def is_stuck(reading: QueuesRecord) -> bool:
     return reading.at - reading.since >= _STUCK_S
 
 
+def has_advanced(earlier: QueuesRecord | None, later: QueuesRecord | None) -> bool:
+    """Return whether the GPU has finished calls between two readings, while the host made none."""
+    if earlier is None or later is None:
+        return False
+    before, after = ({(r.channel, r.issued): r.finished for r in q.rows} for q in (earlier, later))
+    return before.keys() == after.keys() and any(
+        finished is not None and (after[call] or 0) > finished for call, finished in before.items()
+    )
+
+
 def fill(state: RankState, reading: QueuesRecord, keys: Mapping[int, str], holds: bool) -> None:
     """Set the state's `outstanding`, `unstarted` and `blocked_in`. `keys` names the channels.
 
@@ -58,6 +68,7 @@ def oldest_open(state: RankState, calls: Iterable[CallRecord | Call]) -> str | N
 
 
 def _left(done: int | None, issued_then: int, issued: int, holds: bool) -> int | None:
+    """Return how many of `issued` calls are not done, if `done` of `issued_then` were."""
     if done is not None and done >= issued:
         return 0
     return issued - done if done is not None and holds and done < issued_then else None

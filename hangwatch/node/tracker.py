@@ -12,7 +12,7 @@ from hangwatch.agent import layout, phases
 from hangwatch.agent.identity import nccl_variables
 from hangwatch.agent.places import CodeMap, brief
 from hangwatch.model import Frame, RankHeartbeat, Step
-from hangwatch.node import journal_guard
+from hangwatch.node import journal_guard, queues
 from hangwatch.node.activity import ActivityMeter, calls_pending
 from hangwatch.node.gpu_samples import GpuSamples
 from hangwatch.node.history import SampleHistory
@@ -71,6 +71,7 @@ class RankTracker:
         self._active_at: float | None = None
         self._held_in: records.StandRecord | None = None
         self._gpu_worked_at: float | None = None  # during its present wait
+        self._last_queues: records.QueuesRecord | None = None  # at the last measurement
         self._phase_changes: set[tuple[str, str]] = set()
         self._phase = "startup"
         self.poll(now, frozenset())
@@ -141,6 +142,7 @@ class RankTracker:
             self._read_steps()
         if progressed:
             self._progress_at, self._gpu_worked_at, self._held_in = now, None, None
+            self._last_queues = None
             self._phase_changes.clear()
             self.meter.reset()
         elif not self.dead and now - self._progress_at >= _IDLE_S:
@@ -177,10 +179,13 @@ class RankTracker:
         self._follow_gpu(now)
 
     def _follow_gpu(self, now: float) -> None:
-        """Count it as activity if the rank waits for a GPU that is computing.
+        """Count it as activity if the rank waits for a GPU that finishes calls or is computing.
 
         A kernel that hangs or awaits a peer keeps its GPU busy, but leaves the GPU's memory alone.
         """
+        earlier, self._last_queues = self._last_queues, self.sample.queues
+        if queues.has_advanced(earlier, self.sample.queues):
+            self._active_at = self._gpu_worked_at = now
         gpu = self.history.gpu
         in_call = phases.COMMUNICATING in self.sample.flags and calls_pending(self.sample)
         if gpu is None or gpu.lost or not (self._held_in or in_call):
@@ -201,8 +206,8 @@ class RankTracker:
 
     def _awaits_gpu(self) -> bool:
         """Return whether it waits for its own GPU, and not in a call that awaits other hosts."""
-        queues = self.sample.queues
-        return self._held() and (queues is None or queues.blocked_in is None)
+        reading = self.sample.queues
+        return self._held() and (reading is None or reading.blocked_in is None)
 
     def phase(self, stack: list[records.FrameRow] | None = None) -> str:
         """Return the rank's phase, judging by `stack` if given, or else by the last sample."""

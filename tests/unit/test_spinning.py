@@ -173,6 +173,21 @@ def test_in_an_nccl_call_only_a_gpu_that_is_known_to_compute_counts(rank, percen
     assert (beat.gpu_worked, beat.awaits_gpu) == (worked, False)
 
 
+@pytest.mark.parametrize("flags", [[SYNCHRONISING], [phases.COMMUNICATING]])
+@pytest.mark.parametrize(("new_calls", "active"), [(0, True), (1, False)])
+def test_a_gpu_that_works_through_queued_calls_is_active(rank, flags, new_calls, active):
+    """Over a slow network, NVML shows its memory as idle. A loop of calls is no such queue."""
+    rank.tracker.history.gpu = Gpu("GPU-a", 0, utilisation=100, memory_utilisation=0)
+    rank.run(RUNNING, on_gpu=True, flags=flags, queues={"rows": [(1, 99, 0, None)]})
+    for finished in range(1, 5):
+        queues = {"rows": [(1, 99 + finished * new_calls, finished, None)]}
+        beat = rank.run(RUNNING, seconds=1, on_gpu=True, flags=flags, queues=queues)
+    assert (beat.active_age_s == 0) == active
+    assert beat.gpu_worked == (active and phases.COMMUNICATING in flags)
+    stuck = rank.run(RUNNING, seconds=3, on_gpu=True, flags=flags, queues=queues)
+    assert stuck.active_age_s == (3 if active else None)
+
+
 def test_sleeping_threads_are_seldom_read(rank):
     threads = [RUNNING, *[ASLEEP] * 500, PROXY]
     rank.run(*threads, **ITEM)
