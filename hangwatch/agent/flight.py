@@ -25,6 +25,7 @@ _LEGACY = "nccl"  # The recorder of `ProcessGroupNCCL`. From torch 2.16 the defa
 
 
 def recorder_of(backend: Any) -> str:
+    """Return the name of the Flight Recorder that a backend writes to."""
     return str(backend.name()) if hasattr(backend, "name") else _LEGACY
 
 
@@ -38,6 +39,7 @@ def is_on(name: str) -> bool:
 
 
 def wants_start_events() -> bool:
+    """Return whether the job runs with `--gpu-timing on`."""
     return os.environ.get(layout.GPU_TIMING_VARIABLE) == "on"
 
 
@@ -54,8 +56,8 @@ class GroupOptions:
         # In blocking-wait mode torch does not update the status, but the stack shows the wait.
         self.blocking = is_on("BLOCKING_WAIT")
         self.timed = is_on("ENABLE_TIMING") or is_on("DESYNC_DEBUG")
-        self.row: int | None = None  # Its row, if it feeds the recorder through a hook.
-        self.batching = False
+        self.row: int | None = None  # Its key in `pg_status`, if a hook feeds the recorder.
+        self.batching = False  # Whether a batch is open.
 
 
 class NcclGroup:
@@ -89,22 +91,27 @@ class NcclGroup:
         return queue.rows(status)
 
     def _hooked_rows(self, status: Status | None) -> list[Row]:
-        """Read the newer recorder, which numbers each call as it begins and has no start events."""
+        """Read the newer recorder, which has no start events, and numbers calls from 0.
+
+        A call gets its number as it begins. So does one on the group's other backend, as with
+        "cpu:gloo,cuda:nccl". From then on, the status shows only whether all calls have finished.
+        """
         queue = self.queue
         rows = queue.rows(None)
         # It marks the calls of a batch complete as soon as they are issued.
         if status is None or queue.batched or queue.captured or queue.lost:
             return rows
-        count, unfinished = queue.issued[queue.channel], status[0] - status[2]
-        if len(queue.issued) > 1 or not 0 <= unfinished <= count:
+        count, numbered, completed = queue.issued[queue.channel], status[0] + 1, status[2] + 1
+        if len(queue.issued) > 1 or not (numbered == count or count < numbered == completed):
             return rows
-        return [(queue.channel, count, count - max(unfinished, queue.inside is not None), None)]
+        unfinished = max(numbered - completed, queue.inside is not None)
+        return [(queue.channel, count, count - unfinished, None)]
 
 
 nccl_groups: dict[str, NcclGroup] = {}  # By name.
 by_channel: dict[int, NcclGroup] = {}  # It includes the channels of messages.
 _options: dict[str, GroupOptions] = {}  # By the group's name.
-_hooks = 0
+_hooks_attached = 0
 
 
 def options_of(name: str) -> GroupOptions:
@@ -114,10 +121,11 @@ def options_of(name: str) -> GroupOptions:
     return _options[name]
 
 
-def hook_attached(handle: Any, *args: Any) -> None:
+def hook_attached(handle: Any, *args: Any, **kwargs: Any) -> None:
     """Note a group's row. Since torch 2.16 that is the number of its recorder hook."""
-    global _hooks
-    options_of(str(handle.group_name)).row, _hooks = _hooks, _hooks + 1
+    global _hooks_attached
+    options_of(str(handle.group_name)).row = _hooks_attached
+    _hooks_attached += 1
 
 
 def release(torch: Any) -> tuple[int, int]:

@@ -29,9 +29,10 @@ class QueueWatch:
         self._rows: list[Row] = []
         self._blocked_in: tuple[int, int] | None = None
         self._at = self._since = 0.0  # When the reading was made, and when it last changed.
-        self._calls = -1  # The rank's calls at that time.
-        self._counters = (0, 0)
+        self._calls = -1  # The rank's calls when the reading was made.
+        self._counters = (0, 0)  # Its calls and progress at the last sample.
         self._quiet_since = self._allowed_at = 0.0
+        self._cost_s = 0.0  # The CPU time of the last reading.
         # The rank's calls when its GPU began to work through a queue, and its progress since.
         self._queue_end, self._progress = -1, -1
 
@@ -51,7 +52,10 @@ class QueueWatch:
         elif now >= self._allowed_at and self._is_due(now):
             began = thread_time()
             self._read()
-            self._allowed_at = now + (thread_time() - began) / CORE_SHARE
+            # One dear reading may just have met a garbage collection, and must not stop the next
+            # for minutes.
+            previous_s, self._cost_s = self._cost_s, thread_time() - began
+            self._allowed_at = now + min(previous_s, self._cost_s) / CORE_SHARE
         if self._counters != (counters[CALLS], counters[PROGRESS]):
             self._counters, self._quiet_since = (counters[CALLS], counters[PROGRESS]), now
         rows = self._rows
@@ -69,6 +73,7 @@ class QueueWatch:
         return {**record, "rows": rows} if rows else None
 
     def _is_due(self, now: float) -> bool:
+        """Return whether the rank may have open calls, and waits, is quiet or has start events."""
         counters = self._journal.counters
         idle = (row[2] == self._journal.issued(row[0]) for row in self._rows)
         if self._calls == counters[CALLS] and all(idle):
@@ -80,6 +85,7 @@ class QueueWatch:
         return still and now - self._quiet_since >= QUIET_S
 
     def _read(self) -> None:
+        """Replace the reading, unless the job makes a call meanwhile."""
         calls = self._journal.counters[CALLS]
         try:
             rows, blocked_in = flight.read()

@@ -5,6 +5,9 @@ highest that has started, and of the one that was last seen to finish. They are 
 numbers. A batch of calls is one work, and messages are numbered apart from collectives but share
 the status. So a `CallQueue` numbers the calls as `ProcessGroupNCCL` does, checks that against the
 status, and leaves unknown whatever the status does not settle.
+
+A *work* is what torch enqueues under one number: a call or a batch. A *message* is a send or a
+receive. A call is *held* while the host is inside it, or inside the batch that it belongs to.
 """
 
 from __future__ import annotations
@@ -51,7 +54,7 @@ class CallQueue:
         self._numbers = [0, 0]  # The last of each series.
         self._entries: deque[_Entry] = deque(maxlen=_REMEMBERED)
         self._batch: set[int] | None = None  # The series that the open batch has drawn on.
-        self._doubtful: _Work | None = None  # A batch whose number does not show its end.
+        self._doubtful: deque[_Work] = deque(maxlen=_REMEMBERED)  # See `close_batch`.
 
     def add_pair(self, channel: int, peer: int) -> None:
         """Include the channel of the messages to or from `peer`."""
@@ -95,6 +98,7 @@ class CallQueue:
         self.inside = None
 
     def open_batch(self) -> None:
+        """Note that the calls from now until `close_batch` are one work."""
         self._batch, self.batched = set(), True
 
     def submit_batch(self) -> None:
@@ -103,10 +107,14 @@ class CallQueue:
             self.inside = self._entries[-1][3:]
 
     def close_batch(self) -> None:
-        # A collective that is coalesced in itself leaves a work of the same number, which is
-        # complete before the batch has run.
+        """Note that the batch is enqueued. If it has collectives, its number will prove nothing.
+
+        torch 2.7 can report that number as complete before the batch has run. Later releases run a
+        synchronous batch on the caller's stream but record its events on another, so it may seem to
+        start and finish even before earlier calls.
+        """
         if self._batch and COLLECTIVES in self._batch:
-            self._doubtful = (COLLECTIVES, self._numbers[COLLECTIVES])
+            self._doubtful.append((COLLECTIVES, self._numbers[COLLECTIVES]))
         self._batch = self.inside = None
 
     def catch_up(self, collectives: int) -> None:
@@ -143,7 +151,7 @@ class CallQueue:
         ]
 
     def _held(self) -> tuple[list[_Entry], int]:
-        """Return the calls that the host has not done with, and the number of the work before."""
+        """Return the held calls, newest first, and the number of the work before them."""
         held: list[_Entry] = []
         holding = self.inside is not None or bool(self._batch)
         for entry in reversed(self._entries):
@@ -170,6 +178,8 @@ class CallQueue:
 
         That settles only the channels whose calls have all used the same communicator as it.
         """
+        if work in self._doubtful:
+            return {}
         later: list[_Entry] = []
         for entry in reversed(self._entries):
             if entry[:2] == work:
@@ -177,11 +187,9 @@ class CallQueue:
             later.append(entry)
         else:
             return {}
-        if work == self._doubtful and not later:
-            return {}
         open_from = _before(later)
-        alone = (channel for channel, used in self._communicators.items() if used == {entry[2]})
-        return {channel: open_from.get(channel, counts[channel]) for channel in alone}
+        settled = (channel for channel in counts if self._communicators[channel] == {entry[2]})
+        return {channel: open_from.get(channel, counts[channel]) for channel in settled}
 
     def _started(self, status: Status, held: list[_Entry], count: int) -> int | None:
         """Return how many of the collectives the GPU has reached, if the start events tell."""
@@ -194,6 +202,8 @@ class CallQueue:
             return None
         if not self._numbers[MESSAGES]:
             started = max(started, completed)  # A short call can end between torch's two looks.
+        if (COLLECTIVES, started) in self._doubtful:
+            return None
         reached = count
         for series, number, _, _, seq in reversed(self._entries):
             if series == COLLECTIVES:

@@ -74,7 +74,20 @@ def test_a_first_call_has_not_finished_although_torch_has_no_status_yet():
 
 def test_a_batch_has_one_number():
     rank = Rank().call(GROUP).batch(GROUP, GROUP, GROUP).call(GROUP)
-    assert [rank.finished(3, completed)[GROUP] for completed in (1, 2, 3)] == [1, 4, 5]
+    assert [rank.finished(3, completed)[GROUP] for completed in (1, 3)] == [1, 5]
+
+
+@pytest.mark.parametrize("batch", [2, 3])
+def test_a_batch_of_collectives_may_seem_to_finish_before_the_call_ahead_of_it(batch):
+    rank = Rank(timed=True).call(GROUP).batch(GROUP, GROUP).batch(GROUP).call(GROUP)
+    assert rank.queue.rows((4, batch, batch)) == [(GROUP, 5, None, None)]
+
+
+def test_a_first_message_during_a_reading_raises_nothing_unexpected(monkeypatch):
+    rank = Rank(eager=True).call(GROUP, GROUP)
+    held = rank.queue._held
+    monkeypatch.setattr(rank.queue, "_held", lambda: (held(), rank.call(TO_1))[0])
+    assert rank.finished(2, 2) == {GROUP: 2}
 
 
 def test_a_pipeline_of_batches_is_known_exactly():
@@ -235,7 +248,7 @@ def test_a_rank_is_read_only_while_it_is_quiet_and_has_open_calls(watched):
     assert rank.tick(20).at == rank.now and rank.dumps == dumps and not rank.watch.waiting
 
 
-@pytest.mark.parametrize(("cost_s", "dumps"), [(0.0001, 40), (0.005, 5)])
+@pytest.mark.parametrize(("cost_s", "dumps"), [(0.0001, 40), (0.005, 6)])
 def test_with_start_events_each_tick_reads_within_a_share_of_a_core(watched, cost_s, dumps):
     rank = watched()
     rank.cost_s, rank.group.options.timed = cost_s, True
@@ -243,6 +256,16 @@ def test_with_start_events_each_tick_reads_within_a_share_of_a_core(watched, cos
         rank.call()
         rank.tick()
     assert rank.dumps == dumps
+
+
+def test_one_reading_that_meets_a_garbage_collection_does_not_delay_the_next(watched):
+    rank = watched()
+    rank.call()
+    rank.tick(4)
+    rank.cost_s = 0.5
+    rank.tick()
+    rank.cost_s, rank.completed = 0, 1
+    assert rank.tick().rows[0].finished == 1 and not rank.watch.waiting
 
 
 def test_a_queue_that_the_gpu_works_through_is_progress_but_a_loop_of_queues_is_not(watched):
@@ -298,6 +321,14 @@ def test_the_newer_recorder_counts_from_zero_and_is_not_believed_after_a_batch(w
     assert rank.tick().rows[0].finished == 2
     rank.group.queue.open_batch()
     assert rank.tick().rows[0].finished is None
+
+
+@pytest.mark.parametrize(("completed", "finished"), [(8, None), (11, 10)])
+def test_the_newer_recorder_also_numbers_the_groups_calls_on_gloo(watched, completed, finished):
+    rank = watched(recorder="nccl2")
+    rank.call(10)
+    rank.enqueued, rank.completed = 11, completed  # Numbers 9 and 10 went to calls on the CPU.
+    assert rank.tick(4).rows[0].finished == finished
 
 
 def test_without_the_hook_a_number_that_is_not_enqueued_is_a_call_that_blocks(watched):

@@ -1,11 +1,17 @@
 """How settings are parsed, and which source wins."""
 
+import os
+
 import pytest
 from jobs import ROOT
 
+from hangwatch.agent import discovery, flight, layout
+from hangwatch.launch import injection
+from hangwatch.model.plan import JobPlan
 from hangwatch.model.settings import Settings
 from hangwatch.runtime import settings
 from hangwatch.runtime.errors import HangwatchError
+from hangwatch.runtime.rundir import RunDir
 
 
 @pytest.mark.parametrize(
@@ -66,3 +72,15 @@ def test_gpu_timing_is_off_unless_a_flag_a_variable_or_the_file_turns_it_on(tmp_
     assert [settings.load(*each).gpu_timing for each in sources] == [False, True, True, False]
     with pytest.raises(HangwatchError, match="--gpu-timing: 'auto' is neither on nor off"):
         settings.load({"gpu_timing": "auto"}, {})
+
+
+@pytest.mark.parametrize(("value", "expected"), [("on", "1"), ("off", None)])
+def test_gpu_timing_reaches_a_rank_on_another_node(tmp_path, monkeypatch, value, expected):
+    monkeypatch.setattr(os, "environ", {})
+    plan = JobPlan(settings.load({"gpu_timing": value}, {}), "out", "head", 1, wrapped=True)
+    _, environment = injection.prepare(["python"], RunDir(tmp_path), plan)
+    monkeypatch.setattr(os, "environ", {name: environment[name] for name in layout.EXPORTED})
+    monkeypatch.setattr(discovery, "host_name", lambda: "another")
+    discovery.find_run_dir(needed=False)
+    flight.turn_on_start_events()
+    assert os.environ.get("TORCH_NCCL_ENABLE_TIMING") == expected

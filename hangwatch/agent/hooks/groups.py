@@ -173,8 +173,9 @@ def watch_groups(c10d: Any) -> None:
     observe(c10d, "destroy_process_group", groups.destroying)
     observe(c10d, "_abort_process_group", groups.destroying)
     batches.watch_batches(c10d.ProcessGroup)
-    # Before torch 2.16 this hook marked a call complete as soon as it was issued.
-    if flight.release(sys.modules["torch"]) >= (2, 16):
+    # Before torch 2.16 this hook marked a call complete as soon as it was issued. Its rows are
+    # found by counting the hooks, which is too late once a group exists.
+    if flight.release(sys.modules["torch"]) >= (2, 16) and not c10d.is_initialized():
         observe(getattr(c10d, "FlightRecorderHook", None), "attach", after=flight.hook_attached)
     package = sys.modules["torch.distributed"]
     for name in ("init_process_group", "destroy_process_group", "split_group", "shrink_group"):
