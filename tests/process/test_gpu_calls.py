@@ -36,7 +36,6 @@ def user_lines(stack):
 
 
 def test_a_call_that_blocks_while_nccl_connects_has_not_finished(job):
-    job.env["TORCH_NCCL_BLOCKING_WAIT"] = "false"
     job.write(
         GPU_WORLD,
         """\
@@ -49,10 +48,10 @@ def test_a_call_that_blocks_while_nccl_connects_has_not_finished(job):
         """,
     )
     *senders, receiver = saved_states(job.start(forked(3)))
-    assert by_kind(receiver, "outstanding") == {"group": 0} and "blocked_in" not in receiver
     for state in senders:
         assert by_kind(state, "outstanding") == {"group": 0, "pair": 1}
         assert state["blocked_in"] == [state["calls"][-1]["channel"], 1]
+    assert by_kind(receiver, "outstanding") == {"group": 0} and "blocked_in" not in receiver
 
 
 def test_a_message_is_not_finished_by_a_collective_of_the_same_number(job):
@@ -72,6 +71,13 @@ def test_a_message_is_not_finished_by_a_collective_of_the_same_number(job):
     sender, receiver = saved_states(job.start(forked(2)))
     assert by_kind(sender, "outstanding")["group"] == 0
     assert by_kind(receiver, "outstanding").get("pair", 0) != 0
+
+
+def test_blocking_wait_set_to_false_is_off(job):
+    job.env["TORCH_NCCL_BLOCKING_WAIT"] = "false"
+    job.write(GPU_WORLD, "train()\ntime.sleep(999)")
+    states = saved_states(job.start(forked(2)))
+    assert [by_kind(state, "outstanding") for state in states] == [{"group": 0}] * 2
 
 
 @pytest.mark.parametrize("collectives", ["hook", "recorder"])
