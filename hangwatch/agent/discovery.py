@@ -74,6 +74,17 @@ def apply_settings(text: str) -> None:
         os.environ.pop(layout.GPU_TIMING_VARIABLE, None)
 
 
+def wants_start_events() -> bool:
+    """Return whether the job runs with `--gpu-timing on`."""
+    return os.environ.get(layout.GPU_TIMING_VARIABLE) == "on"
+
+
+def turn_on_start_events() -> None:
+    """Apply `--gpu-timing on` to the groups that this rank makes from now on."""
+    if wants_start_events():
+        os.environ["TORCH_NCCL_ENABLE_TIMING"] = "1"
+
+
 def host_name() -> str:
     return os.uname().nodename
 

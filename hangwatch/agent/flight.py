@@ -10,7 +10,6 @@ from __future__ import annotations
 import os
 import sys
 
-from . import layout
 from .queues import NO_STATUS, CallQueue
 
 TYPE_CHECKING = False
@@ -36,17 +35,6 @@ def is_on(name: str) -> bool:
     """
     value = os.environ.get(f"TORCH_NCCL_{name}", os.environ.get(f"NCCL_{name}", ""))
     return value.lower() in ("y", "yes", "1", "t", "true")
-
-
-def wants_start_events() -> bool:
-    """Return whether the job runs with `--gpu-timing on`."""
-    return os.environ.get(layout.GPU_TIMING_VARIABLE) == "on"
-
-
-def turn_on_start_events() -> None:
-    """Apply `--gpu-timing on` to the groups that this rank makes from now on."""
-    if wants_start_events():
-        os.environ["TORCH_NCCL_ENABLE_TIMING"] = "1"
 
 
 class GroupOptions:

@@ -98,11 +98,10 @@ def become_rank(launched: identity.RankIdentity | None = None) -> RankAgent | No
     if rank is None and not _failed and os.path.isdir(run_dir):
         import atexit
 
-        from . import flight
         from .rank import RankAgent
         from .sampler import TICK_S, RankSampler
 
-        flight.turn_on_start_events()
+        discovery.turn_on_start_events()
         try:
             endpoint = endpoint or StackEndpoint(run_dir, _progress, _traces)
             created = RankAgent(run_dir, get_tracker(), endpoint, launched)

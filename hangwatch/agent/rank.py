@@ -17,7 +17,6 @@ from .frameworks import FRAMEWORKS
 from .identity import RankIdentity
 from .journal import Journal
 from .layout import encode, runs
-from .queue_watch import QueueWatch
 from .safety import attempt, module_attribute
 
 TYPE_CHECKING = False
@@ -81,8 +80,6 @@ class RankAgent:
         name = f"{os.getpid()}-{time.monotonic_ns()}.journal"
         self.journal = Journal(f"{run_dir}/{name}", self._identity_record())
         tracker.attach(self.journal)
-        self.queues = QueueWatch(self.journal)
-        endpoint.read_queues = self.queues.answer
         self.exits = exits.ExitRecorder(
             self.journal,
             tracker,

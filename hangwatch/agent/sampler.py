@@ -7,15 +7,15 @@ import os
 import sys
 import time
 
-from . import backward, flight, instructions, layout, phases, places
+from . import backward, layout, phases, places
 from .safety import module_attribute
-from .stands import SYNCHRONISING, StandWatch
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
     from typing import Any
 
+    from .gpu_watch import GpuWatch
     from .rank import RankAgent
 
 TICK_S = 0.2
@@ -33,7 +33,7 @@ class RankSampler:
         self._positions: dict[int, float] = {}
         self._bar: dict[str, object] | None = None
         self._ptracer_set = False
-        self._stands = StandWatch(rank.endpoint.main_thread)
+        self._gpu: GpuWatch | None = None
 
     def tick(self) -> None:
         """Take one sample and write it to the journal."""
@@ -45,15 +45,14 @@ class RankSampler:
             self._allow_ptrace()
         since = (rank.epoch, rank.tracker.steps)
         frames = places.current_frames()
-        uses_gpu = bool(flight.nccl_groups or module_attribute("torch.cuda", "_initialized"))
-        progress = rank.tracker.counters[layout.PROGRESS]
-        stand = self._stands.sample(frames, progress) if uses_gpu else None
+        gpu = self._gpu_in_use()
+        stand = gpu.stand(frames) if gpu else None
         worker = backward.take_worker(frames, rank.endpoint.main_thread)
         main = frames.pop(rank.endpoint.main_thread, None)
         stack = places.rows(main) + places.rows(worker)
         phase, flags = phases.read(stack)
-        if uses_gpu and main is not None and instructions.synchronises(worker or main):
-            flags.add(SYNCHRONISING)
+        if gpu and main is not None:
+            flags |= gpu.flags(worker or main)
         self._follow_script(main)
         # A checkpoint may be written by another thread, while the main one waits for it.
         transferring = any(
@@ -66,10 +65,10 @@ class RankSampler:
         self._follow_bars()
         if rank.poller is not None:
             rank.poller.poll(rank)
-        queues = rank.queues.sample()
+        queues = self._gpu.queues.sample() if self._gpu else None
         # Before the first step, unfinished NCCL calls tell a world that is waiting from one that is
         # idle.
-        if rank.queues.waiting and not rank.tracker.counters[layout.STEP]:
+        if gpu and gpu.queues.waiting and not rank.tracker.counters[layout.STEP]:
             flags.add(phases.COMMUNICATING)
         rank.tracker.check_evaluation()
         sample = {
@@ -80,12 +79,19 @@ class RankSampler:
             "place": places.brief(stack, rank.code),
             "bar": self._bar,
             "queues": queues,
-            "uses_gpu": uses_gpu,
+            "uses_gpu": gpu is not None,
             "stand": stand,
             # Collections are counted, not timed, because a `gc` callback would swallow a Ctrl-C.
             "collections": gc.get_stats()[-1]["collections"],
         }
         rank.journal.put(layout.SAMPLE_SLOT, sample)
+
+    def _gpu_in_use(self) -> GpuWatch | None:
+        """Return the watch on the rank's GPU, if it uses one."""
+        # The hooks for torch load the module. This thread must not import.
+        if self._gpu is None and (kind := module_attribute(f"{__package__}.gpu_watch", "GpuWatch")):
+            self._gpu = kind(self._rank)
+        return self._gpu if self._gpu and self._gpu.in_use else None
 
     def _follow_script(self, frame: FrameType | None) -> None:
         """Detect the script's end: its frame has left the main thread's stack and has finished."""

@@ -184,6 +184,15 @@ def test_a_timeout_that_healthy_work_will_overrun_is_foretold(job):
     assert job.incidents() == []
 
 
+def test_a_rank_starts_without_the_agents_modules_for_gpus(job):
+    job.env |= {"RANK": "0", "WORLD_SIZE": "1"}
+    job.write("import sys\nprint(*(m for m in sys.modules if m.startswith('_hangwatch_agent.')))")
+    job.start().assert_healthy()
+    loaded = {name.partition(".")[2] for name in job.stdout.split()}
+    assert "sampler" in loaded
+    assert loaded.isdisjoint({"flight", "queues", "queue_watch", "stands", "instructions"})
+
+
 def test_the_interpreter_looks_as_it_does_alone(job):
     job.write(
         """\

@@ -5,7 +5,7 @@ import os
 import pytest
 from jobs import ROOT
 
-from hangwatch.agent import discovery, flight, layout
+from hangwatch.agent import discovery, layout
 from hangwatch.launch import injection
 from hangwatch.model.plan import JobPlan
 from hangwatch.model.settings import Settings
@@ -82,5 +82,5 @@ def test_gpu_timing_reaches_a_rank_on_another_node(tmp_path, monkeypatch, value,
     monkeypatch.setattr(os, "environ", {name: environment[name] for name in layout.EXPORTED})
     monkeypatch.setattr(discovery, "host_name", lambda: "another")
     discovery.find_run_dir(needed=False)
-    flight.turn_on_start_events()
+    discovery.turn_on_start_events()
     assert os.environ.get("TORCH_NCCL_ENABLE_TIMING") == expected

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import sys
 
-from .. import flight, identity, layout, process
+from .. import discovery, flight, identity, layout, process
 from ..safety import observe, warn
 from . import batches, dynamo, subgroups
 from .collectives import CollectiveRecorder
@@ -136,7 +136,7 @@ class _GroupHooks:
     def adopt(self, group: Any) -> None:
         """Take over a default group that was created before `hangwatch.start()` was called."""
         self.default_changed(group)
-        if flight.wants_start_events():
+        if discovery.wants_start_events():
             for handle in self._c10d._world.pg_map:
                 try:
                     handle._get_backend(

@@ -8,6 +8,7 @@ import sys
 import weakref
 
 from .. import backward, flight, layout, phases, places, process
+from .. import gpu_watch as gpu_watch  # Loaded here for the sampler, which must not import.
 from ..safety import note_fault, observe
 from . import c10d, dynamo, gil, graphs, resuming
 
