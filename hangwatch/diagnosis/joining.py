@@ -1,8 +1,8 @@
 """Tells the ranks that never joined the job from those that only run without an agent.
 
 On gloo, the others cannot leave init_process_group without them. On NCCL they can, and then block
-in their first call. A rank that has never reported has still taken part if a call that needs it
-has returned.
+in their first call, or in making a gloo group. A rank that has never reported has still taken part
+if a call that needs it has returned.
 """
 
 from collections.abc import Iterator
@@ -36,6 +36,8 @@ def _meetings(state: RankState) -> Iterator[tuple[Channel, bool]]:
         channel = count.channel
         if channel.kind == "init" and beat.epoch == 0:
             yield channel, False
+        elif channel.kind == "setup" and count.issued and not count.settled:
+            yield channel, False  # One that has returned shows nothing, since NCCL's are lazy.
         elif channel.kind in ("group", "pair") and count.issued:
             if count.issued > 1 or not channel.traits.connects_lazily:
                 yield channel, True

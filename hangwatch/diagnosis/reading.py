@@ -4,6 +4,7 @@ import re
 
 from hangwatch.agent import frameworks
 from hangwatch.model import Call, Frame, RankState, Snapshot, Stack
+from hangwatch.model.calls import RENDEZVOUS_OPS
 from hangwatch.model.stacks import passes_through
 from hangwatch.model.suspects import NumberedCall
 
@@ -19,7 +20,6 @@ _LOCAL_WAITS = (
 )
 _WAIT_CALL = re.compile(r"(?<!\bos)\.wait\(")
 _GPU_CALL = re.compile(r"\.(item|cpu|cuda|to|tolist|numpy|nonzero)\(|synchronize\(")
-_RENDEZVOUS = ("init_process_group", "new_group", "split_group", "shrink_group")
 
 
 def place(stack: Stack) -> Frame | None:
@@ -102,7 +102,7 @@ def is_unread(state: RankState) -> bool:
     Without the hook on collectives, only the agent can list them, and it may not have answered.
     """
     groups = {count.channel.key for count in state.beat.counts if count.channel.kind == "group"}
-    return bool(groups) and not any(call.op not in _RENDEZVOUS for call in state.calls)
+    return bool(groups) and not any(call.op not in RENDEZVOUS_OPS for call in state.calls)
 
 
 def is_blocked(state: RankState) -> bool:

@@ -6,7 +6,7 @@ have reached a call that is queued behind an unfinished one. What none of these 
 open, so that the stuck GPU is always among the ends of the waits.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from itertools import takewhile
 from typing import NamedTuple
@@ -14,8 +14,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from hangwatch.diagnosis.reading import oldest_open
-from hangwatch.diagnosis.waits import Graph, counts_by_channel, issued_by_member
+from hangwatch.diagnosis.waits import Graph, counts_by_channel, issued_by_member, wait_chain
 from hangwatch.model import Channel, RankState, Snapshot
+from hangwatch.model.reasons import WaitChain
 
 
 class Position(NamedTuple):
@@ -103,6 +104,19 @@ class Streams:
         """Return whether each call that the GPU may be in lacks a member for certain."""
         entered = self._entered(rank).items()
         return bool(entered) and all(self._lowest_limit[key] <= at.finished for key, at in entered)
+
+
+def chain_through_queues(snapshot: Snapshot, graph: Graph, awaited: Collection[int]) -> WaitChain:
+    """Return who waits for the `awaited` ranks, by the counts or only by the GPUs' queues.
+
+    A rank is held up too if its peer has issued their call, but behind one that cannot finish.
+    """
+    chain = wait_chain(snapshot, graph, awaited)
+    known = chain.ranks.union(awaited)
+    held = {r for r, state in snapshot.ranks.items() if r not in known and state.in_flight}
+    if chain.ranks and held and (held := held & Streams(snapshot).graph.upstream(known)):
+        return replace(chain, ranks=chain.ranks | held, only_call=None)
+    return chain
 
 
 def _is_queued(channel: Channel) -> bool:

@@ -164,7 +164,8 @@ def wait_chain(snapshot: Snapshot, graph: Graph, awaited: Collection[int]) -> Wa
     """Return who waits for the `awaited` ranks, however indirectly, and in which calls."""
     direct, upstream = graph.on(awaited), graph.upstream(awaited)
     waiting = frozenset(upstream.difference(awaited))
-    waits = list(dict.fromkeys((*direct, *graph.on(upstream))))
+    widest_first = sorted(direct, key=lambda wait: -len(wait.waiters))
+    waits = list(dict.fromkeys((*widest_first, *graph.on(upstream))))
     calls = tuple(pending_call(snapshot, wait) for wait in waits[:_MAX_LISTED])
     in_one_call = len(direct) == 1 and waiting == set(direct[0].waiters)
     return WaitChain(

@@ -37,9 +37,13 @@ class Watchdog:
         rank, channels = state.beat.rank, [count.channel for count in state.beat.counts]
         known = [wait.channel for wait in self._graph.of.get(rank, ())]
         known += [channel for channel in channels if state.outstanding.get(channel.key)]
-        if not known and (ending.how != "signal" or self._graph.on([rank])):
-            return []  # It had left its script, or it is the one that the others wait for.
-        return known + [c for c in channels if state.outstanding.get(c.key) is None]
+        unknown = [c for c in channels if state.outstanding.get(c.key) is None]
+        if known or (ending.how == "signal" and not self._graph.on([rank])):
+            return known + unknown
+        # It had left its script, or it is the one that the others wait for. But its host may only
+        # have waited for an earlier call, if that has had the time to time out.
+        waited_s = (state.beat.call_age_s or 0.0) - ending.age_s if ending.how == "signal" else 0.0
+        return [c for c in unknown if waited_s >= (c.timeout_s or float("inf")) - _AT_ONCE_S]
 
     def _overdue_for_s(self, channel: Channel) -> float:
         """Return for how long the watchdog has had reason to give up on the channel.

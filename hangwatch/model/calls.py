@@ -10,6 +10,8 @@ from hangwatch.agent.layout import runs
 from hangwatch.model.backends import BackendTraits, traits_of
 
 MAX_RANKS = 2**20
+# The calls that make a group. They are recorded like collectives.
+RENDEZVOUS_OPS = ("init_process_group", "new_group", "split_group", "shrink_group")
 
 # Decoding enforces these bounds, so that a damaged message or journal cannot cause endless work.
 Rank = Annotated[int, Meta(ge=0, le=MAX_RANKS)]
@@ -59,7 +61,7 @@ class Channel(Struct, frozen=True, gc=False):
 
     key: str
     # group: a group's collectives. pair: the messages from one rank to another. any: a rank's
-    # receives from any source. init: calls of init_process_group. setup: calls of new_group.
+    # receives from any source. init: calls of init_process_group. setup: those that make subgroups.
     kind: Literal["group", "pair", "any", "init", "setup"]
     label: str
     backend: str

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from rich.cells import cell_len, chop_cells, set_cell_size
 from rich.text import Text
 
+from hangwatch.model.calls import RENDEZVOUS_OPS
 from hangwatch.model.status import Notice, Row, Status, WorldStatus
 from hangwatch.runtime import words
 
@@ -98,7 +99,7 @@ def _call(row: Row) -> str:
     if row.call is None:
         return "-"
     width = _COLUMNS["LAST COLLECTIVE"]
-    if row.call in ("init_process_group", "new_group"):
+    if row.call in RENDEZVOUS_OPS:
         return row.call
     numbered = f"{row.call} #{_span(row.call_number, width - len(row.call) - 2)}"
     return numbered if len(numbered) <= width else row.call

@@ -95,13 +95,22 @@ def test_an_abort_in_a_python_thread_is_the_cause_however_long_a_call_was_pendin
     assert (verdict.kind, blamed(verdict)) == ("rank_exited", [(1, 30)])
 
 
-@pytest.mark.parametrize("outstanding", [0, None])
-def test_an_abort_with_nothing_pending_is_the_cause(outstanding):
+@pytest.mark.parametrize(("outstanding", "waited_s"), [(0, 660), (None, 100)])
+def test_an_abort_with_nothing_pending_is_the_cause(outstanding, waited_s):
     states = level()
     states[1] = on_gpu(1, CALLS[:1])
     states[1].outstanding[WORLD.key] = outstanding
-    verdict = diagnose(ended(states, waited_s=660, first=1))
+    verdict = diagnose(ended(states, waited_s, first=1))
     assert (verdict.kind, blamed(verdict)) == ("rank_exited", [(1, None)])
+
+
+def test_without_a_status_a_rank_that_is_behind_may_have_timed_out_in_an_earlier_call():
+    """It alone reads the loss, so its host stops first, whichever GPU is stuck."""
+    states = [on_gpu(0, CALLS[:1]), *level()[1:]]
+    for one in states:
+        one.outstanding = {}
+    verdict = diagnose(ended(states, waited_s=600))
+    assert (verdict.kind, verdict.suspects) == ("communication_stall", ())
 
 
 def test_a_device_side_assert_is_the_ranks_own_error_even_if_nccl_reports_it():

@@ -26,7 +26,7 @@ def test_a_rank_that_never_started_is_named_although_the_others_have_passed_init
     incident = reported(of_three(connecting(0), connecting(1)))
     assert (incident.kind, incident.proven) == ("missing_rank", False)
     assert incident.headline == "rank 2 never started; ranks 0-1 wait for it in all_gather #1"
-    assert "whether rank 2 runs out of sight" in incident.unknown
+    assert "whether rank 2 did start, but without hangwatch's agent" in incident.unknown
 
 
 def test_a_node_that_never_started_is_named_while_rank_0_still_hosts_the_store():
@@ -50,6 +50,32 @@ def test_a_rank_that_is_stuck_before_init_is_missing():
     incident = reported(of_three(connecting(0), connecting(1), early))
     assert (incident.kind, blamed(incident)) == ("missing_rank", [(2, 2)])
     assert incident.evidence[0] == "Rank 2 has not got through init_process_group."
+
+
+SETUP = channel(range(3), "new", "", "setup")
+
+
+@pytest.mark.parametrize("op", ["new_group", "split_group"])
+def test_a_rank_that_never_started_is_named_while_the_others_make_a_group(op):
+    incident = reported(of_three(*(state(rank, [(SETUP, op, 4)]) for rank in (0, 1))))
+    assert incident.headline == f"rank 2 never started; ranks 0-1 wait for it in {op}"
+
+
+def test_an_unheard_rank_is_not_blamed_along_with_one_that_is_seen_to_be_stuck():
+    verdict = diagnose(of_three(connecting(0), state(1, line=4)))
+    assert (verdict.kind, blamed(verdict)) == ("lagging_rank", [(1, 4)])
+
+
+def test_a_split_has_no_number_to_differ_from_that_of_a_new_group():
+    states = [state(rank, [(SETUP, "split_group", 4, {"elements": None})]) for rank in (0, 1)]
+    assert diagnose(snapshot(*states, state(2, [(SETUP, "new_group", 6)]))) is None
+
+
+@pytest.mark.parametrize("op", ["new_group", "split_group", "shrink_group"])
+def test_the_advice_names_the_call_that_makes_the_group(op):
+    states = [state(rank, [(SETUP, op, 4)]) for rank in (0, 1)]
+    incident = reported(of_three(*states, connecting(2)))
+    assert incident.kind == "deadlock" and incident.advice[0].startswith(f"Call {op} on every")
 
 
 NEW = (channel(range(3), "new", "nccl"), "all_reduce", 8)

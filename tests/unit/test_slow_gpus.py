@@ -1,6 +1,7 @@
 """Slow GPUs and slow hosts on NCCL, in seeded jobs without processes."""
 
 import random
+import re
 
 import gpu_jobs
 import msgspec
@@ -9,8 +10,9 @@ from gpu_jobs import BACKWARD, CAUSE, Job
 from seeds import seeds
 from states import blamed
 
+from hangwatch.coordinator.core.gpu_lateness import GpuLatenessTracker
 from hangwatch.model import Step
-from hangwatch.model.steps import CALL_BITS, channel_code
+from hangwatch.model.steps import CALL_BITS, GpuWaits, GroupWait, channel_code
 from hangwatch.node.gpu_samples import GpuSamples
 from hangwatch.probes import records
 
@@ -32,6 +34,7 @@ def test_a_slow_gpu_is_named_with_the_call_that_it_reaches_late(size, since):
     assert incident.headline.startswith("the GPU of rank 1 is slow, and holds the job back by 2")
     assert incident.headline.endswith("the others wait longest in all_reduce at train.py:4")
     assert not incident.bad_nodes
+    assert not re.search(r"from (\d+ ms) to \1", incident.evidence[0])
 
 
 @pytest.mark.parametrize("events", [True, False])
@@ -129,6 +132,19 @@ def test_generated_jobs_never_blame_a_wrong_rank(fault):
         dice = random.Random(seed)
         job = gpu_jobs.generate(dice, fault, events=not seed % 2, nvml=seed % 4 < 2)
         assert gpu_jobs.outcome(job, gpu_jobs.play(dice, job)) != "wrong rank", seed
+
+
+def test_a_slow_gpu_is_found_in_a_group_of_which_only_some_members_are_compared():
+    tracker = GpuLatenessTracker(lambda ranks, step: 0.0)
+    for turn in range(1, 5):
+        for rank in range(3000):
+            samples = 200 * turn
+            inside = samples // (20 if rank == 1777 else 2)
+            totals = GpuWaits(samples, inside, samples, (GroupWait(1, inside, inside, 0),))
+            tracker.note(rank, Step(20 * turn, 0, 1.0, gpu=totals), turn)
+        tracker.settle(turn, closing=True)
+    steps = [Step(number, 0, 1.0 + number % 7 / 100) for number in range(1, 81)]
+    assert tracker.lag(steps, None).ranks == [1777]
 
 
 def sampled_steps(started, role=""):

@@ -2,10 +2,10 @@
 
 import pytest
 from msgspec.structs import replace
-from states import at, blamed, channel, on_gpu, reported, snapshot, state
+from states import C10D, at, blamed, channel, dead, on_gpu, reported, snapshot, state
 
 from hangwatch.diagnosis import diagnose
-from hangwatch.model import Frame
+from hangwatch.model import Ending, Frame
 
 WORLD = channel(range(3), backend="nccl")
 CALLS = [(WORLD, "all_gather", 12), (WORLD, "all_reduce", 19)]
@@ -75,6 +75,40 @@ def test_the_order_of_waits_across_groups_leads_to_the_stuck_gpu(events, expecte
     assert [suspect.rank for suspect in diagnose(overdue(*states)).suspects] == expected
 
 
+@pytest.mark.parametrize("left", [False, True])
+def test_a_rank_waits_too_if_its_peer_has_queued_their_call_behind_one_that_waits(left):
+    def calls(rank):
+        tp = channel([rank & 2, rank | 1], f"tp{rank // 2}", "nccl")
+        dp = channel([rank % 2, rank % 2 + 2], f"dp{rank % 2}", "nccl")
+        return [(tp, "all_reduce", 5), (dp, "all_reduce", 6)] * 2
+
+    behind = state(3, calls(3)[:2], blocked=False, line=8, in_flight=False)
+    if left:
+        dead(behind, Ending("sys.exit", 1.0, "train", 0, stack=(at(8),)))
+    waiting = [on_gpu(rank, calls(rank), [3] if rank < 2 else [2, 3]) for rank in range(3)]
+    incident = reported(overdue(*waiting, behind))
+    assert (blamed(incident), incident.waiting) == ([(3, 8)], [0, 1, 2])
+    assert "ranks 0-2 wait for it" in incident.headline
+
+
+def leaving(rank):
+    found = state(rank, CALLS, in_flight=False)
+    found.process.main.stack = (at(25), Frame(C10D, 1, "destroy_process_group"))
+    return found
+
+
+@pytest.mark.parametrize("on_its_gpu", [False, True])
+def test_ranks_that_wait_in_destroy_process_group_are_not_blamed_for_a_stuck_one(on_its_gpu):
+    stuck = on_gpu(1, CALLS, line=22) if on_its_gpu else state(1, CALLS, False, 22, False)
+    incident = reported(overdue(leaving(0), stuck, leaving(2)))
+    assert (incident.kind, blamed(incident)) == ("lagging_rank", [(1, 22)])
+
+
+def test_one_that_has_left_its_peers_in_their_replays_is():
+    others = [replace(on_gpu(rank, CALLS), replays=7) for rank in (0, 2)]
+    assert blamed(diagnose(overdue(replace(leaving(1), replays=6), *others))) == [(1, 25)]
+
+
 def test_a_host_that_waits_for_its_gpu_before_the_call_is_behind():
     states = [on_gpu(0, CALLS, [1]), on_gpu(1, CALLS[:1], line=15), on_gpu(2, CALLS, [1])]
     incident = reported(overdue(*states))
@@ -132,8 +166,14 @@ def test_a_rank_in_host_code_is_the_suspect_while_its_peers_wait_for_gpus(
     assert (incident.waiting, incident.evidence[1:]) == ([0, 2], evidence)
 
 
-def test_it_is_not_singled_out_if_it_has_replayed_as_often_as_they_have():
-    assert diagnose(without_calls("replays", (7, 7, 7))).kind == "all_stalled"
+@pytest.mark.parametrize("own", [7, 8])
+def test_it_is_not_singled_out_if_it_has_replayed_as_often_as_they_have(own):
+    assert diagnose(without_calls("replays", (7, own, 7))).kind == "all_stalled"
+
+
+def test_a_majority_in_host_code_is_not_blamed_for_the_one_rank_that_waits_for_its_gpu():
+    assert diagnose(without_calls("replays", (0, 0, 0), on_host=(0, 2))).kind == "all_stalled"
+    assert blamed(diagnose(without_calls("replays", (6, 7, 6), (0, 2)))) == [(0, 8), (2, 8)]
 
 
 def test_nor_if_it_spins_on_their_line():

@@ -126,7 +126,7 @@ class GpuLatenessTracker:
             cost = self._cost_in_rise(rank, lead, margins, rise) if rise else None
             if cost := cost or _steady_cost(lead, peaks.of(rank, lead.channel), margins):
                 costs[rank] = cost
-        if not costs or not _lasts(rounds, {rank: leads[rank] for rank in costs}):
+        if not costs or not _lasts(rounds, window, {rank: leads[rank] for rank in costs}):
             return None
         worst = max(costs, key=lambda rank: leads[rank].gap)
         lead, cost = leads[worst], costs[worst]
@@ -192,7 +192,7 @@ class _Peaks:
 
     def _usual_member(self, channel: int) -> tuple[Rate, int]:
         if channel not in self._usual:
-            peaks = [self._peak(rank, channel) for rank in self._window.groups[channel]]
+            peaks = [self._peak(rank, channel) for rank in self._window.some_members(channel)]
             rate, position = median_high(peaks)
             self._usual[channel] = pooled(*rate, (len(peaks) + 1) // 2), position
         return self._usual[channel]
@@ -224,10 +224,15 @@ def _first_causes(leads: dict[int, Lead], window: Window) -> dict[int, Lead]:
     return {rank: lead for rank, lead in leads.items() if rank not in victims}
 
 
-def _lasts(rounds: list[_Round], leads: dict[int, Lead]) -> bool:
+def _lasts(rounds: list[_Round], window: Window, leads: dict[int, Lead]) -> bool:
     """Return whether both halves of the rounds show these leads, which a short spell would not."""
-    middle = rounds[len(rounds) // 2].totals
-    for half in (Window(rounds[0].totals, middle), Window(middle, rounds[-1].totals)):
+    channels = {lead.channel for lead in leads.values()}
+    ranks = sorted(set(leads).union(*map(window.some_members, channels)))
+    first, middle, last = (
+        {rank: one.totals[rank] for rank in ranks if rank in one.totals}
+        for one in (rounds[0], rounds[len(rounds) // 2], rounds[-1])
+    )
+    for half in (Window(first, middle), Window(middle, last)):
         gaps = [half.lead(rank, lead.channel) for rank, lead in leads.items()]
         if sum(gap.gap for gap in gaps if gap) < sum(lead.gap for lead in leads.values()) / 2:
             return False

@@ -19,6 +19,8 @@ _MOST_PEERS = 4  # More peers than this are not taken to make their median any s
 # work, and for the error in the measured step time.
 _LOOK_S = (0.0997, 0.1013)
 _MOST_POINTS = 10
+_ENOUGH_MEMBERS = 512  # This many of a group's members tell its median as well as all of them.
+_STRIDE = 2_654_435_761  # a prime, so that it does not keep step with any layout of the ranks
 
 Totals = Mapping[int, GpuWaits]  # by rank
 
@@ -93,11 +95,19 @@ class Window:
                     found[rank] = lead
         return found
 
+    def some_members(self, channel: int) -> list[int]:
+        """Return a group's members, or of a very large group a scattered few of them."""
+        members = list(self.groups[channel])
+        if len(members) <= _ENOUGH_MEMBERS:
+            return members
+        return [members[index * _STRIDE % len(members)] for index in range(_ENOUGH_MEMBERS)]
+
     def _usual_member(self, channel: int) -> tuple[Rate, float]:
         """Return the median share in a group, and the overall share of the members that wait."""
         if channel not in self._usual:
             shares = self.groups[channel]
-            upper = sorted(shares, key=shares.__getitem__)[len(shares) // 2 :]
+            members = sorted(self.some_members(channel), key=shares.__getitem__)
+            upper = members[len(members) // 2 :]
             rate = pooled(shares[upper[0]], self.samples[upper[0]], len(upper))
             self._usual[channel] = rate, median(self._overall[rank] for rank in upper)
         return self._usual[channel]

@@ -44,7 +44,8 @@ def misnumbered_group(context: RuleContext) -> Finding | None:
     sequences = Sequences(snapshot)
     for channel in context.graph.counts:
         for _, calls in sequences.of(channel) if channel.kind == "setup" else ():
-            found = sides({rank: call.elements for rank, call in calls.items()})
+            # Only new_group records that number.
+            found = sides({r: c.elements for r, c in calls.items() if c.op == "new_group"})
             states = [snapshot.ranks[rank] for rank in calls]
             # Gloo may let a member through, if that has met the members of another group.
             creating = {rank for rank, call in calls.items() if _is_in(snapshot.ranks[rank], call)}

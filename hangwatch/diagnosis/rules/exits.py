@@ -10,9 +10,9 @@ from hangwatch.diagnosis.context import RuleContext
 from hangwatch.diagnosis.divergence import with_divergence
 from hangwatch.diagnosis.endings import fate, was_told_to_stop
 from hangwatch.diagnosis.reading import is_blocked, place
-from hangwatch.diagnosis.rules import communication, stalls
+from hangwatch.diagnosis.rules import awaited, communication
 from hangwatch.diagnosis.sequences import sides
-from hangwatch.diagnosis.waits import wait_chain
+from hangwatch.diagnosis.streams import chain_through_queues
 from hangwatch.model import Ending, Snapshot, gaps
 from hangwatch.model.findings import Finding
 from hangwatch.model.gaps import Gap
@@ -48,13 +48,13 @@ def waits_timed_out(context: RuleContext) -> Finding | None:
     snapshot, victims, graph = context.snapshot, context.endings.victims, context.endings.graph
     if not victims:
         return None
-    awaited = graph.downstream(victims)
-    if roots := graph.roots(awaited) - victims:
-        finding = stalls.explain_roots(snapshot, graph, roots)
-    elif cycle := graph.cycle(awaited):
-        finding = stalls.explain_circular_waits(snapshot, graph, cycle)
-    elif held := {r for r in awaited & snapshot.ranks.keys() if snapshot.ranks[r].in_flight}:
-        finding = stalls.explain_blocked(snapshot, graph, held)
+    needed = graph.downstream(victims)
+    if roots := graph.roots(needed) - victims:
+        finding = awaited.explain_roots(snapshot, graph, roots)
+    elif cycle := graph.cycle(needed):
+        finding = awaited.explain_circular_waits(snapshot, graph, cycle)
+    elif held := {r for r in needed & snapshot.ranks.keys() if snapshot.ranks[r].in_flight}:
+        finding = awaited.explain_blocked(snapshot, graph, held)
     else:
         return _unexplained(context)
     blamed = {suspect.rank for suspect in finding.suspects}
@@ -122,7 +122,7 @@ def _ended(
     context: RuleContext, ranks: list[int], proven: bool, failed_later: tuple[int, ...] = ()
 ) -> Finding:
     snapshot, endings = context.snapshot, context.endings
-    ending, waits = endings.by_rank[ranks[0]], wait_chain(snapshot, endings.graph, ranks)
+    ending, waits = endings.by_rank[ranks[0]], chain_through_queues(snapshot, endings.graph, ranks)
     reason = RankEnded(
         tuple(ranks),
         ending,

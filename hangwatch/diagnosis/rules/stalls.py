@@ -1,23 +1,21 @@
-"""Rules for a deadline that has passed. They follow the waits, and blame what is at their end."""
-
-from msgspec.structs import replace
+"""Rules for a deadline that has passed. They find the ranks at which the waits end."""
 
 from hangwatch.diagnosis import processes, replay, suspects
 from hangwatch.diagnosis.context import RuleContext
-from hangwatch.diagnosis.divergence import with_divergence
-from hangwatch.diagnosis.reading import (
-    call_at,
-    is_blocked,
-    may_be_blocked,
-    place,
-    sleeps_in_host_code,
+from hangwatch.diagnosis.reading import call_at, is_blocked, may_be_blocked, sleeps_in_host_code
+from hangwatch.diagnosis.rules import cycles
+from hangwatch.diagnosis.rules.awaited import (
+    explain_blocked,
+    explain_circular_waits,
+    explain_lagging,
+    explain_roots,
+    not_waiting_otherwise,
+    waits_in_a_call,
 )
-from hangwatch.diagnosis.rules import communication, cycles, stuck_gpus
-from hangwatch.diagnosis.streams import Streams
-from hangwatch.diagnosis.waits import Graph, wait_chain
+from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import RankState, Snapshot, gaps
 from hangwatch.model.findings import Finding
-from hangwatch.model.reasons import AllStuck, EndlessLoop, Lagging, LaunchCount
+from hangwatch.model.reasons import AllStuck, EndlessLoop
 
 
 def endless_loop(context: RuleContext) -> Finding | None:
@@ -58,7 +56,7 @@ def stuck_in_streams(context: RuleContext) -> Finding | None:
     cycle = on_gpus.cycle(context.stalled)
     free = {rank for rank in cycle if _has_only_posted_receives(snapshot, on_gpus, rank)}
     if free and free != cycle and all(snapshot.ranks[r].beat.awaits_gpu for r in cycle - free):
-        return _lagging(snapshot, graph, free)
+        return explain_lagging(snapshot, graph, free)
     return cycles.explain(replayed, on_gpus, cycle, original=snapshot) if cycle else None
 
 
@@ -90,15 +88,16 @@ def nobody_behind(context: RuleContext) -> Finding | None:
     states = [snapshot.ranks[rank] for rank in sorted(ranks)]
     # A single rank's stack says more than "it is in communication", if there is a stack.
     alone = len(states) == 1 and not context.endings.aborted
-    if all(map(_waits_in_a_call, states)) and not (alone and snapshot.coverage.stacks):
+    if all(map(waits_in_a_call, states)) and not (alone and snapshot.coverage.stacks):
         return explain_blocked(snapshot, graph, ranks)
-    free = _not_waiting_otherwise(snapshot, ranks)
-    if free != ranks and not _have_launched_alike(states):
+    free = not_waiting_otherwise(snapshot, ranks)
+    if free != ranks and not _gpus_wait_for_nobody(states, free):
         blocked = {state.beat.rank for state in states if state.in_flight}
         hosts = [snapshot.ranks[rank] for rank in free]
-        if blocked and all(s.in_flight is False or may_be_blocked(s) for s in hosts):
+        cleared = all(s.in_flight is False or may_be_blocked(s) for s in hosts)
+        if blocked and (cleared or not snapshot.coverage.stacks):
             return explain_blocked(snapshot, graph, blocked)  # The others finished the call.
-        return _lagging(snapshot, graph, free, waiting_by_stacks=ranks - free)
+        return explain_lagging(snapshot, graph, free, waiting_by_stacks=ranks - free)
     stuck = processes.summarise(states)
     return Finding(
         "all_stalled",
@@ -108,139 +107,20 @@ def nobody_behind(context: RuleContext) -> Finding | None:
     )
 
 
-def explain_roots(snapshot: Snapshot, graph: Graph, roots: set[int]) -> Finding:
-    """Return the finding for `roots`, which others wait for and which wait for nobody."""
-    roots = _not_waiting_otherwise(snapshot, roots)
-    unheard = tuple(roots - snapshot.ranks.keys())
-    if not unheard and all(may_be_blocked(snapshot.ranks[rank]) for rank in roots):
-        return explain_blocked(snapshot, graph, roots)
-    channels = [wait.channel for wait in graph.on(roots)]
-    finding = with_divergence(snapshot, _lagging(snapshot, graph, roots), channels)
-    if not any(snapshot.ranks[rank].beat.epoch for rank in roots & snapshot.ranks.keys()):
-        finding = replace(finding, kind="missing_rank")
-    if unheard:
-        hosts = sorted({snapshot.homes[rank] for rank in unheard if rank in snapshot.homes})
-        unknown = (*finding.gaps, gaps.MayRunUnwatched(unheard))
-        finding = replace(finding, bad_nodes=tuple(hosts), gaps=unknown)
-    return finding
+def _gpus_wait_for_nobody(states: list[RankState], free: set[int]) -> bool:
+    """Return whether the ranks that are not `free` only wait for their GPUs, and not for these.
 
-
-def explain_circular_waits(snapshot: Snapshot, graph: Graph, cycle: set[int]) -> Finding:
-    """Return the finding for ranks that wait for each other by the counts."""
-    states = snapshot.ranks
-    # On gloo, a rank that is not blocked has only left an asynchronous call open.
-    blocks = not any(wait.channel.traits.enqueues for rank in cycle for wait in graph.of[rank])
-    free = {rank for rank in cycle if not is_blocked(states[rank])}
-    if blocks and free and free != cycle and not any(states[rank].beat.dead for rank in free):
-        return _lagging(snapshot, graph, free)
-    return cycles.explain(snapshot, graph, cycle)
-
-
-def _lagging(
-    snapshot: Snapshot, graph: Graph, ranks: set[int], waiting_by_stacks: set[int] | None = None
-) -> Finding:
-    states = [snapshot.ranks[rank] for rank in sorted(ranks) if rank in snapshot.ranks]
-    waits, by_stacks = wait_chain(snapshot, graph, ranks), tuple(waiting_by_stacks or ())
-    unheard = tuple(ranks - snapshot.ranks.keys())
-    others = [snapshot.ranks[rank] for rank in by_stacks]
-    on_gpus = bool(others) and all(state.beat.awaits_gpu for state in others)
-    launches = _launch_counts(states, others)
-    return Finding(
-        "lagging_rank",
-        Lagging(processes.summarise(states), waits, unheard, by_stacks, on_gpus, launches),
-        suspects.of_ranks(snapshot, ranks),
-        waiting=waits.ranks.union(by_stacks),
-        bad_nodes=_node_stuck_in_kernel(snapshot, states),
-    )
-
-
-def _launch_counts(stuck: list[RankState], others: list[RankState]) -> tuple[LaunchCount, ...]:
-    """Return the counts of graph replays and of direct calls by which the stuck ranks trail."""
-    if not (stuck and others):
-        return ()
-    counts = (
-        LaunchCount("replays", max(s.replays for s in stuck), min(s.replays for s in others)),
-        LaunchCount(
-            "direct_calls", max(s.direct_calls for s in stuck), min(s.direct_calls for s in others)
-        ),
-    )
-    return tuple(count for count in counts if count.suspects < count.others)
-
-
-def _have_launched_alike(states: list[RankState]) -> bool:
-    """Return whether the counts of replays and direct calls clear a rank that is in host code.
-
-    They do if they are level, and nothing else shows that the ranks on their GPUs wait for it.
+    The free ranks are cleared if they have made as many replays and direct calls as any other.
+    Without such counts they are cleared if they are the majority.
     """
-    counts = {(state.replays, state.direct_calls) for state in states}
-    return len(counts) == 1 and any(*counts) and not any(map(is_blocked, states))
-
-
-def _waits_in_a_call(state: RankState) -> bool:
-    """Return whether the rank may be blocked, if only in a graph or in a call without torch."""
-    unrecorded = state.replays or state.direct_calls
-    return may_be_blocked(state) or bool(state.beat.awaits_gpu and unrecorded)
-
-
-def _node_stuck_in_kernel(snapshot: Snapshot, states: list[RankState]) -> tuple[str, ...]:
-    """Return the one node, of several, on which all these ranks hang in a driver or on a mount."""
-    hosts = {state.beat.host for state in states}
-    if len(hosts) != 1 or not all(state.process.state == "disk" for state in states):
-        return ()
-    return tuple(hosts) if any(s.beat.host not in hosts for s in snapshot.ranks.values()) else ()
-
-
-def _not_waiting_otherwise(snapshot: Snapshot, ranks: set[int]) -> set[int]:
-    """Leave out the ranks that wait by a lock, a store or an uncounted call, unless all do.
-
-    Then do likewise with the ranks that wait for their GPUs, which may be in such a call.
-    """
-    states = {rank: snapshot.ranks[rank] for rank in ranks if rank in snapshot.ranks}
-    owners = {
-        (state.beat.host, process.pid): rank
-        for rank, state in states.items()
-        for process in (state.process, *state.children)
-    }
-
-    def waits(rank: int, state: RankState) -> bool:
-        holders = state.process.awaits.holders if state.process.awaits else ()
-        held = any(owners.get((state.beat.host, pid), rank) != rank for pid in holders)
-        return held or is_blocked(state) or (state.beat.dead and may_be_blocked(state))
-
-    # Not every wait for a GPU is recognised, so a rank that spins on the same line counts too.
-    lines = {place(state.process.stack) for state in states.values() if state.beat.awaits_gpu}
-
-    def awaits_gpu(state: RankState) -> bool:
-        spins = state.process.state == "running" and place(state.process.stack) in lines
-        return (state.beat.awaits_gpu or spins) and state.process.state != "stopped"
-
-    free = ranks - {rank for rank, state in states.items() if waits(rank, state)}
-    return free - {rank for rank, state in states.items() if awaits_gpu(state)} or free or ranks
-
-
-def explain_blocked(snapshot: Snapshot, graph: Graph, ranks: set[int]) -> Finding:
-    """Explain ranks that are all blocked in communication, by how far their GPUs have come."""
-    states = [snapshot.ranks[rank] for rank in sorted(ranks)]
-    last = {state.calls[-1].channel for state in states if state.calls}
-    channels = {c.channel for state in states for c in state.beat.counts if c.channel.key in last}
-    members = {rank for channel in channels for rank in channel.members if rank in snapshot.ranks}
-    if stopped := {rank for rank in members if snapshot.ranks[rank].process.state == "stopped"}:
-        return _lagging(snapshot, graph, stopped, waiting_by_stacks=ranks)
-    streams = Streams(snapshot)
-    ends = streams.ends(ranks)
-    heard = {rank: snapshot.ranks[rank] for rank in ends if rank in snapshot.ranks}
-    between = {rank for rank in heard if streams.is_between_calls(rank)}
-    if unstarted := {rank for rank in between if any(heard[rank].unstarted.values())}:
-        return stuck_gpus.explain(snapshot, streams, unstarted)
-    # The status of a rank that holds the GIL may be older than its last calls.
-    by_themselves = {
-        rank
-        for rank, state in heard.items()
-        if state.process.holds_gil or (rank in between and not is_blocked(state))
-    }
-    if ends and ends == by_themselves == graph.roots(ends):
-        return _lagging(snapshot, graph, ends)
-    return communication.explain(snapshot, graph, streams, ends if heard else ranks)
+    hosts = [state for state in states if state.beat.rank in free]
+    others = [state for state in states if state.beat.rank not in free]
+    if any(map(is_blocked, states)) or not any(state.beat.awaits_gpu for state in others):
+        return False
+    if not any(state.replays or state.direct_calls for state in states):
+        return len(hosts) > len(others)
+    replays, direct_calls = max(s.replays for s in others), max(s.direct_calls for s in others)
+    return all(s.replays >= replays and s.direct_calls >= direct_calls for s in hosts)
 
 
 def _can_skip_replay(snapshot: Snapshot, roots: set[int]) -> bool:

@@ -11,6 +11,10 @@ from hangwatch.report.wording.phrases import at, call_name, group_name, of_group
 from hangwatch.runtime import words
 
 _NEW_GROUP = "Call new_group on every rank, members or not, for all groups in one order."
+_MAKING_GROUPS = {
+    "split_group": "Call split_group on every member of the parent group, at the same point.",
+    "shrink_group": "Call shrink_group on every rank that stays, with the same ranks to exclude.",
+}
 _CYCLE_ADVICE = {
     "messages": "Pair each send with a receive, or issue both with batch_isend_irecv.",
     "stages": "Give every stage as many micro-batches, also in a short last batch.",
@@ -72,10 +76,11 @@ def _cycle(reason: Cycle, finding: Finding, snapshot: Snapshot) -> Passage:
         evidence.append("Proven: each is blocked until another moves.")
     elif reason.replayed:
         evidence.append("These are the calls that each GPU is stuck in, if run in order.")
+    made = (_MAKING_GROUPS.get(link.wait.op or "") for link in reason.links)
     return Passage(
         f"the ranks wait for each other: {waits}{rest}",
         evidence,
-        advice.for_divergence(finding) or [_CYCLE_ADVICE[reason.among]],
+        advice.for_divergence(finding) or [next(filter(None, made), _CYCLE_ADVICE[reason.among])],
         _cycle_table(reason),
     )
 

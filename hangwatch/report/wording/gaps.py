@@ -78,7 +78,7 @@ def _text(gap: Gap) -> str:
             switch = "`--gpu-timing on`" if gap.watched else "TORCH_NCCL_ENABLE_TIMING=1"
             return f"whether one GPU is stuck before the call: {switch} would tell"
         case gaps.MayRunUnwatched():
-            return f"whether {words.ranks(gap.ranks, 'runs', 'run')} out of sight"
+            return f"whether {words.ranks(gap.ranks)} did start, but without hangwatch's agent"
         case gaps.NotInSnapshot():
             return f"everything about {words.ranks(gap.ranks)}: {_WHY_MISSING[gap.why]}"
         case gaps.SameCause():

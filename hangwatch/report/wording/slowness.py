@@ -123,10 +123,15 @@ def _passage(
 
 def _step_parts(before: Parts, now: Parts, lag: Lag | None) -> str:
     waited_s = lag.cost_s if lag else 0.0
-    data = [f"data from {_time(before.data_s)} to {_time(now.data_s)}"] if now.data_s else []
+    data = [f"data {_change(before.data_s, now.data_s)}"] if now.data_s else []
     rest_s = max(0.0, now.length_s - max(now.data_s, waited_s))
-    rest = f"the rest from {_time(before.length_s - before.data_s)} to {_time(rest_s)}"
+    rest = f"the rest {_change(before.length_s - before.data_s, rest_s)}"
     parts = [*data, *([f"{_time(waited_s)} of waiting for a late rank"] if lag else []), rest]
     spans = f"steps {before.first_step}-{before.last_step} and {now.first_step}-{now.last_step}"
     whole = f"A step took {_time(before.length_s)}, and now {_time(now.length_s)}"
     return f"{whole} ({spans}): {', '.join(parts)}." if parts[1:] else f"{whole} ({spans})."
+
+
+def _change(before_s: float, now_s: float) -> str:
+    before, now = _time(before_s), _time(now_s)
+    return f"unchanged at {now}" if before == now else f"from {before} to {now}"

@@ -125,7 +125,8 @@ def _call_stalled(reason: CallStalled, finding: Finding, snapshot: Snapshot) -> 
             cause = "Its GPU may be stuck, or it may be alone in reading a result, as for a log"
         evidence.append(f"{words.sentence(f'{fewer} issued fewer calls than the rest')} {cause}.")
     elif finding.suspects:
-        evidence.append("Every member has issued the call, and no calls differ.")
+        which = "these calls" if reason.calls[1:] else "the call"
+        evidence.append(f"Every member has issued {which}, and no calls differ.")
     else:
         evidence.append("No watched member is behind, and no calls differ.")
     if reason.all_started:

@@ -94,7 +94,6 @@ def calls(dump: RecorderDump, sizes: Mapping[str, int]) -> list[RecordedCall]:
     `sizes` gives the number of members of each group for which that is known.
     """
     found: list[RecordedCall] = []
-    rows = {str(number): row for number, row in dump.pg_status.items()}
     with_messages = groups_with_messages(dump)
     for entry in dump.entries:
         group = group_of(entry)
@@ -106,14 +105,15 @@ def calls(dump: RecorderDump, sizes: Mapping[str, int]) -> list[RecordedCall]:
             entry.output_dtypes,
             sizes.get(group),
         )
-        enqueues = traits_of(parsed[0]).enqueues
+        traits = traits_of(parsed[0])
         # Gloo never marks a call as completed, only as retired.
-        finished = entry.state == "completed" or (entry.retired and not enqueues)
+        finished = entry.state == "completed" or (entry.retired and not traits.enqueues)
         seq = entry.seq_id if entry.collective_seq_id is None else entry.collective_seq_id
-        # An entry without events, as on nccl2, is not marked either. Its group's status tells.
-        row = rows.get(str(entry.pg_id))
-        if enqueues and row and group not in with_messages and not finished:
-            finished = seq <= row.last_completed_collective <= row.last_enqueued_collective
+        # An entry without events may not be marked either. Its group's status tells.
+        row = None if finished else dump.pg_status.get(str(entry.pg_id))
+        if row and traits.enqueues and group not in with_messages:
+            number = entry.op_id if traits.status_by_op_id else seq
+            finished = number <= row.last_completed_collective <= row.last_enqueued_collective
         call = RecordedCall(entry, group, finished, seq, *parsed)
         if call.op in _BATCHES:
             _close_batch(found, call)
@@ -156,7 +156,10 @@ def _parse_call(
         _total(outputs if by_output else inputs),
         _dtype(output_dtype if by_output else input_dtype),
     )
-    if profiling_name.endswith("_v"):  # The sizes of these calls may differ between ranks.
+    # The sizes of these calls may differ between ranks. nccl2 records an uneven list as it is.
+    one, each = (outputs, inputs) if op == "reduce_scatter" else (inputs, outputs)
+    uneven = len(one) == 1 and len(set(map(math.prod, each))) > 1
+    if profiling_name.endswith("_v") or (uneven and op in ("all_gather", "reduce_scatter")):
         return backend, op, None, dtype, None, ends
     flaw = None
     if traits_of(backend).enqueues and inputs and outputs:

@@ -24,6 +24,7 @@ MAX_DUMP_BYTES = 256 * 2**20
 _MAX_EXPANSION = 200
 
 ShortText = Annotated[str, Meta(max_length=4096)]
+CallNumber = Annotated[int, Meta(ge=-1, le=2**48)]
 Sizes = tuple[Annotated[tuple[int, ...], Meta(max_length=64)], ...]
 
 
@@ -47,6 +48,7 @@ class RecorderEntry(Struct, gc=False):
     collective_seq_id: int | None = None
     seq_id: int = 0  # torch 2.3's name for collective_seq_id
     p2p_seq_id: int = 0
+    op_id: int = 0
     input_sizes: Sizes = ()
     output_sizes: Sizes = ()
     input_dtypes: tuple[ShortText, ...] | ShortText = ()
@@ -68,18 +70,27 @@ class GroupConfig(Struct):
 class GroupStatus(Struct):
     """The numbers of a group's latest calls. -1 means none, or that start events are off."""
 
-    last_enqueued_collective: int = -1
-    last_started_collective: int = -1
-    last_completed_collective: int = -1
+    last_enqueued_collective: CallNumber
+    last_completed_collective: CallNumber
+    last_started_collective: CallNumber = -1
+
+
+class _Unlisted(list[RecorderEntry]):
+    """The entries of a dump that was taken without them, as opposed to one that has none."""
 
 
 class RecorderDump(Struct):
     """The parts of one rank's dump that hangwatch uses."""
 
     version: str
-    entries: list[RecorderEntry] = []
+    entries: list[RecorderEntry] = msgspec.field(default_factory=_Unlisted)
     pg_config: dict[Any, GroupConfig | list[int]] | list[Any] | None = None
-    pg_status: dict[ShortText | int, GroupStatus] = {}  # since torch 2.5
+    # Since torch 2.5. After `load`, each sound row as a GroupStatus, by its number as text.
+    pg_status: Any = None
+
+    @property
+    def lists_entries(self) -> bool:
+        return not isinstance(self.entries, _Unlisted)
 
 
 class _PlainUnpickler(pickle.Unpickler):
@@ -124,6 +135,7 @@ def _validated(dump: RecorderDump, remaining_bytes: int) -> RecorderDump:
     over 64 bits and text that is not valid Unicode.
     """
     pack = msgspec.msgpack.Encoder().encode
+    dump.pg_status = _sound_rows(dump.pg_status)
     remaining_bytes -= len(pack((dump.pg_config, dump.pg_status)))
     # torch pickles each frame once, so the ids of its frames identify a stack. The raw stack is
     # kept alive here, so that Python cannot reuse those ids.
@@ -140,6 +152,16 @@ def _validated(dump: RecorderDump, remaining_bytes: int) -> RecorderDump:
         if remaining_bytes < 0:
             raise ValueError(f"it repeats itself to over {_MAX_EXPANSION} times its size")
     return dump
+
+
+def _sound_rows(status: object) -> dict[str, GroupStatus]:
+    """Return the rows of a status that can be read. A damaged one must not cost the entries."""
+    rows = {}
+    for number, row in status.items() if isinstance(status, dict) else ():
+        with contextlib.suppress(msgspec.ValidationError):
+            key = msgspec.convert(number, int, strict=False)
+            rows[str(key)] = msgspec.convert(row, GroupStatus, strict=False)
+    return rows
 
 
 @contextlib.contextmanager

@@ -21,20 +21,22 @@ class DumpStatus(NamedTuple):
     groups: set[str]  # the groups of which it has entries
     with_messages: set[str]  # the groups that have carried sends or receives
     complete: bool  # its entries are all the calls that the rank has ever made
+    lists_open_calls: bool  # every unfinished call has an entry
 
 
 def read(dump: RecorderDump, listed: Mapping[str, object]) -> DumpStatus:
     """Return the status in a dump. `listed` has the names of the groups in its `pg_config`."""
-    rows = {str(number): row for number, row in dump.pg_status.items()}
+    rows = dump.pg_status
     numbers = {group_of(e): str(e.pg_id) for e in dump.entries if str(e.pg_id) in rows}
     # Both the names and the numbers usually count up as groups are made.
     if len(rows) == len(listed) and all(map(str.isdecimal, (*rows, *listed))):
         in_order = dict(zip(sorted(listed, key=_value), sorted(rows, key=_value), strict=True))
         numbers = in_order if numbers.items() <= in_order.items() else numbers
     complete = dump.entries[-1].record_id == len(dump.entries) - 1 if dump.entries else not rows
-    return DumpStatus(
-        rows, numbers, set(map(group_of, dump.entries)), groups_with_messages(dump), complete
-    )
+    # A ring can have lost an unfinished call only if its oldest entry is unfinished too.
+    lists_open = dump.lists_entries and all(e.state == "completed" for e in dump.entries[:1])
+    groups = set(map(group_of, dump.entries))
+    return DumpStatus(rows, numbers, groups, groups_with_messages(dump), complete, lists_open)
 
 
 def _value(digits: str) -> tuple[int, str]:
@@ -61,19 +63,48 @@ def complete_counts(
         members = [rank for rank in channel.members if rank in states]
         rows = {}
         if channel.traits.enqueues and name not in with_messages:
-            found = ((rank, _row(statuses[rank], name, usual_numbers)) for rank in members)
-            rows = {rank: row for rank, row in found if row is not None}
+            possible = _possible_counts([states[rank] for rank in members], channel)
+            for rank in members:
+                row = _row(statuses[rank], name, usual_numbers, channel)
+                is_guess = name not in statuses[rank].numbers
+                if row and not (is_guess and row.last_enqueued_collective not in possible):
+                    rows[rank] = row
         if name not in channels and not (len(rows) == len(members) and _agree(rows)):
             continue
         for rank, row in rows.items():
             _apply(states[rank], channel, row)
-        _fill_in(
-            [states[r] for r in members], channel, {r for r in members if statuses[r].complete}
-        )
+        complete = {rank for rank in members if statuses[rank].complete}
+        if channel.traits.enqueues:  # An empty dump may only have left out the finished calls.
+            complete = {rank for rank in complete if statuses[rank].groups}
+        _fill_in([states[rank] for rank in members], channel, complete)
 
 
-def _row(status: DumpStatus, name: str, usual_numbers: Mapping[str, str]) -> GroupStatus | None:
-    """Find a group's row. Failing all else, a member is taken to number it as another one does."""
+def _possible_counts(members: list[RankState], channel: Channel) -> range:
+    """Return how many calls a member without entries can have made, by those of its peers.
+
+    It has made each call that a peer has finished, and has finished none that a peer has not made.
+    """
+    issued = [count.issued for state in members if (count := _count(state, channel))]
+    finished = max(_finished(members, channel), default=0)
+    return range(finished, max(finished, min(issued, default=0)) + 1)
+
+
+def _finished(members: list[RankState], channel: Channel) -> list[int]:
+    """Return how many calls each member has finished, leaving out those that have no count."""
+    return [
+        count.issued - (state.outstanding.get(channel.key) or 0)
+        for state in members
+        if (count := _count(state, channel))
+    ]
+
+
+def _row(
+    status: DumpStatus, name: str, usual_numbers: Mapping[str, str], channel: Channel
+) -> GroupStatus | None:
+    """Return a group's row, in the numbers of its entries.
+
+    Failing all else, a member is taken to number the group as another one does.
+    """
     number = status.numbers.get(name)
     if (
         number is None
@@ -81,7 +112,14 @@ def _row(status: DumpStatus, name: str, usual_numbers: Mapping[str, str]) -> Gro
         and usual_numbers.get(name) not in status.numbers.values()
     ):
         number = usual_numbers.get(name)
-    return status.rows.get(number or "")
+    row = status.rows.get(number or "")
+    if row is None or row.last_completed_collective > row.last_enqueued_collective:
+        return None
+    shift = channel.traits.status_by_op_id
+    enqueued = row.last_enqueued_collective + shift
+    # The status lags behind the GPU, whereas the entries are brought up to date for the dump.
+    completed = enqueued if status.lists_open_calls else row.last_completed_collective + shift
+    return GroupStatus(enqueued, completed, row.last_started_collective)
 
 
 def _agree(rows: Mapping[int, GroupStatus]) -> bool:
@@ -110,13 +148,8 @@ def _fill_in(members: list[RankState], channel: Channel, complete: set[int]) -> 
 
     Otherwise it would seem to have made no call at all, and call 45,265 would be reported as 1.
     """
-    counts = {state.beat.rank: _count(state, channel) for state in members}
-    finished = [
-        count.issued - (state.outstanding.get(channel.key) or 0)
-        for state in members
-        if (count := counts[state.beat.rank])
-    ]
-    for state in members if finished and min(finished) > 0 else ():
-        if counts[state.beat.rank] is None and state.beat.rank not in complete:
-            state.beat.counts.append(Count(channel, min(finished), settled=True))
+    finished = min(_finished(members, channel), default=0)
+    for state in members if finished > 0 else ():
+        if _count(state, channel) is None and state.beat.rank not in complete:
+            state.beat.counts.append(Count(channel, finished, settled=True))
             state.outstanding[channel.key] = 0
