@@ -24,6 +24,15 @@ def test_a_status_fits_80_columns_and_a_screen_whatever_it_holds():
     assert all(line.isprintable() for line in lines)
 
 
+@pytest.mark.parametrize("call", ["new_group", "split_group", "shrink_group"])
+def test_a_call_that_makes_a_group_is_shown_without_a_number(call):
+    rows = [Row(state="waiting", ranks=[0], call=call, call_number=(3, 3))]
+    world = WorldStatus(size=1, state="hung", summary="", step=1, rows=rows)
+    status = Status(job="1", host="n1", script="train.py", state="hung", worlds=[world])
+    text = board.render([status]).plain
+    assert call in text and "#3" not in text
+
+
 @pytest.mark.parametrize("name", sorted(cli.commands))
 def test_every_commands_help_has_an_example(name):
     assert f"hangwatch {name}" in cli.commands[name].help.rpartition("Example:")[2]
