@@ -49,6 +49,8 @@ def test_a_call_that_blocks_while_nccl_connects_has_not_finished(job):
     )
     *senders, receiver = saved_states(job.start(forked(3)))
     for state in senders:
+        # torch's status shows nothing pending, because the call is not enqueued yet.
+        assert set(state["outstanding"].values()) != {0}, "the call counts as finished"
         assert by_kind(state, "outstanding") == {"group": 0, "pair": 1}
         assert state["blocked_in"] == [state["calls"][-1]["channel"], 1]
     assert by_kind(receiver, "outstanding") == {"group": 0} and "blocked_in" not in receiver
