@@ -83,7 +83,11 @@ def test_legal_differences_prove_nothing(job):
         train()
         a, b = dist.new_group(), dist.new_group()
         mine, other = (a, b) if rank else (b, a)
-        helper = threading.Timer(3, dist.all_reduce, (torch.ones(1),), {"group": other})
+        def reduce_other():
+            if dist.get_backend() == "nccl":  # On one stream, the two calls would deadlock.
+                torch.cuda.set_stream(torch.cuda.Stream())
+            dist.all_reduce(torch.ones(1), group=other)
+        helper = threading.Timer(3, reduce_other)
         helper.start()
         dist.all_reduce(torch.ones(1), group=mine)
         helper.join()
