@@ -55,6 +55,12 @@ def caller_for(outermost: FrameType | None) -> FrameType | None:
     return oldest[0][1] if oldest and is_native_thread(outermost) else None
 
 
+def asker() -> int | None:
+    """Return the thread that waits for the pass which autograd's threads are running, if any."""
+    oldest = _callers[:1]
+    return oldest[0][0] if oldest else None
+
+
 def take_worker(frames: dict[int, FrameType], main_thread: int) -> FrameType | None:
     """Remove from `frames`, and return, the stack that runs the main thread's backward pass."""
     global _bystanders

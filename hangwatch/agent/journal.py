@@ -92,10 +92,10 @@ class Journal:
         if len(data) <= slot[1]:
             self._map[slot[0] : slot[0] + len(data)] = data
 
-    def define(self, kind: str, value: object) -> int:
+    def define(self, kind: str, value: object, **details: object) -> int:
         """Append a channel, site or name, and return its number, or 0 if the journal is full."""
         number = self._defined[kind] = self._defined[kind] + 1
-        data = _framed({"number": number, kind: value})
+        data = _framed({"number": number, kind: value, **details})
         size = len(data)
         end = self._heap_end + size
         if end > layout.SIZE or (kind == "channel" and number >= layout.MAX_CHANNELS):

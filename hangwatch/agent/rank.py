@@ -2,7 +2,7 @@
 
 A channel is a sequence of calls that all its members must make in the same order: a group's
 collectives, the messages from one rank to another, or the calls that create groups. A site is the
-place in the code from which a call was made.
+place in the code from which a call was made, together with the thread that made it.
 """
 
 from __future__ import annotations
@@ -10,9 +10,10 @@ from __future__ import annotations
 import os
 import sys
 import time
+from _thread import get_ident
 from zlib import crc32
 
-from . import backward, exits, identity, layout, places
+from . import backward, callers, exits, identity, layout, places
 from .frameworks import FRAMEWORKS
 from .identity import RankIdentity
 from .journal import Journal
@@ -74,7 +75,9 @@ class RankAgent:
         self._of_group: dict[str, list[int]] = {}  # Channels, by their group's name.
         self._groups: dict[int, list[int]] = {}  # The members of each timed channel.
         self._peers: set[int] = set()  # The ranks that this one sends to or receives from.
-        self._sites: dict[tuple[int, ...], int] = {}
+        self._sites: dict[tuple[object, ...], int] = {}
+        self._named_sites = 0  # Those of other threads than the main one.
+        self._main_thread = endpoint.main_thread
         self._site_code: list[object] = []
         self._roles: dict[str, str] = {}  # Keyed by file.
         name = f"{os.getpid()}-{time.monotonic_ns()}.journal"
@@ -242,14 +245,23 @@ class RankAgent:
             if via is None:
                 return 0  # A C++ thread has no Python caller.
             frame, code, via = via, via.f_code, None
-        key: tuple[int, ...] = (id(code), frame.f_lasti)
+        key: tuple[object, ...] = (id(code), frame.f_lasti)
         if via is not None:
             key += (id(via.f_code), via.f_lasti)
+        thread = None
+        if get_ident() != self._main_thread:
+            thread = callers.name_of(get_ident(), self._main_thread)
+            if thread is not None:
+                full = self._named_sites >= callers.MAX_NAMED_SITES
+                if full and (*key, thread) not in self._sites:
+                    thread = callers.UNNAMED
+                key += (thread,)
         number = self._sites.get(key)
         if number is None:
             frames = [frame] if via is None else [frame, via]
             stack = [(f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in frames]
-            number = self.journal.define("site", stack)
+            number = self.journal.define("site", stack, thread=thread)
+            self._named_sites += thread is not None
             if number:
                 self._sites[key] = number
                 # Keep the code objects alive, so that the ids in the key are not reused.

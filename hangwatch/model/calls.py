@@ -105,3 +105,6 @@ class Call(Struct, frozen=True, omit_defaults=True, gc=False):
     root: int | None = None  # or the peer, as a rank of the world
     reduce_op: str | None = None
     flaw: str | None = None  # how its own arguments contradict each other
+    # The name of the thread that made it, or that asked for the backward pass which did. It is None
+    # for the main thread, and empty for another whose name was not recorded.
+    thread: str | None = None

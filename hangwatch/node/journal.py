@@ -40,6 +40,13 @@ class JournalCounters(NamedTuple):
     direct_calls: int
 
 
+class Site(NamedTuple):
+    """Where calls are made, and by which thread."""
+
+    stack: list[records.FrameRow]
+    thread: str | None = None
+
+
 class CallRecord(NamedTuple):
     """One call from the journal's ring. `site` is a key of `JournalReader.sites`."""
 
@@ -71,7 +78,7 @@ class JournalReader:
         self._channels: dict[int, records.ChannelRecord] = {}
         self._names: dict[int, str] = {}
         self._pairs: set[tuple[int, int]] = set()  # the source and target of each pair channel
-        self.sites: dict[int, list[records.FrameRow]] = {}
+        self.sites: dict[int, Site] = {}
 
     def close(self) -> None:
         os.close(self._descriptor)
@@ -124,7 +131,7 @@ class JournalReader:
                 if channel.kind == "pair" and (ends := _PAIR.search(channel.key)):
                     self._pairs.add((int(ends[1]), int(ends[2])))
             elif entry.site is not None:
-                self.sites[entry.number] = entry.site
+                self.sites[entry.number] = Site(entry.site, entry.thread)
             elif entry.name is not None:
                 self._names[entry.number] = entry.name
 

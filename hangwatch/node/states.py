@@ -16,7 +16,7 @@ from hangwatch.agent import layout
 from hangwatch.agent.places import AGENT_DIR
 from hangwatch.model import Call, Ending, Process, RankHeartbeat, RankState, Shortfall, Thread
 from hangwatch.node import queues
-from hangwatch.node.journal import CallRecord
+from hangwatch.node.journal import CallRecord, Site
 from hangwatch.node.tracker import RankTracker
 from hangwatch.probes import loops, procfs, records, stacks
 from hangwatch.probes.awaited import WaitResolver
@@ -43,7 +43,7 @@ class JournalReading:
     tracker: RankTracker
     beat: RankHeartbeat
     calls: list[CallRecord]
-    sites: dict[int, list[records.FrameRow]]
+    sites: dict[int, Site]
     channel_keys: dict[int, str]
     thread_error: records.ThreadErrorRecord | None
     open_calls: list[CallRecord]  # `calls`, and older ones that may not have finished
@@ -142,9 +142,8 @@ def _state(
         beat.phase = tracker.phase(main)
         unanswered = captured.source != "agent" and process.state != "stopped"
         process.holds_gil = unanswered and tracker.gil_held()
-    sites = {
-        site: frames.stack(reading.sites.get(site, ())) for site in {c.site for c in reading.calls}
-    }
+    sites = {c.site: reading.sites.get(c.site, Site([])) for c in reading.calls}
+    site_stacks = {number: frames.stack(site.stack) for number, site in sites.items()}
     state = RankState(
         beat,
         process,
@@ -154,11 +153,12 @@ def _state(
                 c.seq,
                 c.op,
                 c.step,
-                sites[c.site],
+                site_stacks[c.site],
                 c.elements,
                 c.dtype,
                 c.root,
                 c.reduce_op,
+                thread=sites[c.site].thread,
             )
             for c in reading.calls
         ],

@@ -142,6 +142,7 @@ class DefinitionRecord(Struct):
     number: int
     channel: ChannelRecord | None = None
     site: list[FrameRow] | None = None
+    thread: str | None = None  # of the site, as in `Call`
     name: str | None = None
 
 
