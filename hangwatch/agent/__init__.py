@@ -15,6 +15,8 @@ arguments must not change.
 
 from __future__ import annotations
 
+from .safety import attempt, compiler, note_fault
+
 
 def install() -> None:
     """Start the agent if this process belongs to a watched job. `sitecustomize` calls this."""
@@ -27,24 +29,27 @@ def install() -> None:
 def claim() -> None:
     """Treat this process as a rank, whatever its command line and environment suggest."""
     from . import process
-    from .safety import attempt
 
     attempt(process.become_rank)
 
 
 def _call_tracker(method: str, *args: object) -> object:
     """Call a method of the process's `ProgressTracker`, and turn any error into a warning."""
-    from . import process, safety
+    if compiler.is_tracing():
+        return None
+    from . import process
 
     try:
         return getattr(process.tracker, method)(*args)
     except Exception as error:
-        safety.note_fault(error)
+        note_fault(error)
         return None
 
 
 def step() -> None:
     """Count one training step, for `hangwatch.step()`."""
+    if compiler.is_tracing():
+        compiler.stepped = True
     _call_tracker("declared_step")
 
 

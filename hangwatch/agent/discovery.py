@@ -15,11 +15,20 @@ from . import layout
 from .safety import warn
 
 SITE_DIR = os.path.dirname(os.path.abspath(__file__)) + "/site"
-_SOLE_ENTRY = SITE_DIR + "/."  # This spelling tells sitecustomize that PYTHONPATH was empty before.
+SOLE_ENTRY = SITE_DIR + "/."  # This spelling tells sitecustomize that PYTHONPATH was empty before.
 _MARK = "."  # ends a description; decoders of base64 skip it
 _DAEMON_LOCK_FD = 3  # The daemon inherits the lock on its folder as this descriptor.
 # hangwatch's own interpreter may need these, and the job's script may have changed them.
 _INTERPRETER_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "LD_LIBRARY_PATH")
+# These are meant for the job's Python. They would make a helper print, fail or wait for input.
+_DEBUGGING_VARIABLES = (
+    "PYTHONDEVMODE",
+    "PYTHONINSPECT",
+    "PYTHONPROFILEIMPORTTIME",
+    "PYTHONTRACEMALLOC",
+    "PYTHONVERBOSE",
+    "PYTHONWARNINGS",
+)
 
 
 class JobLocation:
@@ -108,18 +117,23 @@ def scratch_root() -> str:
 
 def with_agent(python_path: str) -> str:
     """Return `python_path`, a value of PYTHONPATH, extended so that it loads the agent."""
-    if {SITE_DIR, _SOLE_ENTRY} & set(python_path.split(":")):
+    if {SITE_DIR, SOLE_ENTRY} & set(python_path.split(":")):
         return python_path
-    return f"{SITE_DIR}:{python_path}" if python_path else _SOLE_ENTRY
+    return f"{SITE_DIR}:{python_path}" if python_path else SOLE_ENTRY
 
 
 def helper_command(module: str, *args: str, python: str = sys.executable) -> list[str]:
     """Return a command that runs `module.main()` from this installation of hangwatch.
 
-    Unlike `python -m`, it cannot pick up another `hangwatch` from the working directory.
+    Unlike `python -m`, it takes no module from the working directory, and the job's PYTHONPATH
+    shadows none.
     """
     root = os.path.dirname(os.path.dirname(os.path.dirname(SITE_DIR)))
-    code = f"import sys; sys.path[0] = sys.argv.pop(1); import {module} as m; m.main()"
+    code = (
+        "import sys; sys.path[:] = sys.argv.pop(1), *filter(None, sys.path); "
+        "from hangwatch.runtime.search_path import put_job_last; put_job_last(); "
+        f"import {module} as m; m.main()"
+    )
     return [python, "-c", code, root, *args]
 
 
@@ -128,7 +142,7 @@ def helper_environment() -> dict[str, str]:
 
     It lacks the job's variables, so no agent watches the helper, even inside another watched job.
     """
-    dropped = (layout.RUN_DIR_VARIABLE, *layout.EXPORTED)
+    dropped = (layout.RUN_DIR_VARIABLE, *layout.EXPORTED, *_DEBUGGING_VARIABLES)
     kept = {name: value for name, value in os.environ.items() if name not in dropped}
     return kept | {layout.HELPER_VARIABLE: "1"}
 

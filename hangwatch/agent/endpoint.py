@@ -18,11 +18,23 @@ import time
 
 from . import layout
 from .layout import encode
-from .safety import StandardStreamsReserved, attempt
+from .safety import StandardStreamsReserved, attempt, copy_metadata, observe
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+
+
+def _pass_for_disabled() -> None:
+    """Make faulthandler seem off until the job enables it, which many do only if it is off."""
+    original, by_job = faulthandler.is_enabled, False
+
+    def enabled(*args: object, **kwargs: object) -> None:
+        nonlocal by_job
+        by_job = True
+
+    observe(faulthandler, "enable", after=enabled)
+    faulthandler.is_enabled = copy_metadata(lambda: by_job and original(), original)
 
 
 class StackEndpoint:
@@ -61,6 +73,7 @@ class StackEndpoint:
         if not faulthandler.is_enabled():
             faulthandler.enable(self._dump, all_threads=True)
             self._catches_faults = True
+            _pass_for_disabled()
 
     def close_after_fork(self) -> None:
         """Release the dump file in a forked child, since the file belongs to the parent."""

@@ -13,6 +13,22 @@ if TYPE_CHECKING:
 _warned: set[str] = set()
 
 
+class _Compiler:
+    """What the agent knows of Dynamo, which traces into whatever a compiled function calls.
+
+    While it is being traced, a hook must do nothing but call what it wraps. Anything else would
+    break the job's graph. `hooks.dynamo` supplies the real `is_tracing`.
+    """
+
+    def __init__(self) -> None:
+        self.is_tracing: Callable[[], bool] = bool  # bool() is false.
+        # Compiled code sets this in place of counting a step. Dynamo can replay such an assignment.
+        self.stepped = False
+
+
+compiler = _Compiler()
+
+
 def warn(message: str, topic: str = "fault") -> None:
     """Print one line to stderr, at most once for each topic, and without blocking.
 
@@ -66,7 +82,7 @@ def note_fault(error: Exception) -> None:
 def _is_signal_handler(code: object) -> bool:
     import _signal  # type: ignore[import-not-found]
 
-    for number in range(1, 32):
+    for number in range(1, _signal.NSIG):
         handler = _signal.getsignal(number)
         if getattr(getattr(handler, "func", handler), "__code__", None) is code:
             return True
@@ -97,7 +113,8 @@ def module_attribute(module_name: str, name: str) -> Any:
 
 def copy_metadata(wrapper: Any, original: Any) -> Any:
     """Make `wrapper` look like `original`, as `functools.wraps` does, without that import."""
-    for name in ("__module__", "__name__", "__qualname__", "__doc__"):
+    annotations = "__annotate__" if sys.version_info >= (3, 14) else "__annotations__"
+    for name in ("__module__", "__name__", "__qualname__", "__doc__", annotations):
         if hasattr(original, name):
             setattr(wrapper, name, getattr(original, name))
     wrapper.__dict__.update(getattr(original, "__dict__", {}), __wrapped__=original)
@@ -115,16 +132,18 @@ def observe(
 
     `before` and `after` get the call's arguments. If the call raises, `failed` runs instead of
     `after`. An error in an observer becomes a warning. If `owner` has no such attribute, nothing is
-    done.
+    done. The observers miss a call that `torch.compile` has made part of a graph.
     """
     original = getattr(owner, name, None)
     if original is None:
         return
 
     # Bound here, because module globals are cleared while the interpreter shuts down.
-    finalizing = sys.is_finalizing
+    finalizing, dynamo = sys.is_finalizing, compiler
 
     def observed(*args: Any, **kwargs: Any) -> Any:
+        if dynamo.is_tracing():
+            return original(*args, **kwargs)
         if before is not None:
             try:
                 before(*args, **kwargs)

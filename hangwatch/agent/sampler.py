@@ -8,7 +8,7 @@ import sys
 import time
 
 from . import backward, layout, phases, places
-from .safety import module_attribute
+from .safety import compiler, module_attribute
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -43,6 +43,9 @@ class RankSampler:
             rank.tracker.progress()
             rank.publish()
             self._allow_ptrace()
+        if compiler.stepped:
+            compiler.stepped = False
+            rank.tracker.progress()
         since = (rank.epoch, rank.tracker.steps)
         frames = places.current_frames()
         gpu = self._gpu_in_use()

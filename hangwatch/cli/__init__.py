@@ -3,7 +3,12 @@
 Each subcommand imports its implementation only when it runs, so that a job starts quickly.
 """
 
-import sys
+# ruff: noqa: E402
+from hangwatch.runtime.search_path import put_job_last
+
+put_job_last()  # This must come before any other import.
+
+import signal
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +21,7 @@ from hangwatch.cli.options import a_path, chosen_settings, settings_options
 from hangwatch.model.settings import Settings
 from hangwatch.runtime import logs, words
 from hangwatch.runtime.errors import EXIT_OWN_ERROR, HangwatchError
+from hangwatch.runtime.exiting import exit_with
 
 LAUNCHERS = {
     "torchrun": "train.py",
@@ -132,8 +138,8 @@ def main() -> None:
     except click.ClickException as error:
         message, status = f"{error.format_message()} See --help.", EXIT_OWN_ERROR
     except click.Abort:
-        sys.exit(130)
+        exit_with(-signal.SIGINT)
     else:
-        sys.exit(status)
+        exit_with(status or 0)
     click.echo(f"hangwatch: {words.plain(message)}", err=True)
-    sys.exit(status)
+    exit_with(status)

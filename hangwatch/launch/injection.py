@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import sys
 from collections.abc import Sequence
@@ -21,6 +22,8 @@ _SHELL = Path(__file__).with_name("shell")
 _MAX_SCRIPT_BYTES = 2**20
 _OPEN_MPI = ("orterun", "mpirun.openmpi", "mpiexec.openmpi", "prterun", "prte")
 _MPI_LIST = "OMPI_MCA_mca_base_env_list"
+_SHELLS = re.compile(rb"(\S*/)?(ba|da|a|k|z)?sh")
+_DEFAULT = re.compile(rb"""\$\{PYTHONPATH:?[-=]["']*[^"'}]""")  # as in ${PYTHONPATH:-lib}
 
 
 def prepare(
@@ -32,6 +35,9 @@ def prepare(
     """
     environment = _environment(run_dir, plan)
     _add_shell_hooks(command, environment, plan.settings.shell_hooks)
+    if "PYTHONPATH" not in os.environ and _gives_pythonpath_a_default(command):
+        # The default would not apply. The agent must then come by a shell hook or the .pth file.
+        del environment["PYTHONPATH"]
     program, *args = command
     if Path(program).name == "srun":
         args, changes = srun.adapt(args, environment)
@@ -60,7 +66,9 @@ def _environment(run_dir: RunDir, plan: JobPlan) -> dict[str, str]:
         environment.pop(name, None)
     # Only the head node sends notifications, and a webhook's URL is a secret.
     public = replace(plan.settings, notify_command=None, notify_url=None)
-    described = msgspec.json.encode(replace(plan, settings=public, meeting=None)).decode()
+    withheld = tuple(n for n in ("notify_command", "notify_url") if getattr(plan.settings, n))
+    shared = replace(plan, settings=public, meeting=None, withheld=withheld)
+    described = msgspec.json.encode(shared).decode()
     for_agent = discovery.pack_settings(public.collectives, public.gpu_timing)
     return environment | {
         layout.RUN_DIR_VARIABLE: str(run_dir.path),
@@ -78,19 +86,31 @@ def _add_shell_hooks(command: Sequence[str], environment: dict[str, str], choice
         environment["PATH"] = f"{_SHELL}:{environment.get('PATH', os.defpath)}"
         environment["_HANGWATCH_PYTHON"] = sys.executable
     hook = str(_SHELL / "keep-pythonpath.bash")
-    wanted = choice == "on" or any(map(_mentions_pythonpath, command))
+    wanted = choice == "on" or any(b"PYTHONPATH" in _code(word) for word in command)
     if wanted and environment.get("BASH_ENV") != hook:
         environment["_HANGWATCH_BASH_ENV"] = environment.get("BASH_ENV", "")
         environment["BASH_ENV"] = hook
 
 
-def _mentions_pythonpath(word: str) -> bool:
-    """Return whether a word of the command, or the script that it names, uses PYTHONPATH."""
+def _gives_pythonpath_a_default(command: Sequence[str]) -> bool:
+    """Return whether the command is a shell or a shell script that has a default for PYTHONPATH."""
+    first_line = _text(command[0]).partition(b"\n")[0].removeprefix(b"#!")
+    is_shell = any(map(_SHELLS.fullmatch, (os.fsencode(command[0]), *first_line.split())))
+    return is_shell and any(_DEFAULT.search(_code(word)) for word in command)
+
+
+def _text(word: str) -> bytes:
+    """Return the script that a word of the command names, or else the word itself."""
     text = os.fsencode(word)
     with contextlib.suppress(OSError):
         if os.path.isfile(word) and os.path.getsize(word) <= _MAX_SCRIPT_BYTES:
             text = Path(word).read_bytes()
-    return any(b"PYTHONPATH" in line.partition(b"#")[0] for line in text.splitlines())
+    return text
+
+
+def _code(word: str) -> bytes:
+    """Return `_text` without its comments."""
+    return b"\n".join(line.partition(b"#")[0] for line in _text(word).splitlines())
 
 
 def _is_open_mpi(program: str) -> bool:

@@ -43,6 +43,14 @@ def make_plan(settings: Settings, command: Sequence[str] | None = None) -> JobPl
     )
 
 
+def _absolute(path: str) -> Path:
+    try:
+        return Path(path).absolute()
+    except FileNotFoundError:
+        # The working folder has been deleted. Nothing can be made here, so reports go to TMPDIR.
+        return Path("/proc/self/cwd", path)
+
+
 def out_folder(given: str | None, quiet: bool = False) -> Path:
     """Return the job's folder as an absolute path.
 
@@ -54,8 +62,8 @@ def out_folder(given: str | None, quiet: bool = False) -> Path:
         job_id = (schedulers.current().job_id() or "").strip()
         number = int(job_id) if job_id.isdecimal() else None
         job = number or f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
-        return Path("hangwatch-logs", str(job)).absolute()
-    folder = Path(os.path.expanduser(given)).absolute()
+        return _absolute(f"hangwatch-logs/{job}")
+    folder = _absolute(os.path.expanduser(given))
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -65,6 +73,8 @@ def out_folder(given: str | None, quiet: bool = False) -> Path:
                 say(f"cannot write to {given}: {error.strerror}; a report may have to go to TMPDIR")
             return folder
         cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        if folder.is_relative_to("/proc/self/cwd"):
+            cause = "the working folder has been deleted"
         raise HangwatchError(
             f"cannot write to {given}: {cause}; give --out a folder that you may write to"
         ) from None

@@ -17,7 +17,9 @@ from hangwatch.probes import procfs
 from hangwatch.runtime import logs, words
 
 ENDING = frozenset((signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM))
-FORWARDED = ENDING | {signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGURG, signal.SIGXCPU}
+# A shell must see the wrapper itself stop, so the signals of job control keep their usual effect.
+_JOB_CONTROL = {signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU, signal.SIGCONT}
+FORWARDED = frozenset(signal.valid_signals() - _JOB_CONTROL - {signal.SIGKILL, signal.SIGCHLD})
 _SPREAD_S = 0.05  # Slurm and systemd signal a job's processes one after the other
 _SI_KERNEL = 0x80
 _POLL_S = 0.05
@@ -67,6 +69,8 @@ class SignalForwarder:
 
     def forward(self, info: signal.struct_siginfo, command: int) -> None:
         """Send the signal to the pid `command`, unless it has had its own copy."""
+        if info.si_pid == os.getpid():
+            return  # The wrapper's own write has failed, as with SIGPIPE on a closed stderr.
         with contextlib.suppress(OSError):
             shared = self._went_to_the_group(info)
             if not shared or os.getpgid(command) != os.getpgrp():

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from hangwatch import schedulers
 from hangwatch.agent.discovery import scratch_root
-from hangwatch.launch import injection, signals, spawning
+from hangwatch.launch import injection, nesting, signals, spawning
 from hangwatch.launch.helpers import HelperProcesses
 from hangwatch.launch.plan import make_plan
 from hangwatch.model.plan import JobPlan, Reruns
@@ -27,6 +27,7 @@ from hangwatch.node.killing import GRACE_S
 from hangwatch.runtime import logs, words
 from hangwatch.runtime.clock import INTERRUPT_LASTS_S
 from hangwatch.runtime.errors import EXIT_HUNG, HangwatchError
+from hangwatch.runtime.exiting import shell_status
 from hangwatch.runtime.rundir import RunDir, mark
 from hangwatch.runtime.stderr import hold_closed_streams, say
 from hangwatch.transport.wire import KillOrder
@@ -42,7 +43,7 @@ _log = logs.LazyLogger(__name__)
 class _RunOutcome(NamedTuple):
     """How one run of the command ended."""
 
-    status: int
+    status: int  # negative if a signal ended it
     kill: KillOrder | None  # set if hangwatch ended it
     interrupted: bool  # a signal told the job to stop
     alone: bool  # the job had no other node
@@ -54,7 +55,7 @@ def run(
     spreads: bool = False,
     leftovers: Sequence[Path] = (),
 ) -> int:
-    """Run the command under watch, and return the exit status.
+    """Run the command under watch, and return its exit status, or -N if signal N ended it.
 
     `spreads` says that the command will start ranks on other nodes. `leftovers` are the caller's
     temporary files, to be removed when the job ends even if this process is killed.
@@ -63,7 +64,7 @@ def run(
     plan = make_plan(settings, command)
     if settings.on_hang == "requeue":
         plan = replace(plan, reruns=schedulers.current().earlier_runs(plan.out))
-    _start_debug_log(plan)
+    _introduce(plan)
     since = plan.reruns.since or int(time.time())
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Ignoring it would lose the exit status.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
@@ -77,11 +78,14 @@ def run(
             return EXIT_HUNG
 
 
-def _start_debug_log(plan: JobPlan) -> None:
+def _introduce(plan: JobPlan) -> None:
+    """Start the debug log, and say what the user should know before the job starts."""
     logs.start("wrapper", plan)
     # Under `srun hangwatch run` all tasks share one stderr, so only the first says it.
-    if plan.settings.debug and (plan.meeting is None or plan.meeting.hosting):
-        say(f"debug logs go to {words.near(plan.out)}/debug-*.log")
+    if plan.meeting is None or plan.meeting.hosting:
+        nesting.warn_of_dropped_flags(plan.settings)
+        if plan.settings.debug:
+            say(f"debug logs go to {words.near(plan.out)}/debug-*.log")
 
 
 def _after_kill(plan: JobPlan, outcome: _RunOutcome, kill: KillOrder) -> bool:
@@ -157,7 +161,7 @@ def _run_once(
         interrupted = True
     # A wrapper that spread the job counts as alone, since its coordinator waits for the others.
     alone = not run_dir.linked.exists() or run_dir.spread.exists()
-    return _RunOutcome(status, helpers.finish(status), interrupted, alone)
+    return _RunOutcome(status, helpers.finish(shell_status(status)), interrupted, alone)
 
 
 def _run_unwatched(command: Sequence[str], mask: Iterable[int]) -> _RunOutcome:
@@ -228,4 +232,4 @@ def _wait(
             status = os.waitstatus_to_exitcode(os.waitpid(ended.si_pid, 0)[1])
             if ended.si_pid == command:
                 interrupted = time.monotonic() - told_at < INTERRUPT_LASTS_S
-                return (status if status >= 0 else 128 - status), interrupted
+                return status, interrupted

@@ -48,3 +48,4 @@ class JobPlan(Struct, frozen=True, omit_defaults=True):
     own_log: bool = True  # False if the owner's stderr is shared with other nodes, or is missing
     reruns: Reruns = Reruns()
     name: str = ""  # the scheduler's job id, or else the owner's pid
+    withheld: tuple[str, ...] = ()  # the settings that are set, but left out of this copy

@@ -8,6 +8,7 @@ import contextlib
 import fcntl
 import os
 import shutil
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -128,6 +129,9 @@ def run_helper(name: str, run: Callable[[RunDir], None]) -> None:
 
     log = logging.getLogger(__name__)
     logs.silence()
+    # The owner's mask keeps the job's signals away, but a crash should still show as one.
+    crashes = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, crashes)
     run_dir, status, hint = RunDir(sys.argv[1]), 0, "rerun with --debug to log the traceback"
     try:
         plan = run_dir.read_plan()

@@ -30,6 +30,7 @@ MAX_FILE_BYTES = 64 * 1024
 _PREFIX = "HANGWATCH_"
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 _DURATION = re.compile(rf"(?:{_NUMBER}h)?(?:{_NUMBER}m)?(?:{_NUMBER}s?)?", re.ASCII)
+_COMMA_IN_NUMBER = re.compile(r"(?:^|,)\s*(\w+\s*=\s*)?(\d+)((?:,\d+)+)([^,]*)", re.ASCII)
 _SHORTEST_S, _LONGEST_S = 1, 365 * 86400
 
 
@@ -51,22 +52,53 @@ def parse_duration(value: object) -> Timeout:
 
 
 def _timeouts(value: object) -> dict[str, Timeout]:
-    """Parse a TOML table, a list of `[PHASE=]DURATION`, or such entries joined by commas."""
+    """Parse a TOML table, a list of `[PHASE=]DURATION`, or such entries joined by commas.
+
+    A tuple holds the values of a repeated flag, of which a later one overrides an earlier one.
+    """
+    if isinstance(value, tuple):
+        return {phase: limit for item in value for phase, limit in _timeouts(item).items()}
     pairs: list[tuple[str, object]] = []
     if isinstance(value, dict):
         pairs += value.items()
     else:
-        for item in value if isinstance(value, (list, tuple)) else [value]:
-            for entry in str(item).strip().strip(",").split(","):
+        for item in value if isinstance(value, list) else [value]:
+            for entry in _entries(str(item)):
                 phase, _, length = entry.rpartition("=")
                 pairs.append((phase or EVERY_PHASE, length))
-    found = {}
+    found: dict[str, object] = {}
     for name, duration in pairs:
         phase = name.strip().lower()
         if phase not in (*PHASES, EVERY_PHASE):
             raise ValueError(f"{name!r} is no phase; {suggestion(phase, PHASES)}")
-        found[phase] = parse_duration(duration)
-    return found
+        if phase in found:
+            whose = "every phase" if phase == EVERY_PHASE else phase
+            raise ValueError(
+                f"{value!r} gives {whose} two timeouts, {found[phase]} and {duration}; "
+                "keep one, or give each its own phase, as in train=90s,data=10m"
+            )
+        found[phase] = duration
+    return {phase: parse_duration(duration) for phase, duration in found.items()}
+
+
+def _entries(text: str) -> list[str]:
+    """Split a list of timeouts at its commas, and refuse a comma that is inside a number."""
+    for match in _COMMA_IN_NUMBER.finditer(text):
+        phase, whole, rest, unit = match.groups()
+        # `data=600,90` is a phase's timeout and then every other phase's, but `data=1,5m` is not.
+        if phase and len(whole) > 1 and rest.count(",") == 1 and not rest.startswith(",0"):
+            continue
+        if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", whole + rest):
+            cause, meant = "a thousands separator", whole + rest.replace(",", "")
+        elif re.fullmatch(r",\d{1,2}", rest) or (whole == "0" and rest.count(",") == 1):
+            cause, meant = "a decimal comma", whole + rest.replace(",", ".")
+        else:
+            continue
+        raise ValueError(
+            f"{text!r} seems to have {cause}, but a comma begins another timeout here; "
+            f"write {phase or ''}{meant}{unit}"
+        )
+    return text.strip().strip(",").split(",")
 
 
 def _choice(noun: str, choices: tuple[str, ...]) -> Callable[[object], str]:

@@ -83,7 +83,7 @@ def test_signals_are_logged_and_still_forwarded(job):
     os.kill(job.helper("node.relay"), signal.SIGABRT)
     job.until(lambda: "Fatal Python error: Aborted" in log_of(job, "relay"))
     job.process.terminate()
-    assert job.wait() == 128 + signal.SIGTERM
+    assert job.wait() == -signal.SIGTERM
     assert f"got SIGTERM from pid {os.getpid()}, and passed it on" in log_of(job, "wrapper")
 
 

@@ -24,7 +24,7 @@ sys.exit(len(seen) * 20 + seen[0])
 
 @pytest.mark.parametrize(
     ("script", "status"),
-    [("exit 0", 0), ("exit 37", 37), ("kill -9 $$", 137), ("kill -PIPE $$", 141)],
+    [("exit 0", 0), ("exit 37", 37), ("kill -9 $$", -9), ("kill -PIPE $$", -13)],
 )
 def test_the_status_is_the_commands_own(job, script, status):
     assert (

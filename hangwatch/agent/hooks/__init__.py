@@ -14,9 +14,9 @@ import _sitebuiltins
 import os
 import sys
 
-from .. import identity, process
+from .. import discovery, identity, process
 from ..frameworks import FRAMEWORKS
-from ..safety import attempt, copy_metadata, hide_frame, observe
+from ..safety import attempt, compiler, copy_metadata, hide_frame, module_attribute, observe
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 def install() -> None:
     """Hook the interpreter, and arrange for each framework to be hooked when it is imported."""
     _watch_exits()
+    observe(os._Environ, "setdefault", _default_given)
     program = identity.program()
     hooks: dict[str, Hook] = {"threading": _watch_threads}
     for row in FRAMEWORKS:
@@ -53,9 +54,20 @@ def _lazy(module: str, function: str) -> Hook:
     def hook(target: Any) -> None:
         # Creating the tracker imports modules, which must not happen in the middle of a job's call.
         process.get_tracker()
-        _load(module, function)(target)
+        try:
+            _load(module, function)(target)
+        finally:
+            # This appears late in torch's own import, before which nothing can be compiled.
+            if module_attribute("torch", "compiler") is not None:
+                _load("dynamo", "skip_agent")()
 
     return hook
+
+
+def _default_given(environ: Any, key: object = None, value: object = None) -> None:
+    """Let `os.environ.setdefault` set PYTHONPATH if only the agent's folder is on it."""
+    if key == "PYTHONPATH" and isinstance(value, str) and environ.get(key) == discovery.SOLE_ENTRY:
+        environ[key] = discovery.with_agent(value)
 
 
 class _HookingLoader:
@@ -109,7 +121,8 @@ class _ExitFunction:
         self._how, self._original = how, original
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
-        attempt(_exit_called, self._how, args[0] if args else kwargs.get("status"))
+        if not compiler.is_tracing():
+            attempt(_exit_called, self._how, args[0] if args else kwargs.get("status"))
         try:
             self._original(*args, **kwargs)
         except BaseException as error:

@@ -1,8 +1,15 @@
-"""Keeps `torch.compile` from compiling the agent's functions."""
+"""Keeps `torch.compile` from compiling the agent's functions.
+
+Dynamo meets a hook in two ways. It may trace into the hook from a function that it compiles, and
+`safety.compiler` tells the hook so. Or it may be offered the hook's own frame, when compiled code
+calls the hook after a graph break. It skips that frame if the code is marked.
+"""
 
 from __future__ import annotations
 
 import sys
+
+from ..safety import compiler
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,14 +34,16 @@ def _agent_code() -> Iterator[CodeType]:
             for value in list(vars(module).values()):
                 if isinstance(value, (type, type(_nested))) and value.__module__ == name:
                     for member in vars(value).values() if isinstance(value, type) else [value]:
-                        function = getattr(member, "fget", member)
+                        function = getattr(member, "fget", getattr(member, "__func__", member))
                         if hasattr(function, "__code__"):
                             yield from _nested(function.__code__)
 
 
 def skip_agent() -> None:
     """Tell Dynamo to skip the agent's loaded functions. The functions they wrap still compile."""
-    frames: Any = sys.modules["torch"]._C._dynamo.eval_frame
+    torch: Any = sys.modules["torch"]
+    compiler.is_tracing = torch.compiler.is_dynamo_compiling
+    frames = torch._C._dynamo.eval_frame
     for code in _agent_code():
         if hasattr(frames, "set_code_exec_strategy"):  # torch 2.7 and later
             action = frames._FrameAction

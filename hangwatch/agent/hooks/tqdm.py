@@ -12,7 +12,7 @@ from zlib import crc32
 from .. import phases, places, process
 from ..frameworks import FRAMEWORKS
 from ..plans import BarCounts
-from ..safety import attempt, copy_metadata, observe
+from ..safety import attempt, compiler, copy_metadata, hide_frame, observe
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -115,15 +115,19 @@ def _counted(items: Iterator[Any], tracked: _TrackedBar) -> Iterator[Any]:
     tqdm's own loop calls `update` only occasionally, and never if the bar is disabled.
     """
     tracked.iterated = True
-    for item in items:
-        yield item
-        if tracked.series or tracked.moves < _QUICK_MOVES:
-            attempt(_moved, tracked, 1)
-        else:
-            tracked.done += 1
-            tracked.moves += 1
-            tracked.moved_at = process.tracker.steps
-            attempt(process.tracker.progress)
+    try:
+        for item in items:
+            yield item
+            if tracked.series or tracked.moves < _QUICK_MOVES:
+                attempt(_moved, tracked, 1)
+            else:
+                tracked.done += 1
+                tracked.moves += 1
+                tracked.moved_at = process.tracker.steps
+                attempt(process.tracker.progress)
+    except Exception as error:
+        hide_frame(error)
+        raise
 
 
 def watch_bars(module: Any) -> None:
@@ -131,6 +135,8 @@ def watch_bars(module: Any) -> None:
     iterate = module.tqdm.__iter__
 
     def counting(bar: Any) -> Any:
+        if compiler.is_tracing():
+            return iterate(bar)
         tracked = vars(bar).get(_NAME)
         return _counted(iterate(bar), tracked) if isinstance(tracked, _TrackedBar) else iterate(bar)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from hangwatch.launch import spawning
+from hangwatch.launch import nesting, spawning
 from hangwatch.launch.cleanup import CleanupProcess
 from hangwatch.launch.plan import out_folder
 from hangwatch.launch.slurm import options, script
@@ -28,13 +28,14 @@ _ONLY_PRINTS = {"--help": 4, "--usage": 5, "--version": 6, "-h": 2, "-u": 2, "-V
 
 
 def submit(command: list[str], settings: Settings) -> int:
-    """Submit the job, and return sbatch's exit status.
+    """Submit the job, and return sbatch's exit status, or -N if signal N ended it.
 
     A command line that looks wrong is passed on unchanged, so that sbatch gives its own error.
     """
     program, args = command[0], command[1:]
     if settings.out is not None:
         settings = replace(settings, out=str(out_folder(settings.out)))
+    nesting.warn_of_dropped_flags(settings)
     given, index = options.parse("sbatch", args)
     if any(option.means(*name) for option in given for name in _ONLY_PRINTS.items()):
         return _run(command, None)
@@ -117,4 +118,4 @@ def _run(command: list[str], text: bytes | None, copy: str | None = None) -> int
                 stack.callback(cleanup.stop)
                 cleanup.wait_for(sbatch.pid)
         sbatch.communicate(text)
-    return sbatch.returncode if sbatch.returncode >= 0 else 128 - sbatch.returncode
+    return sbatch.returncode

@@ -21,6 +21,7 @@ from hangwatch.launch import wrapper
 from hangwatch.launch.plan import out_folder
 from hangwatch.launch.slurm import script
 from hangwatch.runtime.errors import HangwatchError
+from hangwatch.runtime.exiting import exit_with
 from hangwatch.runtime.stderr import say
 
 _UNLOCKED_S = 60.0  # A younger folder may be about to be locked.
@@ -45,7 +46,7 @@ def main() -> None:
         except HangwatchError as error:
             say(str(error))
             status = error.status
-    sys.exit(status)
+    exit_with(status)
 
 
 @contextlib.contextmanager
