@@ -223,8 +223,9 @@ class RankAgent:
         """Return the number of the site for a call from `frame`, or 0 if it has none.
 
         A site is the user's innermost frame, plus the innermost library frame if a library made the
-        call. On autograd's thread, the search goes on in the thread that called `backward`. This
-        runs in every collective, so sites are cached by code object and instruction.
+        call. On autograd's thread, the search goes on in the thread that called `backward`. A
+        thread without the user's code gets the line that started it. This runs in every collective,
+        so sites are cached by code object and instruction.
         """
         roles = self._roles
         via, joined = None, False
@@ -248,18 +249,22 @@ class RankAgent:
         key: tuple[object, ...] = (id(code), frame.f_lasti)
         if via is not None:
             key += (id(via.f_code), via.f_lasti)
-        thread = None
+        thread = origin = None
         if get_ident() != self._main_thread:
             thread = callers.name_of(get_ident(), self._main_thread)
             if thread is not None:
+                origin = (
+                    None if self.code.is_user(code.co_filename) else callers.origins.get(thread)
+                )
                 full = self._named_sites >= callers.MAX_NAMED_SITES
-                if full and (*key, thread) not in self._sites:
+                if full and (*key, thread, origin) not in self._sites:
                     thread = callers.UNNAMED
-                key += (thread,)
+                key += (thread, origin)
         number = self._sites.get(key)
         if number is None:
             frames = [frame] if via is None else [frame, via]
             stack = [(f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in frames]
+            stack = stack if origin is None else [origin, *stack]
             number = self.journal.define("site", stack, thread=thread)
             self._named_sites += thread is not None
             if number:

@@ -184,4 +184,6 @@ def _is_at_last_call(state: RankState, frames: Stack) -> bool:
     ):
         stack.pop()
     site = state.calls[-1].site
-    return bool(stack) and stack[-1] == site[-1] and place(tuple(stack)) == place(site)
+    # A thread without the user's code has the line that started it in its site, and not its stack.
+    places = (place(site),) if state.calls[-1].thread is None else (place(site), None)
+    return bool(stack) and stack[-1] == site[-1] and place(tuple(stack)) in places

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
 
+from hangwatch.diagnosis.callers import has_other_callers, is_in_a_call
 from hangwatch.diagnosis.endings import fate
 from hangwatch.diagnosis.processes import child_role
 from hangwatch.diagnosis.reading import is_blocked, place
@@ -52,9 +53,12 @@ def merge(
 def _entries(state: RankState, waiting: bool, blamed: bool) -> Iterator[_Entry]:
     process = state.process
     yield _main_entry(state, waiting)
+    several = has_other_callers(state)
     for thread in process.threads:
         if not thread.main:
-            notable = blamed and place(thread.stack) is not None
+            notable = (blamed and place(thread.stack) is not None) or (
+                several and is_in_a_call(state, thread)
+            )
             yield StackOwner(thread=thread.name), thread.stack, notable
     stuck = stuck_children(state) if blamed else []
     for child in state.children:

@@ -99,7 +99,9 @@ class Call(Struct, frozen=True, omit_defaults=True, gc=False):
     seq: int
     op: str
     step: int = 0
-    site: Stack = ()  # the user's frame, then the library frame that made the call
+    # The user's frame, then the library frame that made the call. In a thread that runs none of the
+    # user's code, the first is the line that started the thread.
+    site: Stack = ()
     elements: int | None = None
     dtype: str | None = None
     root: int | None = None  # or the peer, as a rank of the world

@@ -8,7 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from hangwatch.model.calls import Call, Channel, Runs, Stack
+from hangwatch.model.calls import Call, Channel, Frame, Runs, Stack
 from hangwatch.model.evidence import GpuReading
 from hangwatch.model.gaps import Gap, Tie
 from hangwatch.model.incident import Kind
@@ -51,6 +51,14 @@ class Divergence(Struct, frozen=True):
     odd_call: OddCall | None
 
 
+class ThreadWait(Struct, frozen=True):
+    """The main threads of these ranks wait at `place` for a thread that is in a call."""
+
+    ranks: tuple[int, ...]
+    thread: str  # as it is named on the first of them
+    place: Frame | None
+
+
 class Finding(Struct, frozen=True):
     """What one rule concludes. It holds no sentences."""
 
@@ -65,6 +73,7 @@ class Finding(Struct, frozen=True):
     bad_nodes: tuple[str, ...] = ()  # the hosts that the evidence blames, rather than the code
     phase: str | None = None  # by default, that of the suspects
     step: int | None = None  # by default, that of the suspects
+    thread_waits: tuple[ThreadWait, ...] = ()
 
 
 class StackOwner(Struct, frozen=True, gc=False):

@@ -88,12 +88,20 @@ class Mismatch(Reason, frozen=True):
     passed: bool = False  # the job went on, with wrong data
 
 
+class Race(Reason, frozen=True):
+    """Two threads share a group, and their calls were made in different orders on its members."""
+
+    mismatch: Mismatch
+    background: Call  # a call of another thread than the main one
+    other: Call  # the call that it was paired with
+
+
 class CycleLink(Struct, frozen=True):
     """One step of a cycle: `ranks` wait in `wait` for the ranks in `awaited`."""
 
     ranks: Ranks
     wait: PendingCall
-    place: Frame | None
+    call: Call | None  # as the first of `ranks` made it
     awaited: Ranks
 
 

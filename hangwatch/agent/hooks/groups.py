@@ -8,8 +8,8 @@ from __future__ import annotations
 import os
 import sys
 
-from .. import discovery, flight, identity, layout, process
-from ..safety import observe, warn
+from .. import callers, discovery, flight, identity, layout, process
+from ..safety import module_attribute, observe, warn
 from . import batches, dynamo, subgroups
 from .collectives import CollectiveRecorder
 from .polling import TorchPoller
@@ -162,6 +162,11 @@ class _GroupHooks:
             flight.forget(str(group.group_name))
 
 
+def _thread_starts(thread: object, *args: Any, **kwargs: Any) -> None:
+    if process.rank is not None:
+        callers.note_start(thread, process.rank.code.is_user)
+
+
 def watch_groups(c10d: Any) -> None:
     """Hook the functions of `torch.distributed.distributed_c10d` that create and end groups."""
     groups = _GroupHooks(c10d)
@@ -173,6 +178,7 @@ def watch_groups(c10d: Any) -> None:
     observe(c10d, "destroy_process_group", groups.destroying)
     observe(c10d, "_abort_process_group", groups.destroying)
     batches.watch_batches(c10d.ProcessGroup)
+    observe(module_attribute("threading", "Thread"), "start", _thread_starts)
     # Before torch 2.16 this hook marked a call complete as soon as it was issued. Its rows are
     # found by counting the hooks, which is too late once a group exists.
     if flight.release(sys.modules["torch"]) >= (2, 16) and not c10d.is_initialized():

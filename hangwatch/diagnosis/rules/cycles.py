@@ -6,7 +6,7 @@ from hangwatch.diagnosis import suspects
 from hangwatch.diagnosis.blame import blame
 from hangwatch.diagnosis.context import RuleContext
 from hangwatch.diagnosis.divergence import with_divergence
-from hangwatch.diagnosis.reading import call_at, in_last_call, is_blocked, place
+from hangwatch.diagnosis.reading import call_at, in_last_call, is_blocked
 from hangwatch.diagnosis.sequences import Sequences, sides
 from hangwatch.diagnosis.waits import Graph, Wait, pending_call
 from hangwatch.model import Call, RankState, Snapshot
@@ -101,8 +101,8 @@ def _links(snapshot: Snapshot, ring: Ring) -> tuple[CycleLink, ...]:
     links = []
     for index, (wait, ranks) in enumerate(ring[:_MAX_LINKS]):
         call = call_at(snapshot.ranks[ranks[0]], wait.channel.key, wait.seq)
-        frame, awaited = place(call.site) if call else None, ring[(index + 1) % len(ring)][1]
-        links.append(CycleLink(tuple(ranks), pending_call(snapshot, wait), frame, tuple(awaited)))
+        awaited = ring[(index + 1) % len(ring)][1]
+        links.append(CycleLink(tuple(ranks), pending_call(snapshot, wait), call, tuple(awaited)))
     return tuple(links)
 
 

@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from hangwatch.diagnosis.reading import place
+from hangwatch.diagnosis.callers import family
 from hangwatch.diagnosis.sequences import Sequences, sides
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import Call, CallTable, Channel, Incident, Snapshot
 from hangwatch.report.page.roles import RankRoles, Role, listed
 from hangwatch.report.wording import phrases
-from hangwatch.report.wording.phrases import signature, where
+from hangwatch.report.wording.phrases import call_origin, signature
 from hangwatch.runtime import words
 
 _BEFORE, _AFTER = 6, 3  # how many calls are shown around a marked one
@@ -144,7 +144,7 @@ def _comparable(call: Call | None) -> tuple[object, ...] | None:
     if call is None:
         return None
     shape = (call.op, call.dtype, call.elements, call.root, call.reduce_op, call.flaw)
-    return shape, call.site, call.step
+    return shape, call.site, call.step, family(call.thread)
 
 
 def _table(
@@ -211,6 +211,5 @@ def _cell(
     keys = list(map(_comparable, made))
     [(commonest, times)] = Counter(keys).most_common(1)
     call = made[keys.index(commonest)]
-    frame = place(call.site)
-    facts = [*([where(frame)] if frame else []), *([f"step {call.step}"] if call.step else [])]
+    facts = [*call_origin(call), *([f"step {call.step}"] if call.step else [])]
     return AlignedCell(signature(call), ", ".join(facts), unlike=len(made) - times)

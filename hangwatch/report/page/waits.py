@@ -8,7 +8,7 @@ from the suspects.
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from hangwatch.diagnosis.reading import call_at, place
+from hangwatch.diagnosis.reading import call_at
 from hangwatch.diagnosis.rules import cycles
 from hangwatch.diagnosis.waits import Graph, Wait, pending_call
 from hangwatch.model import CallTable, Incident, Snapshot
@@ -16,7 +16,6 @@ from hangwatch.model.incident import NamedRanks, TableCell
 from hangwatch.report.page.roles import ListedRanks, RankRoles, Role, listed
 from hangwatch.report.wording import phrases
 from hangwatch.report.wording.passage import describe
-from hangwatch.report.wording.phrases import where
 from hangwatch.runtime import words
 
 _MAX_BOXES = 16
@@ -174,8 +173,7 @@ def _waiting_box(
     box, first = _plain_box(ranks, roles), waits[0]
     calls = (call_at(snapshot.ranks[rank], first.channel.key, first.seq) for rank in first.waiters)
     call = next(filter(None, calls), None)
-    frame = place(call.site) if call else None
     box.call = phrases.call_name(pending_call(snapshot, first))
-    box.at = where(frame) if frame else ""
+    box.at = ", ".join(phrases.call_origin(call)) if call else ""
     box.alike = len(waits) - 1
     return box

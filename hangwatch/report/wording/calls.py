@@ -7,7 +7,15 @@ from hangwatch.model.incident import NamedRanks, TableCell
 from hangwatch.model.reasons import Cycle, GroupMisnumbered, Misjoined, Mismatch, TieBreak
 from hangwatch.report.wording import advice
 from hangwatch.report.wording.passage import Passage, describe
-from hangwatch.report.wording.phrases import at, call_name, group_name, of_group, signature, where
+from hangwatch.report.wording.phrases import (
+    call_name,
+    call_origin,
+    group_name,
+    made_at,
+    of_group,
+    signature,
+    where,
+)
 from hangwatch.runtime import words
 
 _NEW_GROUP = "Call new_group on every rank, members or not, for all groups in one order."
@@ -117,7 +125,7 @@ def divergence_lines(divergence: Divergence | None) -> list[str]:
     odd = divergence.odd_call if divergence else None
     if odd is None:
         return []
-    what, step = odd.call.op + at(place(odd.call.site)), odd.call.step
+    what, step = odd.call.op + made_at(odd.call), odd.call.step
     if odd.extra:
         return [words.sentence(words.ranks(odd.made_by, f"made an extra {what}, in step {step}"))]
     skipped = f"skipped the {what} that {words.ranks(odd.made_by)} made in step {step}"
@@ -155,8 +163,7 @@ def _sides_table(title: str, comparison: CallComparison, with_steps: bool = Fals
 def _cell(call: Call | None, with_steps: bool) -> TableCell:
     if call is None:
         return TableCell("?")
-    frame = place(call.site)
-    facts = [*([where(frame)] if frame else []), *([f"step {call.step}"] if with_steps else [])]
+    facts = [*call_origin(call), *([f"step {call.step}"] if with_steps else [])]
     return TableCell(signature(call), ", ".join(facts))
 
 
@@ -164,7 +171,7 @@ def _cycle_table(cycle: Cycle) -> CallTable:
     cells = [
         [
             TableCell(words.ranks(link.ranks)),
-            TableCell(call_name(link.wait), where(link.place) if link.place else ""),
+            TableCell(call_name(link.wait), ", ".join(call_origin(link.call) if link.call else ())),
             TableCell(words.ranks(link.awaited)),
         ]
         for link in cycle.links

@@ -73,9 +73,28 @@ def numbered_name(numbered: NumberedCall) -> str:
     return f"{signature(call) if call else 'call'} #{numbered.seq}{group}"
 
 
+def thread_name(name: str | None) -> str:
+    """Return `the main thread`, `thread saver`, or `another thread` if its name is unknown."""
+    if name is None:
+        return "the main thread"
+    return f"thread {name}" if name else "another thread"
+
+
+def in_thread(call: Call | None) -> str:
+    """Return ` in thread saver`, or nothing for a call of the main thread."""
+    return f" in {thread_name(call.thread)}" if call and call.thread is not None else ""
+
+
 def made_at(call: Call | None) -> str:
-    """Return ` at train.py:71` for the line that made a call, or nothing if that is unknown."""
-    return at(place(call.site)) if call else ""
+    """Return ` at train.py:71` and the thread for a call, or as much of that as is known."""
+    return at(place(call.site)) + in_thread(call) if call else ""
+
+
+def call_origin(call: Call) -> list[str]:
+    """Return a call's line and, unless it is the main one, its thread, for the cell of a table."""
+    frame = place(call.site)
+    thread = [] if call.thread is None else [thread_name(call.thread)]
+    return [*([where(frame)] if frame else []), *thread]
 
 
 def who_waits(chain: WaitChain) -> str:

@@ -6,7 +6,14 @@ from hangwatch.diagnosis.reading import place
 from hangwatch.model import Error, ReportedSuspect
 from hangwatch.model import suspects as facts
 from hangwatch.model.suspects import Fact, PlaceMeaning, Suspect
-from hangwatch.report.wording.phrases import made_at, numbered_name, process_name, signature, where
+from hangwatch.report.wording.phrases import (
+    in_thread,
+    made_at,
+    numbered_name,
+    process_name,
+    signature,
+    where,
+)
 
 _VERBS: dict[PlaceMeaning, str] = {
     "current": "is at",
@@ -112,7 +119,7 @@ def _detail(fact: Fact) -> str:
             return f"its child {pid} {'hangs' if in_kernel else 'is stopped'}"
         case facts.Called(call):
             via = "".join(f", from {f.function} ({where(f)})" for f in call.site[1:][-1:])
-            return f"called {signature(call)}{via}"
+            return f"called {signature(call)}{in_thread(call)}{via}"
         case facts.GpuBetween(after, before):
             done = f"finished {numbered_name(after)}, and has " if after else ""
             due = numbered_name(before) + made_at(before.call) if before else "its next call"

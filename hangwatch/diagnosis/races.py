@@ -1,0 +1,72 @@
+"""Tells a race between two threads on one group from ranks that took different branches."""
+
+from collections.abc import Collection, Iterator
+
+from msgspec.structs import replace
+
+from hangwatch.diagnosis import suspects
+from hangwatch.diagnosis.acting import awaited_caller
+from hangwatch.diagnosis.callers import family
+from hangwatch.diagnosis.reading import place
+from hangwatch.diagnosis.sequences import Sequences
+from hangwatch.model import Call, RankState, Snapshot
+from hangwatch.model.findings import Finding
+from hangwatch.model.reasons import Mismatch, Race
+from hangwatch.model.suspects import Suspect
+
+_LOOK_BACK = 64  # Calls that are alike pair silently, so the race may lie before the mismatch.
+
+
+def with_race(snapshot: Snapshot, finding: Finding) -> Finding:
+    """Return the finding restated as a race, if it is about a mismatch that comes from one."""
+    mismatch = finding.reason
+    if not isinstance(mismatch, Mismatch) or mismatch.comparison.channel.kind != "group":
+        return finding
+    channel, seq = mismatch.comparison.channel, mismatch.comparison.seq
+    sequences = Sequences(snapshot)
+    for number in range(seq, max(seq - _LOOK_BACK, 0), -1):
+        row = sequences.at(channel, number)
+        if all(call.thread is None for call in row.values()):
+            continue
+        awaited = {rank for rank in row if awaited_caller(snapshot.ranks[rank])}
+        if racing := next(_racing_calls(snapshot, row, awaited), None):
+            found = (_suspect(snapshot.ranks[s.rank or 0], racing, s) for s in finding.suspects)
+            reason = Race(mismatch, *racing)
+            return replace(finding, reason=reason, suspects=tuple(found), divergence=None)
+    return finding
+
+
+def _racing_calls(
+    snapshot: Snapshot, row: dict[int, Call], awaited: Collection[int]
+) -> Iterator[tuple[Call, Call]]:
+    """Yield calls of two threads that met in this row, a background thread's call first."""
+    met = {_identity(call): call for call in row.values()}
+    if len(met) == 1:
+        return
+    for rank, call in row.items():
+        # Another thread of this rank has since made the call that another rank made here.
+        for later in snapshot.ranks[rank].calls:
+            swapped = later.channel == call.channel and later.seq > call.seq
+            if swapped and later.thread != call.thread and _identity(later) in met:
+                yield (later, call) if call.thread is None else (call, later)
+    # The call of a main thread may be still to come. But one that waits for the other takes turns
+    # with it, and a group that only one thread of each rank uses has no race either.
+    rival = next((call for call in met.values() if call.thread is None), None)
+    for rank, call in row.items() if rival else ():
+        calls = (c for c in snapshot.ranks[rank].calls if c.channel == call.channel)
+        shared = call.thread is not None and any(c.thread is None for c in calls)
+        if rival and shared and rank not in awaited:
+            yield call, rival
+
+
+def _identity(call: Call) -> tuple[object, ...]:
+    """Return what is the same for a call and its counterparts on the other ranks."""
+    return family(call.thread), call.op, call.site, call.elements
+
+
+def _suspect(state: RankState, racing: tuple[Call, Call], made: Suspect) -> Suspect:
+    """Place a suspect at the call that needs a group of its own, if it has made that call."""
+    kinds = ((family(call.thread), call.site) for call in racing if place(call.site))
+    own = (c for kind in kinds for c in reversed(state.calls) if (family(c.thread), c.site) == kind)
+    call = next(own, None)
+    return made if call is None else suspects.calling(state, call)
