@@ -15,6 +15,7 @@ FETCHING = "fetching"  # Fetching a batch, which is part of whatever phase surro
 COMPILING = "compiling"
 IN_JOIN = "shadowing"  # Inside torch's Join, so collectives count as progress.
 FORWARD = "forward"  # Inside a model that is wrapped for training.
+IN_MODEL = "model"  # Inside any model.
 COMMUNICATING = "communicating"
 
 
@@ -131,6 +132,7 @@ FRAMEWORKS = (
             ("/torch/utils/cpp_extension.py", ("_jit_compile",), COMPILING),
             ("/torch/distributed/algorithms/join.py", ("__exit__",), IN_JOIN),
             ("/torch/nn/parallel/distributed.py", ("forward",), FORWARD),
+            ("/torch/nn/modules/module.py", ("_call_impl",), IN_MODEL),
         ),
         collective_paths=(_C10D,),
         blocking_paths=("/torch/distributed/_functional_collectives.py",),

@@ -13,18 +13,30 @@ from .frameworks import (
     FORWARD,
     FRAMEWORKS,
     IN_JOIN,
+    IN_MODEL,
     TRANSFERRING,
 )
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Iterable, Sequence
 
     from .places import FrameRow
 
-__all__ = ["COMMUNICATING", "COMPILING", "FETCHING", "FORWARD", "IN_JOIN", "TRANSFERRING", "read"]
+__all__ = [
+    "COMMUNICATING",
+    "COMPILING",
+    "FETCHING",
+    "FORWARD",
+    "IN_JOIN",
+    "IN_MODEL",
+    "TRANSFERRING",
+    "read",
+]
 
-_FLAGS = frozenset((TRANSFERRING, COMPILING, IN_JOIN, FORWARD, COMMUNICATING, FETCHING))
+# Flags of a rank that only waits for a request: in a server's own loop, or in a bare `accept`.
+SERVING, ACCEPTING = "serving", "accepting"
+_FLAGS = frozenset((TRANSFERRING, COMPILING, IN_JOIN, FORWARD, IN_MODEL, COMMUNICATING, FETCHING))
 # When one frame matches several rules, the meaning that comes first here decides its phase.
 _PRECEDENCE = ("startup", "shutdown", "data", "eval", "checkpoint", *_FLAGS)
 _LOADING = ("load_checkpoint", "load_state", "_load_from_checkpoint", "from_pretrained")
@@ -78,3 +90,12 @@ def read(stack: Iterable[FrameRow]) -> tuple[str | None, set[str]]:
             if meaning == "checkpoint":
                 flags.add(TRANSFERRING)
     return phase, flags
+
+
+def request_wait(stack: Sequence[FrameRow]) -> str | None:
+    """Return SERVING or ACCEPTING if the stack ends in a wait for a client's connection."""
+    ends = [(file.rpartition("/")[2], function) for file, _, function in stack[-2:]]
+    if ends[-1:] == [("socket.py", "accept")]:
+        return ACCEPTING
+    selects = ends[1:] == [("selectors.py", "select")]
+    return SERVING if selects and ends[0][0] == "socketserver.py" else None

@@ -57,10 +57,13 @@ class RankSampler:
         if gpu and main is not None:
             flags |= gpu.flags(worker or main)
         self._follow_script(main)
+        others = [places.rows(frame) for frame in frames.values()]
         # A checkpoint may be written by another thread, while the main one waits for it.
-        transferring = any(
-            phases.TRANSFERRING in phases.read(places.rows(f))[1] for f in frames.values()
-        )
+        transferring = any(phases.TRANSFERRING in phases.read(other)[1] for other in others)
+        # A server is not idle while another thread may be handling a request.
+        wait = phases.request_wait(stack)
+        if wait and not any(rank.code.is_user(row[0]) for other in others for row in other):
+            flags.add(wait)
         del frames, main, worker  # Frames keep the job's local variables alive.
         if phase is not None or flags & {phases.COMPILING, phases.IN_JOIN}:
             rank.tracker.clock.disturbed = True

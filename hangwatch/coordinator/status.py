@@ -170,7 +170,7 @@ def _group(
 def _idle_s(member: WorldMember, now: float) -> float:
     """Return the time since progress. In a training step, collectives alone do not count."""
     progress_age_s, call_age_s, _ = member.ages_at(now)
-    if call_age_s is None or (member.beat.phase == "train" and not member.beat.shadowing):
+    if call_age_s is None or member.beat.owes_steps:
         return progress_age_s
     return min(progress_age_s, call_age_s)
 

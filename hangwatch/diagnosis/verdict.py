@@ -125,7 +125,8 @@ def _verdict(
         phase = "train"  # It was only noticed at the end.
     step = findings[0].step
     if step is None:
-        step = min((state.beat.step for state in states), default=0)
+        stepping = [s.beat.step for s in states if s.beat.looped_s is None]
+        step = min(stepping, default=max((b.step for b in snapshot.beats.values()), default=0))
 
     with_stacks = snapshot.coverage.stacks and not advisory
     return Verdict(

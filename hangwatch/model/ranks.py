@@ -31,6 +31,8 @@ class RankHeartbeat(Struct, omit_defaults=True, kw_only=True):
     step: int = 0
     phase: str = "startup"
     timeout_s: Seconds | None = None  # from hangwatch.phase()
+    # How long it has gone round a main loop, if nothing else shows that its start-up is over.
+    looped_s: Seconds | None = None
     progress_age_s: Seconds = 0.0
     call_age_s: Seconds | None = None
     active_age_s: Seconds | None = None
@@ -41,6 +43,7 @@ class RankHeartbeat(Struct, omit_defaults=True, kw_only=True):
     loaded_at: int = 0  # the modification time of the newest checkpoint that it has read
     bar: Bar | None = None
     frameworks: list[str] = []
+    idle: bool = False  # a server that only waits for its next request
     compiling: bool = False
     communicating: bool = False
     awaits_gpu: bool = False  # its main thread is known to wait for its own GPU
@@ -61,6 +64,11 @@ class RankHeartbeat(Struct, omit_defaults=True, kw_only=True):
         if self.call_age_s is None:
             return self.progress_age_s
         return min(self.progress_age_s, self.call_age_s)
+
+    @property
+    def owes_steps(self) -> bool:
+        """Whether it should be making steps, so that collectives alone are not enough."""
+        return self.phase == "train" and not self.shadowing and self.looped_s is None
 
 
 class Error(Struct, frozen=True):

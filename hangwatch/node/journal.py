@@ -195,41 +195,48 @@ class JournalReader:
             found.append(Step(step, series, length_s, data_s, workers, list(arrivals.items())))
         return found
 
-    def last_call(self, order: int) -> tuple[str, str, int] | None:
-        """Return the channel key, op and sequence number of the rank's `order`-th call."""
+    def call(self, order: int) -> CallRecord | None:
+        """Return the rank's `order`-th call, if the ring holds it."""
         start = layout.RING_START + order % layout.RING_RECORDS * layout.RECORD_SIZE
         data = self._read(start, layout.RECORD_SIZE)
-        written, seq, _, _, channel, _, _, op, *_ = _RECORD.unpack_from(data)
-        if (
-            _is_intact(data)
-            and written == order
-            and channel in self._channels
-            and op in self._names
-        ):
-            return self._channels[channel].channel.key, self._names[op], seq
-        return None
+        fields = _RECORD.unpack_from(data)
+        if not _is_intact(data) or fields[0] != order:
+            return None
+        self._read_heap()
+        return self._decode_call(fields)
+
+    def last_call(self, order: int) -> tuple[str, str, int] | None:
+        """Return the channel key, op and sequence number of the rank's `order`-th call."""
+        call = self.call(order)
+        return call and (call.channel, call.op, call.seq)
 
     def recent_calls(self, limit: int) -> list[CallRecord]:
         """Return at most `limit` of the rank's latest calls, oldest first."""
-        issued = {number: count.issued for number, _, count in self._channel_counts()}
+        issued = {count.channel.key: count.issued for _, _, count in self._channel_counts()}
         ring = self._read(layout.RING_START, layout.RING_RECORDS * layout.RECORD_SIZE)
         found = {}
-        for order, seq, size, step, channel, site, root, op, dtype, how in _latest(ring, limit):
+        for call in filter(None, map(self._decode_call, _latest(ring, limit))):
             # If torch rejected a call, its number is past the count, or a later call reused it.
-            if 0 < seq <= issued.get(channel, 0) and op in self._names:
-                found[channel, seq] = CallRecord(
-                    order,
-                    self._channels[channel].channel.key,
-                    seq,
-                    self._names[op],
-                    step,
-                    site,
-                    size if size >= 0 else None,
-                    self._names.get(dtype),
-                    root if root >= 0 else None,
-                    self._names.get(how),
-                )
+            if 0 < call.seq <= issued[call.channel]:
+                found[call.channel, call.seq] = call
         return sorted(found.values())
+
+    def _decode_call(self, fields: tuple[int, ...]) -> CallRecord | None:
+        order, seq, size, step, channel, site, root, op, dtype, how = fields
+        if channel not in self._channels or op not in self._names:
+            return None
+        return CallRecord(
+            order,
+            self._channels[channel].channel.key,
+            seq,
+            self._names[op],
+            step,
+            site,
+            size if size >= 0 else None,
+            self._names.get(dtype),
+            root if root >= 0 else None,
+            self._names.get(how),
+        )
 
 
 def _is_intact(record: bytes) -> bool:

@@ -206,9 +206,8 @@ def _ending(run_dir: Path, tracker: RankTracker, frames: FrameBuilder) -> Ending
         error = frames.error(recorded.error) if recorded.error else None
         status = recorded.status if status is None else status
         stack = frames.stack(recorded.stack)
-        ending = Ending(
-            recorded.how, now - recorded.at, recorded.phase, status, signal, stack, error
-        )
+        phase = tracker.refined(recorded.phase)
+        ending = Ending(recorded.how, now - recorded.at, phase, status, signal, stack, error)
         ending.shortfall = _shortfall(recorded.plan, frames) if recorded.plan else None
         return ending
     if lifetime.died_at is None:

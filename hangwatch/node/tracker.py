@@ -18,6 +18,7 @@ from hangwatch.node.gpu_samples import GpuSamples
 from hangwatch.node.history import SampleHistory
 from hangwatch.node.journal import JournalCounters, JournalReader
 from hangwatch.node.lifetime import Lifetime
+from hangwatch.node.main_loop import MainLoop
 from hangwatch.probes import procfs, records
 from hangwatch.runtime.rundir import discard
 
@@ -74,6 +75,7 @@ class RankTracker:
         self._last_queues: records.QueuesRecord | None = None  # at the last measurement
         self._phase_changes: set[tuple[str, str]] = set()
         self._phase = "startup"
+        self._loop = MainLoop(self.journal)
         self.poll(now, frozenset())
 
     def __str__(self) -> str:
@@ -135,6 +137,7 @@ class RankTracker:
             self._gpu_samples.note(self.sample)
         if counters.calls != self.counters.calls:
             self._call_at, self._gpu_worked_at = now, None
+        self._loop.follow(identity.epoch, counters, self.sample, now)
         progressed = counters.progress != self.counters.progress
         self.counters = counters
         # Steps are normally read for the next heartbeat, but fast ones would overrun the ring.
@@ -219,7 +222,11 @@ class RankTracker:
         if self.ending is not None or self.counters.closed:
             return "shutdown"
         phase = layout.PHASES[self.counters.phase]
-        return "train" if phase == "startup" and phases.FORWARD in flags else phase
+        return "train" if phase == "startup" and phases.FORWARD in flags else self.refined(phase)
+
+    def refined(self, phase: str) -> str:
+        """Return the phase, given the one that the hooks show. To them, inference is start-up."""
+        return "eval" if phase == "startup" and self._loop.computes else phase
 
     def setup(self) -> dict[str, str]:
         """Return the rank's script name, library versions and NCCL variables.
@@ -292,6 +299,7 @@ class RankTracker:
         unconfirmed = self.dead and identity.asked is None and self._shell is not None
         gpu_worked = phases.COMMUNICATING in flags and self._gpu_worked_at is not None
         active_at = self._gpu_worked_at if gpu_worked else self._active_at
+        named = self.declared.phase or self.sample.phase or self._phase == "shutdown"
         return RankHeartbeat(
             id=self.id,
             host=self.host,
@@ -304,6 +312,8 @@ class RankTracker:
             step=self.counters.step,
             phase=self._phase,
             timeout_s=self.declared.timeout_s,
+            looped_s=None if named else self._loop.looped_s,
+            idle=not (named or self.counters.step) and self._loop.is_idle_server(self.sample),
             progress_age_s=now - self._progress_at,
             call_age_s=None if self._call_at is None else now - self._call_at,
             active_age_s=None if active_at is None else now - active_at,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 
 from msgspec.structs import replace
 
-from hangwatch.coordinator.core.pace import Pace
+from hangwatch.coordinator.core.pace import UNTIMED_S, Pace
 from hangwatch.coordinator.core.worlds import World, Worlds
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import RankHeartbeat, Stall
@@ -16,10 +16,27 @@ _MAX_WORK = 2**18
 
 
 def timeout_of(beat: RankHeartbeat, settings: Settings, pace: Pace) -> tuple[float, bool]:
-    """Return a rank's timeout in seconds, and whether the user has set it."""
-    timeout = beat.timeout_s or settings.timeout_for(beat.phase)
+    """Return a rank's timeout in seconds, and whether the user has set it.
+
+    A young loop without steps may be a warm-up. So it gets at least the timeout of start-up, until
+    it has run for that long.
+    """
+    if beat.idle:
+        return math.inf, False
+    own = _phase_timeout(beat.phase, beat, settings, pace)
+    if beat.looped_s is None:
+        return own
+    startup = _phase_timeout("startup", beat, settings, pace)
+    young = beat.looped_s < (UNTIMED_S if startup[0] == math.inf else startup[0])
+    return max(own, startup) if young else own
+
+
+def _phase_timeout(
+    phase: str, beat: RankHeartbeat, settings: Settings, pace: Pace
+) -> tuple[float, bool]:
+    timeout = beat.timeout_s or settings.timeout_for(phase)
     if timeout == "auto":
-        return pace.timeout_s(beat.phase, beat.compiling), False
+        return pace.timeout_s(phase, beat.compiling), False
     return (math.inf if timeout == "off" else float(timeout)), True
 
 
@@ -61,10 +78,10 @@ def assess(
     stalls: list[Stall] = []
     stalled: set[int] = set()
     soonest_s = math.inf
-    timeouts: dict[tuple[float | None, str, bool], tuple[float, bool]] = {}
+    timeouts: dict[tuple[object, ...], tuple[float, bool]] = {}
 
     def timeout(beat: RankHeartbeat) -> tuple[float, bool]:
-        key = (beat.timeout_s, beat.phase, beat.compiling)
+        key = (beat.timeout_s, beat.phase, beat.compiling, beat.looped_s, beat.idle)
         return timeouts.get(key) or timeouts.setdefault(key, timeout_of(beat, settings, pace))
 
     for ranks, ends in _waits(graph) if graph.waits else _whole(beats, idle_is_fine):
@@ -134,6 +151,6 @@ def _still_s(beat: RankHeartbeat, timeout_s: float) -> float:
     A collective restarts the clock. In a training step it cannot do so for ever, or an endless
     loop of collectives would never be reported.
     """
-    if beat.phase == "train" and not beat.shadowing:
+    if beat.owes_steps:
         return max(beat.quiet_s, beat.progress_age_s - (MAX_STRETCH - 1) * timeout_s)
     return beat.quiet_s

@@ -30,6 +30,8 @@ class Pace:
 
     def note(self, beat: RankHeartbeat, now: float) -> None:
         """Learn from a heartbeat. `now` is on the clock of the rank's own node."""
+        if beat.looped_s is not None:
+            return  # Its loop may be a warm-up, which says nothing about a later evaluation.
         track = self._tracks.get(beat.id)
         if track is None:
             track = self._tracks[beat.id] = _Track(beat.step, beat.phase, now)

@@ -22,6 +22,7 @@ def complete(
     for rank, member in world.ranks().items():
         state = ranks.get(rank)
         if state is not None:
+            world.settle_phase(state.beat)
             if aged or state.abridged:
                 state.beat = member.beat_at(now, state.beat)
         elif member.beat.dead or (member.beat.left and not _may_still_answer(job, member, now)):

@@ -78,6 +78,7 @@ class World:
     changed: bool = True  # Counts or members have changed since the last check.
     numbers: dict[int, int] = field(default_factory=dict)  # by epoch
     beside_others: bool = False  # It has run at the same time as a world that trains.
+    trains: bool = False  # One of its ranks has made a training step.
     interrupted: bool = False  # The scheduler has told its ranks to stop.
     healing_until: float = 0.0  # After a lost node returns, no deadline applies until then.
 
@@ -122,6 +123,13 @@ class World:
     def beats(self, now: float) -> dict[int, RankHeartbeat]:
         """Return each rank's heartbeat, with the ages brought up to `now`."""
         return {rank: member.beat_at(now) for rank, member in self.ranks().items()}
+
+    def settle_phase(self, beat: RankHeartbeat) -> None:
+        """Put a rank that loops without steps, as a sampler does, into its peers' training."""
+        if beat.looped_s is None:
+            self.trains |= beat.step > 0 and beat.phase == "train"
+        elif self.trains:
+            beat.phase = "train"
 
     def _any(self, test: Callable[[RankHeartbeat], object]) -> bool:
         return any(test(member.beat) for member in self.members.values())
@@ -180,6 +188,7 @@ class Worlds:
             if beat.id not in self._retired and (beat.id in self._of or self._may_admit()):
                 world = self._place(node, beat)
                 self._share_channels(beat)
+                world.settle_phase(beat)
                 member = world.members.get(beat.id)
                 if member is None or member.beat.rank != beat.rank:
                     world.by_rank.setdefault(beat.rank, []).append(beat.id)
