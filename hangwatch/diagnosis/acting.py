@@ -47,15 +47,15 @@ def view(snapshot: Snapshot) -> View | None:
     if not any(map(callers.has_other_callers, states.values())):
         return None
     awaited = {r: thread for r, state in states.items() if (thread := awaited_caller(state))}
-    snapshot = _without_background_loops(snapshot, awaited)
-    states, graph = snapshot.ranks, Graph(snapshot.beats)
+    quiet = _without_background_loops(snapshot, awaited)
+    states, graph = quiet.ranks, Graph(quiet.beats)
     cycle = graph.cycle(states)
     # In a cycle, a main thread that shows no wait may be polling, or be stuck by itself. As ever,
     # the fault is taken to lie with the few.
     unsure = {r: t for r in cycle - awaited.keys() if (t := _lone_caller(states[r], graph))}
     stuck = unsure.keys() if 2 * len(unsure) < len(cycle) else set()
     awaited |= {rank: thread for rank, thread in unsure.items() if rank not in stuck}
-    owing = {r: t for r in cycle if (t := _owing_thread(snapshot, graph, r))}
+    owing = {r: t for r in cycle if (t := _owing_thread(quiet, graph, r))}
     if 2 * len(owing) > len(cycle):
         owing = {}  # More likely they poll for work, and the others made a call too many.
     awaited = {rank: thread for rank, thread in awaited.items() if rank not in owing}
@@ -64,7 +64,9 @@ def view(snapshot: Snapshot) -> View | None:
         r: callers.alone(states[r], main) for r in stuck if (main := states[r].process.main)
     }
     changed |= {rank: callers.alone(states[rank], thread) for rank, thread in owing.items()}
-    return View(replace(snapshot, ranks=states | changed), awaited, owing)
+    if quiet is snapshot and not changed:
+        return None
+    return View(replace(quiet, ranks=states | changed), awaited, owing)
 
 
 def awaited_caller(state: RankState) -> Thread | None:

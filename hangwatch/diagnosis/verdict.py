@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from hangwatch.diagnosis import gpus, stacks
+from hangwatch.diagnosis import acting, gpus, races, stacks
 from hangwatch.diagnosis.activity import SampledJob
 from hangwatch.diagnosis.context import RuleContext
 from hangwatch.diagnosis.ranking import rank_findings, with_hardware
@@ -22,10 +22,13 @@ def diagnose(snapshot: Snapshot, graph: Graph | None = None) -> Verdict | None:
     ended. One that rests on samples is reported at once, since no deadline will come. Pass `graph`
     if the wait-for graph of the snapshot's heartbeats is at hand already.
     """
-    context = RuleContext(snapshot, graph)
+    context = RuleContext(acting.by_main_threads(snapshot), graph)
     rules = [rule for rule in RULES if rule.applies(context)]
-    checked = (rule.check(context) for rule in rules if rule.about == "ranks")
-    surest = next(filter(None, checked), None)
+    surest = _about_ranks(context)
+    unsure = context.stage == "overdue" and not (surest and surest.proven)
+    if unsure and (seen := acting.view(context.snapshot)):
+        clearer = _about_ranks(RuleContext(seen.snapshot))
+        surest = acting.restate(clearer, seen, snapshot) if clearer else surest
     added = [found for rule in rules if rule.about != "ranks" and (found := rule.check(context))]
     findings = rank_findings(context, surest, added)
     if not findings:
@@ -34,6 +37,12 @@ def diagnose(snapshot: Snapshot, graph: Graph | None = None) -> Verdict | None:
     if not certain and context.stage in ("running", "exiting"):
         return None
     return _verdict(snapshot, findings, crashed=snapshot.over or context.stage == "ended")
+
+
+def _about_ranks(context: RuleContext) -> Finding | None:
+    """Return the finding of the first rule about ranks that has one."""
+    rules = (rule for rule in RULES if rule.about == "ranks" and rule.applies(context))
+    return next(filter(None, (rule.check(context) for rule in rules)), None)
 
 
 def may_prove(snapshot: Snapshot) -> bool:
@@ -114,6 +123,7 @@ def _advisory(snapshot: Snapshot, finding: Finding) -> Verdict:
 def _verdict(
     snapshot: Snapshot, findings: tuple[Finding, ...], crashed: bool = False, advisory: bool = False
 ) -> Verdict:
+    findings = tuple(races.with_race(snapshot, finding) for finding in findings)
     suspects = next((finding.suspects for finding in findings if finding.suspects), ())
     blamed = {suspect.rank for suspect in suspects if suspect.rank is not None}
     known, waiting = snapshot.ranks.keys(), findings[0].waiting
