@@ -120,11 +120,13 @@ class StackEndpoint:
                 attempt(self._answer)
 
     def _answer(self) -> None:
+        from .chains import describe_parties
         from .introspection import describe_threads
 
         for index, dump in enumerate(self._traces()):
             self._write(f".{index}.trace", dump)
         answer = {"threads": describe_threads(self.main_thread), "queues": self.read_queues()}
+        answer["parties"] = describe_parties(self.main_thread)
         self._write(".answer", encode(answer))
 
     def note_place(self) -> None:

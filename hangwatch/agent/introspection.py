@@ -38,7 +38,7 @@ def describe_threads(main_thread: int) -> list[dict[str, object]]:
                 "main": main,
                 "daemon": bool(getattr(known.get(ident), "daemon", not main)),
                 "stack": places.rows(frames.get(ident)) + places.rows(inner),
-                "lock": _awaited_lock(inner or frames.get(ident)),
+                "lock": awaited_lock(inner or frames.get(ident)),
                 "syscall": syscalls.describe("self", native_id) if native_id else None,
                 "handling": describe_error(error) if isinstance(error, Exception) else None,
             }
@@ -70,7 +70,7 @@ def _error_text(error: BaseException) -> str:
     return f"{type(error).__name__}: {message[:400]}" if message else type(error).__name__
 
 
-def _awaited_lock(frame: FrameType | None) -> tuple[str, str] | None:
+def awaited_lock(frame: FrameType | None) -> tuple[str, str] | None:
     """Return the kind and path of the file lock that a stack is waiting for, if any.
 
     torch's build lock and `filelock` wait by polling, so the kernel does not list them as waiters.

@@ -93,7 +93,7 @@ def rows(frame: FrameType | None) -> list[FrameRow]:
     while frame is not None:
         found.append((frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
         frame = frame.f_back
-    return _trimmed(found[::-1])
+    return trimmed(found[::-1])
 
 
 def traceback_rows(entry: TracebackType | None) -> list[FrameRow]:
@@ -103,10 +103,10 @@ def traceback_rows(entry: TracebackType | None) -> list[FrameRow]:
         code = entry.tb_frame.f_code
         found.append((code.co_filename, entry.tb_lineno, code.co_name))
         entry = entry.tb_next
-    return _trimmed(found)
+    return trimmed(found)
 
 
-def _trimmed(found: Sequence[FrameRow]) -> list[FrameRow]:
+def trimmed(found: Sequence[FrameRow]) -> list[FrameRow]:
     """Drop the agent's frames, and the middle of a very deep stack."""
     kept = [row for row in found if not row[0].startswith(AGENT_DIR)]
     if len(kept) > MAX_FRAMES:

@@ -33,6 +33,7 @@ _SYSCALLS = {  # The system call numbers for each kind of wait, by CPU architect
         "child": (95, 260),
     },
 }
+_FUTEX = {"x86_64": 202, "aarch64": 98}
 _MAX_FILES = 8
 _POLLOUT = 4
 
@@ -40,9 +41,7 @@ _POLLOUT = 4
 def describe(pid: int | str, thread_id: int) -> dict[str, object] | None:
     """Return the kind of call and its files, as (descriptor, path) pairs, or None if unknown."""
     try:
-        with open(f"/proc/{pid}/task/{thread_id}/syscall") as file:
-            words = file.read().split()
-        number, args = int(words[0]), [int(word, 16) for word in words[1:7]]
+        number, args = _read(pid, thread_id)
         for kind, numbers in _SYSCALLS.get(os.uname().machine, {}).items():
             if number in numbers:
                 return _with_files(pid, kind, args)
@@ -51,20 +50,35 @@ def describe(pid: int | str, thread_id: int) -> dict[str, object] | None:
     return None
 
 
+def futex_address(thread_id: int) -> int | None:
+    """Return the address of the lock on which a thread of this process sleeps, if it does."""
+    try:
+        number, args = _read("self", thread_id)
+        return args[0] if number == _FUTEX.get(os.uname().machine) else None
+    except (OSError, ValueError, IndexError):
+        return None
+
+
+def _read(pid: int | str, thread_id: int) -> tuple[int, list[int]]:
+    with open(f"/proc/{pid}/task/{thread_id}/syscall") as file:
+        words = file.read().split()
+    return int(words[0]), [int(word, 16) for word in words[1:7]]
+
+
 def _with_files(pid: int | str, kind: str, args: list[int]) -> dict[str, object]:
     """Decode a call's arguments into files. A poll or select is reported as a read or write."""
     if kind == "child":
         return {"kind": kind, "files": []}
     if kind == "open":
-        name = os.fsdecode(_memory(pid, args[1], 1024).partition(b"\0")[0])
+        name = os.fsdecode(memory(pid, args[1], 1024).partition(b"\0")[0])
         return {"kind": kind, "files": [(-1, os.path.join(os.readlink(f"/proc/{pid}/cwd"), name))]}
     if kind == "poll":
-        data = _memory(pid, args[0], 8 * min(args[1], _MAX_FILES))
+        data = memory(pid, args[0], 8 * min(args[1], _MAX_FILES))
         descriptors = list(memoryview(data).cast("i")[::2])
         kind = "write" if data and memoryview(data).cast("h")[2] & _POLLOUT else "read"
     elif kind == "select":
         count = min(args[0], 1024)
-        bits = int.from_bytes(_memory(pid, args[1], (count + 7) // 8), sys.byteorder)
+        bits = int.from_bytes(memory(pid, args[1], (count + 7) // 8), sys.byteorder)
         descriptors = [fd for fd in range(count) if bits >> fd & 1][:_MAX_FILES]
         kind = "read"
     else:
@@ -73,7 +87,8 @@ def _with_files(pid: int | str, kind: str, args: list[int]) -> dict[str, object]
     return {"kind": kind, "files": files}
 
 
-def _memory(pid: int | str, address: int, size: int) -> bytes:
+def memory(pid: int | str, address: int, size: int) -> bytes:
+    """Return some bytes of a process's memory. A bad address raises OSError."""
     if not address or not size:
         return b""
     with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:

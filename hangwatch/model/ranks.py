@@ -1,8 +1,8 @@
 """What is known of one rank: its heartbeat, its processes, its calls and how it ended."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from hangwatch.model.calls import Call, Count, Frame, Rank, Seconds, Size, Stack
 from hangwatch.model.steps import LineSamples, Period
@@ -129,6 +129,57 @@ class Thread(Struct, omit_defaults=True):
     handling: Error | None = None  # the exception whose except or finally block it is in
 
 
+# What a thread or a task waits for inside its own process.
+WaitKind = Literal[
+    "result",  # of a task, or of a job that an executor's thread is running
+    "turn",  # its job is still queued behind those that an executor's threads are running
+    "future",  # that somebody must set
+    "end",  # of a thread or a child
+    "pool",  # a result from the workers of a pool
+    "item",  # from a queue
+    "room",  # in a full queue
+    "drain",  # all items of a queue to be marked as done
+    "pipe",  # a message through a pipe of multiprocessing
+    "event",
+    "condition",
+    "semaphore",
+    "barrier",
+    "lock",
+    "loop",  # its event loop, whose thread is busy
+    "work",  # anything for its event loop to do
+    "time",  # the end of a sleep
+]
+
+
+class LocalWait(Struct, frozen=True, omit_defaults=True):
+    """A wait of one party for others. Without `parties`, nobody is known who should end it."""
+
+    on: WaitKind
+    parties: tuple[Annotated[int, Meta(ge=0)], ...] = ()  # indexes into `Process.parties`
+    count: int = 0  # how many it waits for, of which `parties` may be a sample
+    inferred: bool = False  # Python does not record the link, but their code uses the object
+    endless: bool = False  # it is known to have no timeout
+
+
+class Party(Struct, frozen=True, omit_defaults=True):
+    """A thread, a task, an executor's job or a child that takes part in a process's waits."""
+
+    kind: Literal["thread", "task", "job", "process"]
+    name: str
+    stack: Stack = ()  # If it has ended, this is only where its function begins.
+    wait: LocalWait | None = None
+    awaited: Awaited | None = None
+    pid: int | None = None  # of a child, which `RankState.children` describes while it lives
+    ended: bool = False
+    error: Error | None = None  # that ended it
+    status: int | None = None  # of a child that has ended; negative for a signal
+
+    @property
+    def last_stack(self) -> Stack:
+        """Where it is, or where it raised. It is empty if it has ended in another way."""
+        return self.error.stack if self.error else () if self.ended else self.stack
+
+
 class Process(Struct, omit_defaults=True):
     """A rank's own process, or one of its children."""
 
@@ -143,6 +194,8 @@ class Process(Struct, omit_defaults=True):
     holds_gil: bool = False
     native: bool = False  # its stacks have their C frames
     awaited: Awaited | None = None  # as far as /proc tells without a stack
+    # The main thread and all that it waits for, if it waits for a thread, a task or a child.
+    parties: tuple[Party, ...] = ()
 
     @property
     def main(self) -> Thread | None:
@@ -152,6 +205,12 @@ class Process(Struct, omit_defaults=True):
     def stack(self) -> Stack:
         """The main thread's stack, or else its last recorded place."""
         return self.main.stack if self.main else self.last_place
+
+    def awaited_parties(self, thread: Thread) -> list[Party]:
+        """Return the parties that a thread waits for directly, as far as they are known."""
+        own = (p for p in self.parties if p.kind == "thread" and p.name == thread.name)
+        wait = next((party.wait for party in own if not party.ended), None)
+        return [self.parties[i] for i in wait.parties if i < len(self.parties)] if wait else []
 
     @property
     def awaits(self) -> Awaited | None:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 import msgspec
 from msgspec.structs import replace
 
-from hangwatch.model import Evidence, RankHeartbeat, RankState
+from hangwatch.model import Evidence, Process, RankHeartbeat, RankState
 from hangwatch.model.evidence import ranks_with_faults
 from hangwatch.model.stacks import stuck_children
 from hangwatch.node.pacing import stable_part
@@ -35,7 +35,7 @@ def abridge(
         else:
             call = state.calls[-1] if state.calls else None
             shared = wire.SharedState(
-                replace(state.process, pid=0, parent=None, last_place=()),
+                _anonymous(state.process),
                 call and replace(call, channel="", seq=0),
             )
             changed = None if last_sent.get(beat.id) == stable_part(beat) else beat
@@ -54,6 +54,12 @@ def abridge(
     return kept, [
         wire.SimilarRanks(msgspec.Raw(shared), ranks) for shared, ranks in similar.items()
     ]
+
+
+def _anonymous(process: Process) -> Process:
+    """Remove what sets a process apart from those of other ranks that do the same."""
+    parties = tuple(replace(party, pid=None) for party in process.parties)
+    return replace(process, pid=0, parent=None, last_place=(), parties=parties)
 
 
 def _is_unusual(state: RankState) -> bool:

@@ -14,7 +14,16 @@ from typing import Literal
 
 from hangwatch.agent import layout
 from hangwatch.agent.places import AGENT_DIR
-from hangwatch.model import Call, Ending, Process, RankHeartbeat, RankState, Shortfall, Thread
+from hangwatch.model import (
+    Call,
+    Ending,
+    Party,
+    Process,
+    RankHeartbeat,
+    RankState,
+    Shortfall,
+    Thread,
+)
 from hangwatch.node import queues
 from hangwatch.node.journal import CallRecord, Site
 from hangwatch.node.tracker import RankTracker
@@ -114,6 +123,7 @@ class _LiveProcesses:
             )
             for thread in (captured.record.threads if captured else ())
         ]
+        parties = captured.record.parties if captured else ()
         return Process(
             pid,
             found.name,
@@ -125,6 +135,20 @@ class _LiveProcesses:
             native=captured is not None and captured.native,
             last_place=frames.stack(endpoint.place if endpoint else ()),
             awaited=self._resolver.of_process(pid),
+            parties=tuple(self._party(pid, party, frames) for party in parties),
+        )
+
+    def _party(self, pid: int, party: records.PartyRecord, frames: FrameBuilder) -> Party:
+        return Party(
+            party.kind,
+            party.name,
+            frames.stack(party.stack),
+            party.wait,
+            None if party.wait else self._resolver.of_thread(pid, party),
+            party.pid,
+            party.ended,
+            frames.error(party.error) if party.error else None,
+            party.status,
         )
 
 

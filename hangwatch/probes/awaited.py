@@ -48,7 +48,9 @@ class WaitResolver:
                 found.setdefault(target, set()).add(pid)
         return found
 
-    def of_thread(self, pid: int, thread: records.ThreadRecord) -> Awaited | None:
+    def of_thread(
+        self, pid: int, thread: records.ThreadRecord | records.PartyRecord
+    ) -> Awaited | None:
         """Return what the thread waits for, judging by its lock or its system call."""
         if thread.lock is not None:
             kind, path = thread.lock

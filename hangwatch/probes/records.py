@@ -10,7 +10,7 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from hangwatch.model import MAX_RANKS, Bar, Channel, Rank, Size
+from hangwatch.model import MAX_RANKS, Bar, Channel, LocalWait, Rank, Size
 
 T = TypeVar("T")
 
@@ -176,11 +176,27 @@ class ThreadRecord(Struct):
     handling: ErrorRecord | None = None
 
 
+class PartyRecord(Struct):
+    """A thread, task, job or child that takes part in the main thread's wait."""
+
+    kind: Literal["thread", "task", "job", "process"]
+    name: str
+    stack: list[FrameRow]
+    pid: int | None
+    ended: bool
+    status: int | None
+    error: ErrorRecord | None
+    lock: tuple[Literal["file", "build"], str] | None
+    syscall: SyscallRecord | None
+    wait: LocalWait | None = None
+
+
 class StacksRecord(Struct):
     """An agent's answer to a request for stacks."""
 
     threads: list[ThreadRecord]
     queues: QueuesRecord | None = None
+    parties: list[PartyRecord] = []
 
 
 def decode(data: bytes | None, kind: type[T]) -> T | None:

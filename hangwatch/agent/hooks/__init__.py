@@ -31,7 +31,12 @@ def install() -> None:
     _watch_exits()
     observe(os._Environ, "setdefault", _default_given)
     program = identity.program()
-    hooks: dict[str, Hook] = {"threading": _watch_threads}
+    hooks: dict[str, Hook] = {
+        "threading": _watch_threads,
+        "concurrent.futures._base": _watch_futures,
+        "multiprocessing.process": _watch_children,
+        "multiprocess.process": _watch_children,
+    }
     for row in FRAMEWORKS:
         if program in row.program_hooks:
             attempt(_load(*row.program_hooks[program]))
@@ -151,13 +156,37 @@ def _script_over() -> None:
         process.rank.exits.script_over()
 
 
+def _noting(function: str) -> Callable[..., None]:
+    """Return an observer that calls a function of `origins`, which it imports only then."""
+
+    def note(*args: Any, **kwargs: Any) -> None:
+        if process.endpoint is not None:
+            getattr(__import__("origins", globals(), None, [function], 2), function)(
+                *args, **kwargs
+            )
+
+    return note
+
+
 def _thread_died(args: Any) -> None:
+    if isinstance(args.exc_value, Exception):
+        _noting("thread_died")(args.thread, args.exc_value)
     if process.rank is not None and isinstance(args.exc_value, Exception):
         process.rank.exits.thread_died(str(getattr(args.thread, "name", "?")), args.exc_value)
 
 
 def _watch_threads(threading: Any) -> None:
-    """Hook the end of the script, and the uncaught exceptions of threads."""
+    """Hook the end of the script, and the start and the uncaught exceptions of threads."""
     # The interpreter calls this as soon as the script is over, before it joins any thread.
     observe(threading, "_shutdown", _script_over)
     observe(threading, "excepthook", _thread_died)
+    # A new thread calls this before it runs, so the hook is in none of the job's stacks.
+    observe(threading.Thread, "_set_native_id", _noting("starts"))
+
+
+def _watch_futures(futures: Any) -> None:
+    observe(futures.Future, "set_exception", _noting("future_failed"))
+
+
+def _watch_children(module: Any) -> None:
+    observe(module.BaseProcess, "start", _noting("starts"), _noting("child_started"))

@@ -1,0 +1,119 @@
+"""Describes who waits for whom inside this process, beginning at its main thread.
+
+This runs only when the relay asks for stacks. It reads the standard library's own frames and
+objects, and runs none of the job's code. `model/ranks.py` describes the result.
+"""
+
+from __future__ import annotations
+
+import time
+
+from .. import syscalls
+from ..introspection import awaited_lock
+from ..objects import field, is_a
+from . import tasks, threads
+from .census import Census
+from .parties import ANSWERS, Party, Wait
+
+MAX_PARTIES = 96
+_MAX_ALIKE = 8  # of the parties to one wait that have the same stack
+_SEARCH_S = 0.1  # The CPU time after which no further answer is inferred.
+
+
+def describe_parties(main_thread: int) -> list[dict[str, object]]:
+    """Return the main thread and all that it waits for, or nothing if it is in no such wait."""
+    try:
+        return _describe_all(_Walk(Census(main_thread)))
+    except (AttributeError, LookupError, OSError, RuntimeError, TypeError, ValueError):
+        return []  # The job's threads change these objects meanwhile. The stacks still get out.
+
+
+def _describe_all(walk: _Walk) -> list[dict[str, object]]:
+    main = walk.census.main
+    if main is None or walk.wait_of(main) is None:
+        return []
+    order, records = [main], []
+    for party in order:
+        record = _describe(party)
+        if (wait := walk.wait_of(party)) is not None:
+            if not wait.parties and wait.subject is not None:
+                wait.parties, wait.inferred = walk.answering(party, wait), True
+            new = [other for other in _sample(wait) if other not in order]
+            order += new[: MAX_PARTIES - len(order)]
+            record["wait"] = {
+                "on": wait.on,
+                "parties": [order.index(other) for other in wait.parties if other in order],
+                "count": len(wait.parties),
+                "inferred": wait.inferred,
+                "endless": wait.endless,
+            }
+        records.append(record)
+    return records
+
+
+class _Walk:
+    """Reads each party's wait once, and infers who should answer it where Python does not say."""
+
+    def __init__(self, census: Census) -> None:
+        self.census = census
+        self._waits: dict[Party, Wait | None] = {}
+        self._deadline = time.thread_time() + _SEARCH_S
+
+    def wait_of(self, party: Party) -> Wait | None:
+        if party not in self._waits and not party.ended and party.kind != "process":
+            read = tasks.wait_of if party.kind == "task" else threads.wait_of
+            self._waits[party] = read(self.census, party)
+        return self._waits.get(party)
+
+    def answering(self, waiter: Party, wait: Wait) -> list[Party]:
+        """Return the parties whose code can end the wait, and that do not share it."""
+        census, found = self.census, []
+        if wait.on not in ANSWERS:
+            return []
+        alive = [thread for thread in census.threads.values() if thread is not census.main]
+        for party in (*alive, *census.remembered, *map(census.task, census.tasks)):
+            if time.thread_time() > self._deadline:
+                return []  # Half a search could name the wrong one.
+            if party is not waiter and self._can_answer(party, wait):
+                own = self.wait_of(party)
+                if not (own and own.on == wait.on and own.subject is wait.subject):
+                    found.append(party)
+        return found
+
+    def _can_answer(self, party: Party, wait: Wait) -> bool:
+        reach = self.census.reach(party)
+        if reach.names.isdisjoint(ANSWERS[wait.on]):
+            return False
+        if wait.on == "pipe":
+            # The two ends do not know each other. A child that has failed leaves a reader waiting
+            # only if its own end is still open here.
+            ends = (value for value in reach.objects.values() if is_a(value, "Connection"))
+            return bool(party.status) and any(field(end, "_handle") is not None for end in ends)
+        shared = party.kind != "process" or field(type(wait.subject), "__module__").startswith(
+            "multiprocess"
+        )
+        return shared and id(wait.subject) in reach.objects
+
+
+def _sample(wait: Wait) -> list[Party]:
+    """Return a few of a wait's parties for each stack. Those that have failed come first."""
+    alike: dict[object, list[Party]] = {}
+    for party in sorted(wait.parties, key=lambda party: not (party.error or party.status)):
+        key = party.pid if party.pid and not party.ended else (party.ended, *party.stack())
+        alike.setdefault(key, []).append(party)
+    return [group[i] for i in range(_MAX_ALIKE) for group in alike.values() if i < len(group)]
+
+
+def _describe(party: Party) -> dict[str, object]:
+    thread_id = field(party.subject, "_native_id") if party.kind == "thread" else None
+    return {
+        "kind": party.kind,
+        "name": party.name,
+        "stack": party.stack(),
+        "pid": party.pid,
+        "ended": party.ended,
+        "status": party.status,
+        "error": party.error,
+        "lock": awaited_lock(party.frames[-1]) if thread_id and party.frames else None,
+        "syscall": syscalls.describe("self", thread_id) if thread_id else None,
+    }
