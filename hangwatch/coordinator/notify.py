@@ -5,6 +5,7 @@ outlive the coordinator.
 """
 
 import contextlib
+import errno
 import os
 import signal
 import subprocess
@@ -16,6 +17,7 @@ from collections.abc import Callable
 import msgspec
 
 from hangwatch.agent.discovery import helper_command
+from hangwatch.coordinator import webhook
 from hangwatch.model import Incident
 from hangwatch.model.settings import Settings
 from hangwatch.report import files, text
@@ -23,7 +25,6 @@ from hangwatch.report import files, text
 LIMIT_S = 60
 # Slurm and containers end what a job leaves behind, so a message gets this head start.
 _HEAD_START_S = 2.0
-_MAX_TEXT = 3500
 
 
 class _Delivery(msgspec.Struct):
@@ -45,7 +46,8 @@ class Notifier:
         if command := self._settings.notify_command:
             self._start(_Delivery("--notify-command", command, files.as_json(incident)))
         if url := self._settings.notify_url:
-            self._start(_Delivery("--notify-url", url, webhook_body(incident, self._job, path)))
+            body = webhook.body(text.render(incident, path), self._job)
+            self._start(_Delivery("--notify-url", url, body))
 
     def _start(self, delivery: _Delivery) -> None:
         thread = threading.Thread(target=self._run, args=(delivery,), daemon=True)
@@ -74,22 +76,6 @@ class Notifier:
             thread.join(max(0.0, began_at + _HEAD_START_S - time.monotonic()))
 
 
-def webhook_body(incident: Incident, job: str, path: str | None) -> bytes:
-    """Return the incident as a Slack-style message, cut to fit."""
-    headline, _, rest = text.render(incident, path).partition("\n")
-    rest = rest.strip("\n")
-    rest = rest if len(rest) <= _MAX_TEXT else rest[:_MAX_TEXT].rpartition("\n")[0] + "\n  ..."
-    message = f"{_escape(f'{headline[:400]} ({job})')}\n```\n{_escape(rest)}\n```"
-    return msgspec.json.encode({"text": message})
-
-
-def _escape(user_text: str) -> str:
-    """Escape the text, so that it cannot become a link, a mention or the end of a code block."""
-    for char, stand_in in (("&", "&amp;"), ("<", "&lt;"), (">", "&gt;"), ("```", "'''")):
-        user_text = user_text.replace(char, stand_in)
-    return user_text.replace("@", "@\N{ZERO WIDTH SPACE}")
-
-
 def _run_command(delivery: _Delivery) -> str:
     child = subprocess.Popen(
         delivery.target,
@@ -107,21 +93,12 @@ def _run_command(delivery: _Delivery) -> str:
 
 
 def _post(delivery: _Delivery) -> str:
-    from http.client import HTTPException
-    from urllib.error import HTTPError
-    from urllib.request import Request, urlopen
+    def give_up(*_: object) -> None:
+        raise TimeoutError(errno.ETIMEDOUT, f"no answer within {LIMIT_S} s")
 
+    signal.signal(signal.SIGALRM, give_up)
     signal.alarm(LIMIT_S + 1)  # A server may answer one byte at a time.
-    headers = {"Content-Type": "application/json", "User-Agent": "hangwatch"}
-    try:
-        urlopen(Request(delivery.target, delivery.body, headers), timeout=LIMIT_S).close()
-    except HTTPError as error:
-        return f"the server answered {error.code}; check the URL"
-    except (OSError, ValueError, HTTPException) as error:
-        reason = getattr(error, "reason", error)  # Its text may quote the URL.
-        cause = getattr(reason, "strerror", None) or type(reason).__name__
-        return f"{cause}; if this node has no internet, send mail with --notify-command"
-    return ""
+    return webhook.post(delivery.target, delivery.body, LIMIT_S)
 
 
 def main() -> None:
