@@ -128,7 +128,8 @@ FRAMEWORKS = (
             ("/torch/serialization.py", ("load",), TRANSFERRING),
             ("/torch/utils/data/dataloader.py", ("__next__",), FETCHING),
             ("/torch/_dynamo/convert_frame.py", ("_compile",), COMPILING),
-            ("/torch/_inductor/compile_fx.py", (), COMPILING),
+            ("/torch/_inductor/compile_fx.py", ("compile_fx", "compile_fx_inner"), COMPILING),
+            ("/_inductor/runtime/triton_heuristics.py", ("benchmark_all_configs",), COMPILING),
             ("/torch/utils/cpp_extension.py", ("_jit_compile",), COMPILING),
             ("/torch/distributed/algorithms/join.py", ("__exit__",), IN_JOIN),
             ("/torch/nn/parallel/distributed.py", ("forward",), FORWARD),
@@ -238,7 +239,14 @@ FRAMEWORKS = (
         attach_call_paths=("/distributed/communication/",),
     ),
     Framework("mindspore", library=True, steps="bars"),
-    Framework("jax", steps="bars"),
+    Framework(
+        "jax",
+        steps="bars",
+        frames=(
+            ("/jax/_src/compiler.py", ("compile_or_get_cached",), COMPILING),
+            ("/jax/_src/interpreters/mlir.py", ("lower_jaxpr_to_module",), COMPILING),
+        ),
+    ),
     Framework("tensorflow", steps="bars"),
     Framework("hangwatch", library=True),  # A job's stack enters it through `hangwatch.phase`.
     Framework(
@@ -268,8 +276,9 @@ FRAMEWORKS = (
     Framework(
         "triton",
         frames=(
-            ("/triton/compiler/", (), COMPILING),
-            ("/triton/runtime/autotuner.py", (), COMPILING),
+            # Other functions in these files run at every launch of a kernel.
+            ("/triton/compiler/", ("compile",), COMPILING),
+            ("/triton/runtime/autotuner.py", ("_bench",), COMPILING),
         ),
     ),
 )

@@ -76,10 +76,10 @@ STEPS_START = RING_START + RING_RECORDS * RECORD_SIZE
 STEP_RECORDS = 256
 STEP_CALLS = 8
 # A step's record: its order, step, series, loader workers, duration (negative if it should not be
-# compared with others) and wait for data. Then come the channel, number and time of the first
-# collective from each call site, and of the step's last collective.
-STEP_RECORD = "<QQIIff" + "IQd" * STEP_CALLS
-STEP_SIZE = 36 + 20 * STEP_CALLS  # This includes the CRC-32.
+# compared with others), and its time waiting for data, compiling and collecting garbage. Then come
+# the channel, number and time of the first collective from each call site, and of the last one.
+STEP_RECORD = "<QQIIffff" + "IQd" * STEP_CALLS
+STEP_SIZE = 44 + 20 * STEP_CALLS  # This includes the CRC-32.
 
 HEAP_START = STEPS_START + STEP_RECORDS * STEP_SIZE
 SIZE = HEAP_START + 1024 * 1024

@@ -11,6 +11,7 @@ from _struct import Struct  # type: ignore[import-not-found,unused-ignore]
 from time import monotonic
 
 from . import layout
+from .collector import CollectorClock
 from .layout import CLOSED, PHASE, PROGRESS, STEP
 from .plans import PlanTracker
 from .safety import warn
@@ -36,16 +37,19 @@ _NO_CALL = (0, 0, 0.0)
 class StepClock:
     """Times each step with the CPU's clock alone, so that it never waits for the GPU.
 
-    A step's record holds its duration, its wait for data, and the times at which the rank reached
-    its collectives. Comparing those times across ranks shows who waited for whom.
+    A step's record holds its duration, its parts, and the times at which the rank reached its
+    collectives. Comparing those times across ranks shows who waited for whom.
 
     A series is a sequence of steps that are timed together: 0 for steps counted by a hook or by the
     user, or else the id of the line that made a progress bar.
     """
 
     def __init__(self) -> None:
-        # Whether this step included an evaluation, a checkpoint or a compilation.
+        # Whether this step included an evaluation or a checkpoint.
         self.disturbed = False
+        self.compile_s = 0.0  # The sampler adds to this.
+        self.collector = CollectorClock()
+        self._collected_s = 0.0
         self.workers = 0  # The number of workers of the loader that was used last.
         self._began: dict[int, float] = {}  # When the current step began, by series.
         self._data_s = 0.0
@@ -67,7 +71,9 @@ class StepClock:
         """End the current step, write its record if there is a journal, and start the next."""
         now, began = monotonic(), self._began.get(series)
         self._began[series] = now
+        collected_s = self.collector.total_s
         if journal is not None:
+            self.collector.start()
             calls = [*journal.first_calls.values()][: layout.STEP_CALLS - 1]
             calls += [journal.last_call or _NO_CALL] + [_NO_CALL] * (
                 layout.STEP_CALLS - 1 - len(calls)
@@ -75,8 +81,10 @@ class StepClock:
             journal.first_calls, journal.last_call = {}, None
             length_s = -1.0 if began is None or self.disturbed else now - began
             head = (journal.next_step(), step, series, self.workers, length_s, self._data_s)
-            journal.put_step(_STEP.pack(*head, *(part for call in calls for part in call)))
-        self._data_s = 0.0
+            lost = (self.compile_s, collected_s - self._collected_s)
+            journal.put_step(_STEP.pack(*head, *lost, *(part for call in calls for part in call)))
+        self._data_s = self.compile_s = 0.0
+        self._collected_s = collected_s
         self.disturbed = False
 
 

@@ -8,6 +8,7 @@ import sys
 import time
 
 from . import backward, layout, phases, places
+from .overheads import OverheadSampler
 from .safety import compiler, module_attribute
 
 TYPE_CHECKING = False
@@ -34,6 +35,7 @@ class RankSampler:
         self._bar: dict[str, object] | None = None
         self._ptracer_set = False
         self._gpu: GpuWatch | None = None
+        self._overheads = OverheadSampler(rank.tracker.clock, rank.endpoint.main_thread)
 
     def tick(self) -> None:
         """Take one sample and write it to the journal."""
@@ -54,10 +56,11 @@ class RankSampler:
         main = frames.pop(rank.endpoint.main_thread, None)
         stack = places.rows(main) + places.rows(worker)
         phase, flags = phases.read(stack)
-        if gpu and main is not None:
-            flags |= gpu.flags(worker or main)
+        gpu_flags = gpu.flags(worker or main) if gpu and main is not None else set()
+        flags |= gpu_flags
         self._follow_script(main)
-        others = [places.rows(frame) for frame in frames.values()]
+        stacks = {thread: places.rows(frame) for thread, frame in frames.items()}
+        others = list(stacks.values())
         # A checkpoint may be written by another thread, while the main one waits for it.
         transferring = any(phases.TRANSFERRING in phases.read(other)[1] for other in others)
         # A server is not idle while another thread may be handling a request.
@@ -65,8 +68,12 @@ class RankSampler:
         if wait and not any(rank.code.is_user(row[0]) for other in others for row in other):
             flags.add(wait)
         del frames, main, worker  # Frames keep the job's local variables alive.
-        if phase is not None or flags & {phases.COMPILING, phases.IN_JOIN}:
+        if phase is not None or phases.IN_JOIN in flags:
             rank.tracker.clock.disturbed = True
+        stacks[rank.endpoint.main_thread] = stack
+        elapsed_s, lost = self._overheads.sample(
+            stacks, rank.code, phases.COMPILING in flags, bool(stand or gpu_flags)
+        )
         self._follow_compiler(phases.COMPILING in flags)
         self._follow_bars()
         if rank.poller is not None:
@@ -87,7 +94,8 @@ class RankSampler:
             "queues": queues,
             "uses_gpu": gpu is not None,
             "stand": stand,
-            # Collections are counted, not timed, because a `gc` callback would swallow a Ctrl-C.
+            "elapsed_s": elapsed_s,
+            "overheads": lost,
             "collections": gc.get_stats()[-1]["collections"],
         }
         rank.journal.put(layout.SAMPLE_SLOT, sample)

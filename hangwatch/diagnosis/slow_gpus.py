@@ -15,7 +15,7 @@ from hangwatch.diagnosis import gpus
 from hangwatch.diagnosis.reading import place
 from hangwatch.model import Call, Frame, Lag, Period, RankState, Snapshot, Trend
 from hangwatch.model.backends import traits_of
-from hangwatch.model.steps import channel_code
+from hangwatch.model.steps import Loss, channel_code
 from hangwatch.model.suspects import Called, Suspect
 
 _IDLE_WHEN_FED, _IDLE_WHEN_STARVED = 0.1, 0.2  # shares of a GPU's time
@@ -55,6 +55,17 @@ class Hosts:
         growth = 1 - trend.before.length_s / trend.now.length_s if trend.before else None
         share = min(s for s in (lag.share, growth, self._idle_share(guilty)) if s is not None)
         return replace(lag, ranks=ranks, cost_s=lag.cost_s * share / lag.share, share=share)
+
+    def make_up_for(self, loss: Loss) -> bool:
+        """Return whether the GPUs may have had queued work all through their hosts' pauses."""
+        paused = [s for s in self._states if loss.ranks is None or s.beat.rank in loss.ranks]
+        if not any(_uses_nccl(state) or "gpu" in state.periods[1].vitals for state in paused):
+            return False
+        idle = self._idle_share(paused)
+        if idle is None:  # A host is seldom ahead by more than a step.
+            return loss.pause_s < loss.steps.length_s - loss.cost_s
+        turns = len(loss.ranks or paused) if loss.in_turns else 1
+        return idle < loss.cost_s / loss.steps.length_s / turns / 2
 
     def _is_cleared(self, state: RankState, theirs: list[_Work], lag: Lag) -> bool:
         """Return whether a rank's GPU always has work, or its host only waits more than others."""

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from hangwatch.model import Bar, Kind
+from hangwatch.model.steps import OverheadKind
 
 
 class NodesSilent(Struct, frozen=True):
@@ -83,6 +84,15 @@ class ActionDue(Struct, frozen=True):
 IncidentNote = HangResolved | TrendResolved | HandedOver | EndedUnresolved | ActionDue
 
 
+class StepTimes(Struct, frozen=True):
+    """How long a job's steps took. The mean and the losses leave out the warm-up."""
+
+    start_s: float | None  # None if all the early steps compiled
+    end_s: float
+    mean_s: float | None = None
+    lost: dict[OverheadKind, float] = {}  # shares of the time in steps
+
+
 class ClosingSummary(Struct, frozen=True):
     """The figures that are printed when a job ends."""
 
@@ -90,7 +100,7 @@ class ClosingSummary(Struct, frozen=True):
     size: int
     phases_s: dict[str, float]
     incidents: list[Kind]
-    step_times_s: tuple[float, float] | None  # at the start and at the end
+    step_times: StepTimes | None
     # These are shares of the time in steps. None means that nothing was measured.
     data_share: float | None
     waiting_share: float | None

@@ -1,6 +1,6 @@
 """Training steps, and the measurements that explain why they have grown slower."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 from zlib import crc32
 
 from msgspec import Meta, Struct
@@ -8,6 +8,10 @@ from msgspec import Meta, Struct
 from hangwatch.model.calls import Frame, Seconds
 
 _Count = Annotated[int, Meta(ge=0, le=2**53)]
+
+# What can take a rank's time apart from its work: compiling, collecting garbage, and other threads
+# that hold the GIL.
+OverheadKind = Literal["compile", "gc", "gil"]
 
 CALL_BITS = 20  # A call's number is combined with its channel's code, shifted by this many bits.
 
@@ -47,6 +51,8 @@ class Step(Struct, array_like=True, gc=False):
     # which this rank reached it, on its node's clock.
     arrivals: list[tuple[int, Seconds]] = []
     gpu: GpuWaits | None = None  # Only one of the steps in a heartbeat has it.
+    compile_s: Seconds = 0.0  # estimated from samples
+    gc_s: Seconds = 0.0
 
 
 class Share(Struct, frozen=True, array_like=True):
@@ -60,12 +66,21 @@ class Share(Struct, frozen=True, array_like=True):
     awaits_gpu: bool = False
 
 
+class Overhead(Struct, frozen=True):
+    """One kind of overhead in a rank's samples, and the place where it was seen most."""
+
+    share: float  # of the rank's time
+    frames: tuple[Frame, ...]  # the user's innermost, then any of a library
+    detail: str  # the compiler's reason, or the name of the thread that holds the GIL
+
+
 class Period(Struct):
     """A rank's profile over a range of steps: its lines, its workers' lines, and its load."""
 
     own: list[Share]
     workers: list[Share]
     vitals: dict[str, float]
+    overheads: dict[OverheadKind, Overhead] = {}
 
 
 class LineSamples(Struct, frozen=True, array_like=True):
@@ -111,6 +126,26 @@ class Lag(Struct, frozen=True):
     gpu: GpuLag | None = None  # None if only the hosts were seen to be late
 
 
+class Loss(Struct, frozen=True):
+    """Time that compiling or collecting garbage keeps adding to the steps."""
+
+    kind: OverheadKind
+    ranks: list[int] | None  # None for all of them
+    in_turns: bool  # The ranks lose it in different steps, so each waits for all the others.
+    cost_s: float  # in an average step
+    pauses: int  # how many steps have had one
+    pause_s: float  # a typical one
+    steps: Parts  # the average step since the first of those
+
+
+class LongSteps(Struct, frozen=True):
+    """Long steps among ordinary ones, which raise the average."""
+
+    count: int
+    length_s: float  # of a typical one
+    others_s: float  # of the other steps
+
+
 class Trend(Struct, frozen=True):
     """Steps that have grown slower, or that some ranks hold up, or both."""
 
@@ -120,6 +155,8 @@ class Trend(Struct, frozen=True):
     lag: Lag | None
     sampled_from: int | None = None  # an earlier first step, if `now` has too few samples
     gpus_timed: bool = False  # The ranks' GPUs were compared, by their start events.
+    loss: Loss | None = None
+    long_steps: LongSteps | None = None  # With this or `loss`, the step times are averages.
 
     @property
     def periods(self) -> list[tuple[int, int]]:

@@ -15,6 +15,7 @@ from hangwatch.agent import phases
 from hangwatch.agent.places import CodeMap
 from hangwatch.agent.stands import SYNCHRONISING
 from hangwatch.model import Gpu, LineSamples, Period, Share, Step
+from hangwatch.node.overheads import OverheadTally
 from hangwatch.probes import procfs, records
 from hangwatch.probes.frames import FrameBuilder
 
@@ -46,10 +47,12 @@ class _Span:
     workers: Counter[_Activity] = field(default_factory=Counter)
     totals: Counter[str] = field(default_factory=Counter)  # how much each counter grew, times 1000
     levels: dict[str, float] = field(default_factory=dict)  # the values at the span's end
+    overheads: OverheadTally = field(default_factory=OverheadTally)
 
     def merge(self, later: "_Span") -> None:
         self.last_step, self.levels = later.last_step, self.levels | later.levels
         self.totals += later.totals
+        self.overheads.merge(later.overheads)
         self.own = Counter(dict((self.own + later.own).most_common(_MAX_PLACES)))
         self.workers = Counter(dict((self.workers + later.workers).most_common(_MAX_PLACES)))
 
@@ -78,6 +81,7 @@ class SampleHistory:
             self._begin_span(step, sample.at, sample.collections)
         span = self.spans[-1]
         span.last_step = step
+        span.overheads.note(sample)
         top = sample.place[-1][2] if sample.place else ""
         waits = phases.COMMUNICATING in sample.flags or top == "_engine_run_backward"
         row = next((row for row in sample.place if code.is_user(row[0])), None)
@@ -151,6 +155,7 @@ class SampleHistory:
             self._shares(merged.own, frames, workers=False),
             self._shares(merged.workers, frames, workers=True),
             vitals | merged.levels | with_cores,
+            merged.overheads.summary(frames),
         )
 
     def _shares(

@@ -182,7 +182,8 @@ class JournalReader:
             data = self._read(start, layout.STEP_SIZE)
             if not _is_intact(data):
                 continue
-            written, step, series, workers, length_s, data_s, *calls = _STEP.unpack_from(data)
+            written, step, series, workers, length_s, data_s, *rest = _STEP.unpack_from(data)
+            lost, calls = rest[:2], rest[2:]
             if written != order or not (1e-9 <= length_s < 1e12 and 0 <= data_s < 1e12):
                 continue
             arrivals = {}
@@ -192,7 +193,9 @@ class JournalReader:
                         key = self._channels[channel].channel.key
                         codes[channel] = channel_code(key, role) << CALL_BITS
                     arrivals[codes[channel] ^ calls[index + 1]] = calls[index + 2]
-            found.append(Step(step, series, length_s, data_s, workers, list(arrivals.items())))
+            made = Step(step, series, length_s, data_s, workers, list(arrivals.items()))
+            made.compile_s, made.gc_s = (min(s, length_s) if s > 0 else 0.0 for s in lost)
+            found.append(made)
         return found
 
     def call(self, order: int) -> CallRecord | None:

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from hangwatch.model import MAX_RANKS, Bar, Channel, LocalWait, Rank, Size
+from hangwatch.model.steps import OverheadKind
 
 T = TypeVar("T")
 
@@ -65,6 +66,15 @@ class StandRecord(Struct, frozen=True):
     python_threads: tuple[int, ...] | None = None  # the kernel's ids of all of them
 
 
+class OverheadRow(Struct, array_like=True, frozen=True):
+    """Time that a rank has lost since its last sample, and where."""
+
+    kind: OverheadKind
+    seconds: Annotated[float, Meta(ge=-1e12, le=1e12)]  # an estimate, of which only sums count
+    place: list[FrameRow]
+    detail: str
+
+
 class SampleRecord(Struct):
     """Where the rank's main thread was when the agent last sampled it."""
 
@@ -78,6 +88,8 @@ class SampleRecord(Struct):
     queues: QueuesRecord | None = None  # It may be older than the sample.
     uses_gpu: bool = False
     stand: StandRecord | None = None
+    elapsed_s: _Seconds = 0.0  # since the sample before
+    overheads: list[OverheadRow] = []
 
 
 class PhaseRecord(Struct):

@@ -26,6 +26,7 @@ from hangwatch.runtime import words
 from hangwatch.runtime.secret import HOW_TO_SHARE
 
 _STRETCHED_S = 3.0  # A verdict that comes this long after its timeout was put off by activity.
+_LOSSES = {"compile": "recompilation", "gc": "garbage collection"}
 
 
 def warning_line(warning: JobWarning) -> str:
@@ -127,9 +128,16 @@ def summary_text(summary: ClosingSummary) -> str:
     lines = [f"hangwatch: summary: {summary.steps} steps on {ranks} in {total}; incidents: {found}"]
     if spent := [f"{phase} {words.duration(s)}" for phase, s in summary.phases_s.items()]:
         lines.append(f"  time: {', '.join(spent)}")
-    if summary.step_times_s:
-        start, end = map(words.brief_duration, summary.step_times_s)
-        lines.append(f"  a step: {start} at the start, {end} at the end")
+    if times := summary.step_times:
+        paces = {
+            "at the start": times.start_s,
+            "at the end": times.end_s,
+            "on average": times.mean_s,
+        }
+        known = (f"{words.brief_duration(s)} {when}" for when, s in paces.items() if s is not None)
+        lines.append(f"  a step: {', '.join(known)}")
+        if lost := [f"{s:.0%} to {_LOSSES[kind]}" for kind, s in times.lost.items() if s >= 0.01]:
+            lines.append(f"  lost, of the time in steps: {', '.join(lost)}")
         shares = {"data": summary.data_share, "other ranks": summary.waiting_share}
         if waits := [f"{part:.0%} for {what}" for what, part in shares.items() if part is not None]:
             lines.append(f"  waiting, of the time in steps: {', '.join(waits)}")

@@ -139,6 +139,19 @@ class LatenessTracker:
         turns = {} if fixed else {row.step: sorted(row.late_now) for row in held if row.late_now}
         return Lag(ranks, bool(fixed), cost_s, share, len(rows), turns)
 
+    def lag_in_long_steps(self, first_step: int, excess_s: float, growth_s: float) -> Lag | None:
+        """Return the delay by late ranks, if they cause the steps that are `excess_s` too long."""
+        rows = [row for row in self._rows if row.step >= first_step]
+        held = [row for row in rows if row.cost_s >= excess_s / 2 and row.late_now]
+        cost_s = sum(row.cost_s for row in held) / max(1, len(rows))
+        if not held or cost_s < growth_s / 2:
+            return None
+        times_late = Counter(rank for row in held for rank in row.late_now)
+        fixed = sorted(rank for rank, count in times_late.items() if count >= _ALWAYS * len(held))
+        turns = {} if fixed else {row.step: sorted(row.late_now) for row in held}
+        share = cost_s / fmean(row.length_s for row in rows)
+        return Lag(fixed or sorted(times_late), bool(fixed), cost_s, share, len(rows), turns)
+
     def late_s(self, ranks: list[int], first_step: int) -> float | None:
         """Return the mean delay that these ranks' hosts have caused since a step, if known."""
         rows = [row for row in self._rows if row.step >= first_step and row.complete]

@@ -149,5 +149,12 @@ class SlowdownDetector:
         return steps[-count].number
 
     @property
+    def usual_s(self) -> float | None:
+        """The length of the early steps, once there have been enough of them."""
+        return math.exp(self._centre) if len(self.baseline) >= _LEAST_BASELINE else None
+
+    @property
     def recovered(self) -> bool:
+        if not self.recent:
+            return False
         return not self._sum and typical(self.latest()) < _RECOVERED * math.exp(self._centre)

@@ -66,7 +66,7 @@ class JobHistory:
             self._size,
             self._phases_s(),
             [incident.verdict.kind for incident in self._job.incidents.all],
-            trends.step_times_s(),
+            trends.step_times(),
             trends.data_s / trends.steps_s if trends.data_s else None,
             trends.lateness.waiting_share,
         )

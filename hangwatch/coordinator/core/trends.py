@@ -8,11 +8,13 @@ from msgspec.structs import replace
 from hangwatch.coordinator.core.gpu_lateness import GpuLatenessTracker
 from hangwatch.coordinator.core.incidents import Incidents, OpenIncident
 from hangwatch.coordinator.core.lateness import LatenessTracker
+from hangwatch.coordinator.core.series import StepSeries
 from hangwatch.coordinator.core.slowdown import LEAST_STEPS, Rise, SlowdownDetector, typical
 from hangwatch.coordinator.core.step_history import StepHistory
 from hangwatch.diagnosis import explain_trend
 from hangwatch.model import Lag, Parts, Snapshot, Step, Trend
-from hangwatch.model.notices import TrendResolved
+from hangwatch.model.notices import StepTimes, TrendResolved
+from hangwatch.model.steps import OverheadKind
 
 _MAX_SERIES = 8
 _MAX_EPISODES = 3
@@ -31,10 +33,13 @@ class _Episode:
     calm_since: float | None = None
     detail: int = 0  # of the trend that was last examined; see `_detail`
     rose: bool = False
+    loss: OverheadKind | None = None  # the last one that was examined
 
     def is_news(self, trend: Trend) -> bool:
         """Return whether a trend is much worse, or says more, than those examined so far."""
         if trend.now.length_s >= _WORSE * self.step_s:
+            return True
+        if trend.loss is not None and trend.loss.kind != self.loss:
             return True
         if self.incident is None and trend.since is not None and not self.rose:
             return True
@@ -51,10 +56,9 @@ class TrendMonitor:
         self._gpus = GpuLatenessTracker(self.lateness.late_s)
         self.stride = 1  # Every rank reports the steps whose number is a multiple of this.
         self.data_s = self.steps_s = 0.0  # totals over all ranks
-        self._detectors: dict[int, SlowdownDetector] = {}  # by series
-        self._main: SlowdownDetector | None = None
+        self._series: dict[int, StepSeries] = {}
+        self._main: StepSeries | None = None  # the series of the latest step
         self._reference: int | None = None  # In a synchronous job, one rank's steps stand for all.
-        self._rise: Rise | None = None
         self._rose_at: float | None = None
         self._episode: _Episode | None = None
         self._episodes = 0
@@ -66,26 +70,27 @@ class TrendMonitor:
         """Take in a rank's latest steps. They are `complete` if the rank leaves none out."""
         self._reference = rank if self._reference is None and complete else self._reference
         for step in steps:
-            if not step.number % self.stride:
+            if not (step.number % self.stride or step.compile_s):
                 self.lateness.note(rank, step, clock_offset_s, now)
                 self._gpus.note(rank, step, now)
             self.data_s, self.steps_s = self.data_s + step.data_s, self.steps_s + step.length_s
-            if rank == self._reference and (
-                step.series in self._detectors or len(self._detectors) < _MAX_SERIES
-            ):
-                self._main = self._detectors.setdefault(step.series, SlowdownDetector())
-                self._rise = self._main.add(step)
-                self.history.add(step)
+            if step.series not in self._series and len(self._series) < _MAX_SERIES:
+                self._series[step.series] = StepSeries()
+            if (series := self._series.get(step.series)) is None:
+                continue
+            if rank == self._reference:
+                self._main = series
+                series.add(step)
+                if not (step.compile_s and series.is_warming_up):
+                    self.history.add(step)
+            series.losses.note_pauses(rank, step)
 
     def latest(self) -> Parts | None:
         """Return a typical one of the latest steps."""
-        return _typical_step(self._main.latest()) if self._main and self._main.recent else None
+        return _typical_step(steps) if self._main and (steps := self._main.latest()) else None
 
-    def step_times_s(self) -> tuple[float, float] | None:
-        """Return the step time at the start of the job, and the latest."""
-        if self._main is None or not self._main.baseline:
-            return None
-        return typical(self._main.baseline[:LEAST_STEPS]), typical(self._main.latest())
+    def step_times(self) -> StepTimes | None:
+        return self._main.times() if self._main else None
 
     def check(self, now: float, closing: bool) -> Trend | None:
         """Return a trend that is new, much worse or better known, and so needs a snapshot."""
@@ -94,21 +99,43 @@ class TrendMonitor:
         self._checked_at = now
         self.lateness.settle(now, closing)
         self._gpus.settle(now, closing)
-        self._rose_at = None if self._rise is None else self._rose_at or now
-        trend = self._current_trend()
+        trend = self._current_trend(self._main) if self._main else None
+        self._rose_at = None if trend is None or trend.since is None else self._rose_at or now
         if self._episode is not None and not closing:
             self._end_if_calm(self._episode, trend, now)
         if trend is None or self._episodes >= _MAX_EPISODES:
             return None
         if self._episode is not None:
             return trend if self._episode.is_news(trend) else None
-        if trend.lag is None and self._gpus.active and not closing:
+        if trend.lag is None and trend.loss is None and self._gpus.active and not closing:
             return trend if now - (self._rose_at or now) >= _GPU_WAIT_S else None
         return trend
 
-    def _current_trend(self) -> Trend | None:
-        rise, main = self._rise, self._main
-        if main is None or not main.recent:
+    def _current_trend(self, series: StepSeries) -> Trend | None:
+        """Return what is wrong with the steps, with the loss that explains it if there is one."""
+        trend = self._slower_steps(series.slowdown, series.rise) or self._long_steps(series)
+        if trend is None:
+            return series.losses.trend()
+        growth_s = trend.now.length_s - (trend.before or trend.now).length_s
+        cost_s = trend.lag.cost_s if trend.lag and trend.since is None else growth_s
+        loss = series.losses.explaining(cost_s, trend.since)
+        if loss is None:
+            return trend
+        return Trend(loss.steps, trend.before, trend.since, None, loss=loss)
+
+    def _long_steps(self, series: StepSeries) -> Trend | None:
+        trend = series.long_steps.trend
+        if trend is None or trend.before is None or trend.long_steps is None:
+            return None
+        excess_s = trend.long_steps.length_s - trend.long_steps.others_s
+        growth_s = trend.now.length_s - trend.before.length_s
+        lag = self.lateness.lag_in_long_steps(trend.now.first_step, excess_s, growth_s)
+        if lag is not None and lag.fixed and self._gpus.doubts(lag.ranks):
+            lag = None
+        return replace(trend, lag=lag, gpus_timed=self._gpus.active)
+
+    def _slower_steps(self, main: SlowdownDetector, rise: Rise | None) -> Trend | None:
+        if not main.recent:
             return None
         if rise is not None:
             lag = self._lag(main, rise)
@@ -134,7 +161,7 @@ class TrendMonitor:
         return None if lag is None or (lag.fixed and self._gpus.doubts(lag.ranks)) else lag
 
     def _end_if_calm(self, episode: _Episode, trend: Trend | None, now: float) -> None:
-        if trend is not None or self._main is None or not self._main.recovered:
+        if trend is not None or self._main is None or not self._main.slowdown.recovered:
             episode.calm_since = None
         elif episode.calm_since is None:
             episode.calm_since = now
@@ -149,6 +176,7 @@ class TrendMonitor:
         episode = self._episode = self._episode or _Episode(trend.now.length_s)
         episode.step_s, episode.rose = trend.now.length_s, trend.since is not None
         episode.detail = _detail(trend)
+        episode.loss = trend.loss.kind if trend.loss else episode.loss
         snapshot = replace(snapshot, trend=trend)
         if verdict := explain_trend(snapshot):
             episode.incident = incidents.report(episode.incident, verdict, snapshot, now)

@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from hangwatch.diagnosis import gpus, slow_gpus, slow_lines
+from hangwatch.diagnosis import gpus, overheads, slow_gpus, slow_lines
 from hangwatch.model import Frame, Lag, Parts, RankState, Snapshot, Trend, gaps
 from hangwatch.model.findings import Finding
 from hangwatch.model.gaps import Gap
@@ -31,8 +31,17 @@ def explain(snapshot: Snapshot, trend: Trend) -> Finding | None:
     Return None if the steps have not risen, and the late ranks turn out to hold nobody up.
     """
     states = [state for _, state in sorted(snapshot.ranks.items()) if state.periods]
-    throttled = gpus.held_back(snapshot)
     hosts = slow_gpus.Hosts(snapshot, states)
+    if trend.loss is not None:
+        hidden = trend.before is None and hosts.make_up_for(trend.loss)
+        return None if hidden else overheads.by_loss(states, trend, trend.loss, snapshot.size)
+    found = _by_lines(states, trend, hosts, gpus.held_back(snapshot))
+    return found and (overheads.by_rivals(found, states, snapshot.size) or found)
+
+
+def _by_lines(
+    states: list[RankState], trend: Trend, hosts: slow_gpus.Hosts, throttled: set[int]
+) -> Finding | None:
     if lag := trend.lag:
         if (lag.gpu is None or lag.gpu.hosts_late) and (blamed := hosts.to_blame(lag, trend)):
             return _late_hosts(states, replace(trend, lag=blamed), blamed, throttled)

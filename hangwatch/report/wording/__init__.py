@@ -1,14 +1,22 @@
 """Puts a verdict into words. Every sentence about a finding is written in this package.
 
-`calls`, `stalls`, `exits`, `sampled`, `hardware`, `slowness` and `threads` register one function
-for each reason with `passage.describe`. `suspects`, `gaps` and `stacks` word the parts that all
-verdicts share.
+The modules in `__all__` register one function for each reason with `passage.describe`. `suspects`,
+`gaps` and `stacks` word the parts that all verdicts share.
 """
 
 from hangwatch.model import INCIDENT_FORMAT, Incident, Snapshot
 from hangwatch.model.findings import HardwareFault, Verdict
 from hangwatch.model.incident import INCIDENT_REVISION
-from hangwatch.report.wording import calls, exits, hardware, sampled, slowness, stalls, threads
+from hangwatch.report.wording import (
+    calls,
+    exits,
+    hardware,
+    overheads,
+    sampled,
+    slowness,
+    stalls,
+    threads,
+)
 from hangwatch.report.wording.gaps import describe_gaps
 from hangwatch.report.wording.passage import describe
 from hangwatch.report.wording.stacks import describe_stacks
@@ -16,7 +24,17 @@ from hangwatch.report.wording.suspects import describe_suspects
 from hangwatch.runtime import words
 
 # Importing a module registers its functions.
-__all__ = ["calls", "exits", "hardware", "render", "sampled", "slowness", "stalls", "threads"]
+__all__ = [
+    "calls",
+    "exits",
+    "hardware",
+    "overheads",
+    "render",
+    "sampled",
+    "slowness",
+    "stalls",
+    "threads",
+]
 
 
 def render(verdict: Verdict, snapshot: Snapshot) -> Incident:

@@ -25,7 +25,7 @@ _PARTS = {
     ),
     "compute": (
         "computing",
-        "Look for what grows with each step at that line: a list, a cache, or new shapes.",
+        "Look for what grows with each step at that line, such as a list or a cache.",
     ),
 }
 # For each measure of load: the text, and the factor that converts to the unit in it.
@@ -45,6 +45,11 @@ def _slowdown(reason: Slowdown, finding: Finding, snapshot: Snapshot) -> Passage
     before_s, now_s = (trend.before or trend.now).length_s, trend.now.length_s
     growth = f"since step {trend.since}, from {_time(before_s)} to {_time(now_s)}"
     headline = f"steps have grown {now_s / before_s:.1f}x {growth}, {part}{at(reason.place)}"
+    if trend.long_steps is not None:
+        headline = f"frequent long steps have raised the mean {now_s / before_s:.1f}x {growth}"
+        headline += f", {part}{at(reason.place)}"
+        if reason.part in ("data", "compute"):
+            advice = "See what that line does in the long steps alone, such as a retry or a flush."
     return _passage(reason, finding, headline, [], advice)
 
 
@@ -55,7 +60,7 @@ def _straggler(reason: Straggler, finding: Finding, snapshot: Snapshot) -> Passa
         return _slow_gpu(reason, lag.gpu, finding)
     if not lag.fixed:
         who = "a different rank each time holds"
-        advice = "Even out the ranks' batches, and run the garbage collector on all at once."
+        advice = "Even out the ranks' batches, and whatever else they do in turns."
     else:
         who = words.ranks(reason.ranks, "holds", "hold")
         who = who if reason.node is None else words.nodes([reason.node], f"({ranks}) holds")
@@ -63,8 +68,9 @@ def _straggler(reason: Straggler, finding: Finding, snapshot: Snapshot) -> Passa
     if finding.bad_nodes:
         advice = "Check that node's cooling, disks and other users, or run without it."
     came = f"{ranks.capitalize()} came" if lag.fixed else "Each in turn came"
+    late_in = "the long steps" if reason.trend.long_steps else f"the last {lag.steps} steps"
     shown = {
-        "arrivals": f"{came} late to the collectives of the last {lag.steps} steps.",
+        "arrivals": f"{came} late to the collectives of {late_in}.",
         "gpu clock": "Only its GPU has slowed down, so the steps' growth is put down to it.",
         "stacks": "By their stacks, the others have gained their time in waiting.",
     }[reason.shown_by]
@@ -108,6 +114,12 @@ def _passage(
     trend, tries = reason.trend, [advice]
     if trend.before is not None:
         evidence = [_step_parts(trend.before, trend.now, trend.lag), *evidence]
+    if long := trend.long_steps:
+        evidence.insert(
+            1,
+            f"Those are means: {long.count} of the later steps took about {_time(long.length_s)}, "
+            f"and the others {_time(long.others_s)}.",
+        )
     moved = []
     for change in reason.changes:
         text, factor = _MEASURES[change.what]

@@ -1,0 +1,162 @@
+"""Finds the time that a world keeps losing to compilation or to garbage collection.
+
+Each rank measures these in each step. All ranks wait for the one that pauses longest, so that pause
+is what the step has lost.
+"""
+
+from collections import Counter, deque
+from statistics import fmean, median
+from typing import NamedTuple
+
+from hangwatch.coordinator.core.slowdown import LEAST_S
+from hangwatch.model import Parts, Step, Trend
+from hangwatch.model.steps import Loss, OverheadKind
+
+WARM_UP = 20  # steps
+_LEAST_STEPS = 20
+_LEAST_PAUSE_S = 0.01
+# Dynamo by default compiles a function up to 8 times, and a model with buckets needs that many.
+_LEAST_PAUSES: dict[OverheadKind, int] = {"compile": 10, "gc": 5}
+_LEAST_SHARE = 0.2
+_DYING_DOWN = 0.8  # Compilations that are this much rarer than before still belong to the warm-up.
+_TOGETHER = 2 / 3
+_LEAST_BEFORE, _UNSETTLED = 10, 5  # steps
+_KEPT_STEPS, _MAX_RANKS = 1024, 1024
+
+
+class _Row(NamedTuple):
+    number: int
+    length_s: float
+    data_s: float
+
+
+class LossTracker:
+    """Keeps one rank's recent steps, and every rank's pauses in them."""
+
+    def __init__(self) -> None:
+        self._rows: deque[_Row] = deque(maxlen=_KEPT_STEPS)
+        # By kind, step and rank.
+        self._pauses: dict[OverheadKind, dict[int, dict[int, float]]] = {"compile": {}, "gc": {}}
+        self._forgotten_s: dict[OverheadKind, float] = dict.fromkeys(self._pauses, 0.0)
+        self._warm_from: int | None = None  # the number of the first step after the warm-up
+
+    def note_step(self, step: Step) -> None:
+        """Take the next step of the rank that stands for all."""
+        if self._rows and step.number <= self._rows[-1].number:
+            self._rows.clear()  # The numbers restart if another hook counts steps.
+            self._pauses = {kind: {} for kind in self._pauses}
+        self._rows.append(_Row(step.number, step.length_s, step.data_s))
+        if len(self._rows) == WARM_UP + 1:
+            self._warm_from = step.number
+
+    def note_pauses(self, rank: int, step: Step) -> None:
+        """Take a step of any rank. The garbage that a compiler makes counts as compiling."""
+        seconds = step.compile_s or step.gc_s
+        if seconds >= _LEAST_PAUSE_S:
+            kind: OverheadKind = "compile" if step.compile_s else "gc"
+            by_step = self._pauses[kind]
+            by_rank = by_step.setdefault(step.number, {})
+            if len(by_rank) < _MAX_RANKS:
+                by_rank[rank] = seconds
+            if len(by_step) > _KEPT_STEPS:
+                oldest = next(iter(by_step))
+                self._forgotten_s[kind] += self._total_s({oldest: by_step.pop(oldest)})
+
+    def totals_s(self) -> dict[OverheadKind, float]:
+        """Return all the time that has been lost since the warm-up."""
+        return {k: self._forgotten_s[k] + self._total_s(kept) for k, kept in self._pauses.items()}
+
+    def _total_s(self, by_step: dict[int, dict[int, float]]) -> float:
+        if self._warm_from is None:
+            return 0.0
+        return sum(
+            max(ranks.values()) for step, ranks in by_step.items() if step >= self._warm_from
+        )
+
+    def trend(self) -> Trend | None:
+        """Return a loss that is large enough to be worth a report by itself."""
+        found = [
+            trend
+            for kind, least in _LEAST_PAUSES.items()
+            if (trend := self._trend(kind, least)) and trend.loss
+            if trend.loss.cost_s >= _LEAST_SHARE * trend.now.length_s
+        ]
+        return found[0] if found else None
+
+    def explaining(self, cost_s: float, since: int | None) -> Loss | None:
+        """Return a loss that makes up half of a cost. `since` is the step at which that arose."""
+        for kind in self._pauses:
+            trend = self._trend(kind, min(_LEAST_PAUSES.values()))
+            if trend is not None and trend.loss is not None:
+                earlier = [row for row in self._rows if since is not None and row.number < since]
+                was_s = fmean([self._lost_s(kind, row) for row in earlier[WARM_UP:]] or [0.0])
+                if trend.loss.cost_s - was_s >= cost_s / 2:
+                    return trend.loss
+        return None
+
+    def _lost_s(self, kind: OverheadKind, row: _Row) -> float:
+        return max(self._pauses[kind].get(row.number, {}).values(), default=0.0)
+
+    def _trend(self, kind: OverheadKind, least: int) -> Trend | None:
+        """Measure the shortest stretch up to now that is long enough and has `least` pauses."""
+        pauses = self._pauses[kind]
+        if len(pauses) < least:
+            return None
+        rows = list(self._rows)
+        paused = [index for index, row in enumerate(rows) if row.number in pauses]
+        start = _start_of_stretch(rows, paused, least)
+        if start is None:
+            return None
+        inside = [index for index in paused if index >= start]
+        rate, earlier_rate = len(inside) / (len(rows) - start), (len(paused) - len(inside)) / start
+        if kind == "compile" and rate < _DYING_DOWN * earlier_rate:
+            return None
+        loss = _loss(kind, [pauses[rows[index].number] for index in inside], rows[start:])
+        onset = start
+        for index in reversed(paused):
+            onset = index if 0 < onset - index <= 4 / rate else onset
+        earlier = [row for row in rows[_UNSETTLED:onset] if row.number not in pauses]
+        before = _average(earlier) if len(earlier) >= _LEAST_BEFORE else None
+        if before is None or loss.steps.length_s - before.length_s < loss.cost_s / 2:
+            return Trend(loss.steps, None, None, None, rows[onset].number, loss=loss)
+        return Trend(loss.steps, before, rows[onset].number, None, rows[onset].number, loss=loss)
+
+
+def _start_of_stretch(rows: list[_Row], paused: list[int], least: int) -> int | None:
+    """Return the index of the last pause after the warm-up from which there is enough to judge."""
+    seconds, end = 0.0, len(rows)
+    for count, start in enumerate(reversed(paused), 1):
+        if start < WARM_UP:
+            break
+        seconds, end = seconds + sum(row.length_s for row in rows[start:end]), start
+        if count >= least and seconds >= LEAST_S and len(rows) - start >= _LEAST_STEPS:
+            return start
+    return None
+
+
+def _loss(kind: OverheadKind, pauses: list[dict[int, float]], rows: list[_Row]) -> Loss:
+    """Sum up these pauses, each given by rank, and find the ranks that have a real part in them."""
+    longest = [max(by_rank.values()) for by_rank in pauses]
+    totals: Counter[int] = Counter()
+    for by_rank in pauses:
+        totals.update(by_rank)
+    least_s = max(totals.values()) / 4
+    ranks = sorted(rank for rank, total in totals.items() if total >= least_s)
+    in_turns = fmean(totals[rank] for rank in ranks) < _TOGETHER * sum(longest)
+    too_many = any(len(by_rank) == _MAX_RANKS for by_rank in pauses)
+    steps = _average(rows)
+    cost_s = min(sum(longest) / len(rows), steps.length_s)
+    return Loss(
+        kind,
+        None if too_many else ranks,
+        in_turns and not too_many,
+        cost_s,
+        len(pauses),
+        median(longest),
+        steps,
+    )
+
+
+def _average(rows: list[_Row]) -> Parts:
+    length_s, data_s = fmean(row.length_s for row in rows), fmean(row.data_s for row in rows)
+    return Parts(rows[0].number, rows[-1].number, length_s, data_s)
