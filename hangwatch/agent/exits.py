@@ -50,6 +50,7 @@ class ExitRecorder:
         self._closed_at: list[places.FrameRow] = []
         self._crashed: dict[str, object] | None = None
         self.over = False
+        self.status: object = None  # Of the ending, once the script is over.
         self._noted_error = getattr(sys, "last_value", None)
 
     def exit_called(self, how: str, code: object, frame: FrameType | None) -> None:
@@ -107,7 +108,7 @@ class ExitRecorder:
             )
         if not ending["status"] and ending["how"] == "return":
             ending["plan"] = self._tracker.plans.shortfall(self._tracker.steps)
-        self.script = None
+        self.script, self.status = None, ending["status"]
         self._publish()
         self._journal.put(layout.ENDING_SLOT, ending)
         # Another thread recorded a crash meanwhile, and that must not be overwritten.

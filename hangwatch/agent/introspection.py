@@ -9,7 +9,7 @@ import _thread
 import os
 import sys
 
-from . import backward, places, syscalls
+from . import backward, places, syscalls, timeouts
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -39,6 +39,7 @@ def describe_threads(main_thread: int) -> list[dict[str, object]]:
                 "daemon": bool(getattr(known.get(ident), "daemon", not main)),
                 "stack": places.rows(frames.get(ident)) + places.rows(inner),
                 "lock": awaited_lock(inner or frames.get(ident)),
+                "timeout_s": timeouts.given_timeout(frames.get(ident)),
                 "syscall": syscalls.describe("self", native_id) if native_id else None,
                 "handling": describe_error(error) if isinstance(error, Exception) else None,
             }

@@ -95,14 +95,24 @@ class Journal:
     def define(self, kind: str, value: object, **details: object) -> int:
         """Append a channel, site or name, and return its number, or 0 if the journal is full."""
         number = self._defined[kind] = self._defined[kind] + 1
-        data = _framed({"number": number, kind: value, **details})
+        if kind == "channel" and number >= layout.MAX_CHANNELS:
+            return 0
+        return number if self._append({"number": number, kind: value, **details}) else 0
+
+    def redefine(self, kind: str, number: int, value: object) -> None:
+        """Append a definition that replaces an earlier one, unless the journal is filling up."""
+        if self._heap_end < (layout.HEAP_START + layout.SIZE) // 2:
+            self._append({"number": number, kind: value})
+
+    def _append(self, entry: dict[str, object]) -> bool:
+        data = _framed(entry)
         size = len(data)
         end = self._heap_end + size
-        if end > layout.SIZE or (kind == "channel" and number >= layout.MAX_CHANNELS):
-            return 0
+        if end > layout.SIZE:
+            return False
         self._heap_end = end
         self._map[end - size : end] = data
-        return number
+        return True
 
     def name(self, value: object) -> int:
         """Return the number for an op, a dtype or a reduce op, defining it on first use."""

@@ -13,7 +13,7 @@ import time
 from _thread import get_ident
 from zlib import crc32
 
-from . import backward, callers, exits, identity, layout, places
+from . import backward, callers, exits, identity, layout, places, timeouts
 from .frameworks import FRAMEWORKS
 from .identity import RankIdentity
 from .journal import Journal
@@ -72,6 +72,7 @@ class RankAgent:
         self.code = places.current_code_map()
         self._parent = identity.parent()
         self._channels: dict[str, int] = {}
+        self._timeouts: dict[str, float | None] = {}  # The latest of each channel.
         self._of_group: dict[str, list[int]] = {}  # Channels, by their group's name.
         self._groups: dict[int, list[int]] = {}  # The members of each timed channel.
         self._peers: set[int] = set()  # The ranks that this one sends to or receives from.
@@ -83,6 +84,7 @@ class RankAgent:
         name = f"{os.getpid()}-{time.monotonic_ns()}.journal"
         self.journal = Journal(f"{run_dir}/{name}", self._identity_record())
         tracker.attach(self.journal)
+        self.failed_calls = timeouts.FailedCalls(self.journal, tracker)
         self.exits = exits.ExitRecorder(
             self.journal,
             tracker,
@@ -127,6 +129,7 @@ class RankAgent:
     def finish(self) -> None:
         """Record the ending and stop the agent's thread, as the interpreter exits."""
         attempt(self.exits.script_over)
+        self.failed_calls.check(ended_well=not self.exits.status)
         self.journal.restore_file()
         self.endpoint.listen(None, 1.0)
         if self.epoch and not self.tracker.counters[layout.CLOSED]:
@@ -181,22 +184,26 @@ class RankAgent:
         world = self.identity.key if self.identity else ""
         key = f"{epoch}/{kind}/{name}/{backend}/{crc32(encode([world, ranges])):08x}"
         number = self._channels.get(key)
+        channel = {
+            "key": key,
+            "kind": kind,
+            "label": label,
+            "backend": backend,
+            "runs": ranges,
+            "epoch": epoch,
+            "timeout_s": timeout_s,
+        }
+        definition = {"world": world, "channel": channel}
         if number is None:
-            channel = {
-                "key": key,
-                "kind": kind,
-                "label": label,
-                "backend": backend,
-                "runs": ranges,
-                "epoch": epoch,
-                "timeout_s": timeout_s,
-            }
-            number = self.journal.define("channel", {"world": world, "channel": channel})
+            number = self.journal.define("channel", definition)
             if number:
                 self._channels[key] = number
                 self._of_group.setdefault(name.partition(":")[0], []).append(number)
             else:
                 self.journal.counters[layout.BROKEN] = 1
+        elif timeout_s != self._timeouts.get(key):
+            self.journal.redefine("channel", number, definition)
+        self._timeouts[key] = timeout_s
         return number
 
     def note_group(self, channel: int, members: list[int]) -> None:
@@ -214,9 +221,13 @@ class RankAgent:
         self._peers.add(peer)
         self.journal.timed -= {c for c, members in self._groups.items() if peer in members}
 
+    def channels_of(self, name: str) -> list[int]:
+        """Return the channels of the group with this name."""
+        return self._of_group.get(name, [])
+
     def close_group(self, name: str) -> None:
         """Mark a destroyed or aborted group's calls as returned, since nobody waits in it."""
-        for channel in self._of_group.get(name, ()):
+        for channel in self.channels_of(name):
             self.journal.settle(channel)
 
     def site(self, frame: FrameType | None) -> int:

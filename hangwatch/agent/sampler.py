@@ -7,7 +7,7 @@ import os
 import sys
 import time
 
-from . import backward, layout, phases, places
+from . import backward, debuggers, layout, phases, places
 from .overheads import OverheadSampler
 from .safety import compiler, module_attribute
 
@@ -76,6 +76,7 @@ class RankSampler:
         )
         self._follow_compiler(phases.COMPILING in flags)
         self._follow_bars()
+        rank.failed_calls.check()
         if rank.poller is not None:
             rank.poller.poll(rank)
         queues = self._gpu.queues.sample() if self._gpu else None
@@ -94,6 +95,7 @@ class RankSampler:
             "queues": queues,
             "uses_gpu": gpu is not None,
             "stand": stand,
+            "debugger": debuggers.attended(stacks),
             "elapsed_s": elapsed_s,
             "overheads": lost,
             "collections": gc.get_stats()[-1]["collections"],

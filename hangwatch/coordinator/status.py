@@ -57,7 +57,8 @@ class StatusReader:
 
     def _world(self, monitor: WorldMonitor, now: float) -> WorldStatus:
         status, hang = _describe(monitor, self._core.job.nodes, now), monitor.incident
-        status.state = "suspended" if self._core.job.paused else status.state
+        job = self._core.job
+        status.state = "suspended" if job.paused or job.worlds.pause.active else status.state
         headline = self._store.stored[hang.id].incident.headline if hang else None
         status.summary = progress.world_summary(status, headline)
         return status

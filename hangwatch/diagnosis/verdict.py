@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from hangwatch.diagnosis import acting, gpus, races, stacks
+from hangwatch.diagnosis import acting, gpus, proofs, races, stacks
 from hangwatch.diagnosis.activity import SampledJob
 from hangwatch.diagnosis.context import RuleContext
 from hangwatch.diagnosis.ranking import rank_findings, with_hardware
@@ -42,7 +42,8 @@ def diagnose(snapshot: Snapshot, graph: Graph | None = None) -> Verdict | None:
 def _about_ranks(context: RuleContext) -> Finding | None:
     """Return the finding of the first rule about ranks that has one."""
     rules = (rule for rule in RULES if rule.about == "ranks" and rule.applies(context))
-    return next(filter(None, (rule.check(context) for rule in rules)), None)
+    found = next(filter(None, (rule.check(context) for rule in rules)), None)
+    return None if found is None else proofs.tested(context, found)
 
 
 def may_prove(snapshot: Snapshot) -> bool:

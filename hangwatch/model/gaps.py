@@ -23,6 +23,14 @@ class CallsToCome(Gap, frozen=True):
     """These members have not reached the mismatched call yet."""
 
 
+class MayTimeOut(Gap, frozen=True):
+    """These ranks are in calls that may time out, after which they could go on."""
+
+
+class MayAbort(Gap, frozen=True):
+    """These ranks have code to abort a process group, after which they could go on."""
+
+
 class DivergenceNotRecorded(Gap, frozen=True, kw_only=True):
     """The ranks are out of step at call `seq`, and the journals hold no earlier calls."""
 

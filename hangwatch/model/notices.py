@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from hangwatch.model import Bar, Kind
+from hangwatch.model import Bar, Frame, Kind
 from hangwatch.model.steps import OverheadKind
 
 
@@ -50,8 +50,22 @@ class GroupTimeoutAhead(Struct, frozen=True):
     frameworks: list[str]
 
 
+class AtDebugger(Struct, frozen=True):
+    """A person is at a debugger in a rank, so the job's clock is paused."""
+
+    rank: int
+    debugger: str
+    place: Frame | None
+
+
 JobWarning = (
-    NodesSilent | NodeReturned | TooManyNodes | RanksUnwatched | RerunFromStart | GroupTimeoutAhead
+    AtDebugger
+    | NodesSilent
+    | NodeReturned
+    | TooManyNodes
+    | RanksUnwatched
+    | RerunFromStart
+    | GroupTimeoutAhead
 )
 
 

@@ -57,6 +57,7 @@ class RankHeartbeat(Struct, omit_defaults=True, kw_only=True):
     failed: bool = False  # by an exception, a status other than 0, or a signal
     dead: bool = False
     replaceable: bool = False  # dead, but the shell that ran it may yet start the real rank
+    debugger: str | None = None  # the debugger at which it has stopped, if a person can answer
 
     @property
     def quiet_s(self) -> float:
@@ -112,10 +113,19 @@ class Awaited(Struct, frozen=True):
     """What a blocked thread waits for, according to the kernel."""
 
     text: str  # the probe's description, shown as it is after "waiting for"
-    kind: Literal["lock", "build", "pipe", "socket", "stdin", "file", "child"]
+    kind: Literal["lock", "build", "pipe", "socket", "stdin", "debugger", "file", "child"]
     holders: tuple[int, ...] = ()  # pids on the same host
     path: str | None = None  # of the lock file, for a lock or a build
     builder: str | None = None  # the name of the first process that runs the build
+
+
+class Escapes(Struct, frozen=True, omit_defaults=True):
+    """The ways in which a thread could get out of a call that never finishes."""
+
+    timeout_s: Seconds | None = None  # given to the call itself, as to monitored_barrier
+    catches: bool = False  # the user's code would catch the error of a timeout, and go on
+    no_watchdog: bool = False  # NCCL is set to raise such an error, and not to abort the process
+    aborts: bool = False  # a file on its stack has code to abort a process group
 
 
 class Thread(Struct, omit_defaults=True):
@@ -127,6 +137,7 @@ class Thread(Struct, omit_defaults=True):
     daemon: bool | None = None
     awaited: Awaited | None = None
     handling: Error | None = None  # the exception whose except or finally block it is in
+    escapes: Escapes | None = None
 
 
 # What a thread or a task waits for inside its own process.

@@ -186,7 +186,9 @@ class Relay:
         policy = self._pacer.policy
         # A rank that has just gone quiet is reported at once, so that a proof can come early.
         quiet = [policy.heartbeat_s <= 1 and t.quiet_s(now) >= policy.quiet_s for t in ranks]
-        rank_facts = [(t.id, t.dead, t.ending is None, t.identity.epoch) for t in ranks]
+        rank_facts = [
+            (t.id, t.dead, t.ending is None, t.identity.epoch, t.sample.debugger) for t in ranks
+        ]
         summary = (rank_facts, quiet, interrupted, paused, last, self._uplink.route)
         changed = summary != self._last_summary or paused
         if changed or now - self._sent_at >= policy.keepalive_s:

@@ -27,7 +27,7 @@ from hangwatch.model import (
 from hangwatch.node import queues
 from hangwatch.node.journal import CallRecord, Site
 from hangwatch.node.tracker import RankTracker
-from hangwatch.probes import loops, procfs, records, stacks
+from hangwatch.probes import breakpoints, escapes, loops, procfs, records, stacks
 from hangwatch.probes.awaited import WaitResolver
 from hangwatch.probes.frames import FrameBuilder
 from hangwatch.runtime.errors import HangwatchError
@@ -56,6 +56,7 @@ class JournalReading:
     channel_keys: dict[int, str]
     thread_error: records.ThreadErrorRecord | None
     open_calls: list[CallRecord]  # `calls`, and older ones that may not have finished
+    setup: dict[str, str]
 
 
 def read(tracker: RankTracker, now: float, max_calls: int) -> JournalReading:
@@ -72,6 +73,7 @@ def read(tracker: RankTracker, now: float, max_calls: int) -> JournalReading:
         journal.channel_keys(),
         thread_error,
         calls,
+        tracker.setup(),
     )
 
 
@@ -107,22 +109,15 @@ class _LiveProcesses:
         stopped = {pid for pid, found in self._stats.items() if found.stopped}
         self.captured = stacks.capture(run_dir, self._endpoints, stopped, native)
 
-    def process(self, pid: int, frames: FrameBuilder) -> Process | None:
+    def process(
+        self, pid: int, frames: FrameBuilder, setup: dict[str, str] | None = None
+    ) -> Process | None:
         """Describe one of the processes, or return None if it was not alive."""
         if (found := self._stats.get(pid)) is None:
             return None
         endpoint, captured = self._endpoints.get(pid), self.captured.get(pid)
-        threads = [
-            Thread(
-                thread.name,
-                frames.stack(thread.stack),
-                thread.main,
-                thread.daemon,
-                self._resolver.of_thread(pid, thread) if thread.main or thread.lock else None,
-                frames.error(thread.handling) if thread.handling else None,
-            )
-            for thread in (captured.record.threads if captured else ())
-        ]
+        recorded = captured.record.threads if captured else ()
+        threads = [self._thread(pid, thread, frames, setup or {}) for thread in recorded]
         parties = captured.record.parties if captured else ()
         return Process(
             pid,
@@ -136,6 +131,20 @@ class _LiveProcesses:
             last_place=frames.stack(endpoint.place if endpoint else ()),
             awaited=self._resolver.of_process(pid),
             parties=tuple(self._party(pid, party, frames) for party in parties),
+        )
+
+    def _thread(
+        self, pid: int, thread: records.ThreadRecord, frames: FrameBuilder, setup: dict[str, str]
+    ) -> Thread:
+        stack = frames.stack(breakpoints.moved_back(thread.stack))
+        return Thread(
+            thread.name,
+            stack,
+            thread.main,
+            thread.daemon,
+            self._resolver.of_thread(pid, thread) if thread.main or thread.lock else None,
+            frames.error(thread.handling) if thread.handling else None,
+            escapes=escapes.find(stack, thread.timeout_s, setup),
         )
 
     def _party(self, pid: int, party: records.PartyRecord, frames: FrameBuilder) -> Party:
@@ -157,7 +166,7 @@ def _state(
 ) -> RankState:
     tracker, beat = reading.tracker, reading.beat
     frames = FrameBuilder(tracker.identity)
-    process = None if beat.dead else processes.process(beat.pid, frames)
+    process = None if beat.dead else processes.process(beat.pid, frames, reading.setup)
     process = process or Process(beat.pid, state="dead" if beat.dead else "sleeping")
     process.last_place = frames.stack(tracker.sample.place)
     captured = None if beat.dead else processes.captured.get(beat.pid)

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 # A rank's activity is measured only after this long without progress, to save CPU.
 _IDLE_S = 0.4
 _THREADS_IDLE_S = 1.0  # Its threads are read only after this long, as there may be hundreds.
+_DEBUGGER_SAMPLE_S = 5.0
 _MAX_STEPS = 64  # per rank and heartbeat
 
 
@@ -250,6 +251,11 @@ class RankTracker:
         """Return whether the agent's thread has been unable to take a sample for a while."""
         return self.ending is None and time.monotonic() - self.sample.at > 2
 
+    def _debugger(self) -> str | None:
+        """Return the debugger that a person is at. An old sample must not pause the job."""
+        fresh = time.monotonic() - self.sample.at < _DEBUGGER_SAMPLE_S
+        return self.sample.debugger if fresh and not self.dead else None
+
     def quiet_s(self, now: float) -> float:
         """Return the time since the rank last made progress or a call."""
         return now - max(self._progress_at, self._call_at or 0.0)
@@ -336,6 +342,7 @@ class RankTracker:
             left=self.ending is not None,
             failed=self.failed(),
             dead=self.dead,
+            debugger=self._debugger(),
             replaceable=unconfirmed and procfs.alive(self._shell or 0),
         )
 

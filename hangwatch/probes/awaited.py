@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import psutil
 
+from hangwatch.agent import debuggers
 from hangwatch.model import Awaited
 from hangwatch.probes import procfs, records
 
@@ -52,6 +53,8 @@ class WaitResolver:
         self, pid: int, thread: records.ThreadRecord | records.PartyRecord
     ) -> Awaited | None:
         """Return what the thread waits for, judging by its lock or its system call."""
+        if found := _debugger(pid, thread):
+            return found
         if thread.lock is not None:
             kind, path = thread.lock
             return (
@@ -136,6 +139,18 @@ class WaitResolver:
         if found is not None and found.parent in self._ranks:
             return f"a child of rank {self._ranks[found.parent]}"
         return found.name if found else None
+
+
+def _debugger(pid: int, thread: records.ThreadRecord | records.PartyRecord) -> Awaited | None:
+    """Describe the wait of a thread that has stopped at a debugger."""
+    if (found := debuggers.find(thread.stack)) is None:
+        return None
+    name, answered_by = found
+    reading = thread.syscall.files if thread.syscall and thread.syscall.kind == "read" else []
+    if debuggers.is_attended(answered_by, pid, reading):
+        return Awaited(f"a person to answer {name}", "debugger")
+    why = "standard input is no terminal" if answered_by == debuggers.PROMPT else "no client"
+    return Awaited(f"an answer at a forgotten breakpoint ({name}; {why})", "stdin")
 
 
 def _inode(path: str) -> int | None:

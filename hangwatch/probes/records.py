@@ -88,6 +88,7 @@ class SampleRecord(Struct):
     queues: QueuesRecord | None = None  # It may be older than the sample.
     uses_gpu: bool = False
     stand: StandRecord | None = None
+    debugger: str | None = None  # set while a person can answer it
     elapsed_s: _Seconds = 0.0  # since the sample before
     overheads: list[OverheadRow] = []
 
@@ -186,6 +187,7 @@ class ThreadRecord(Struct):
     lock: tuple[Literal["file", "build"], str] | None = None
     syscall: SyscallRecord | None = None
     handling: ErrorRecord | None = None
+    timeout_s: _Seconds | None = None  # given to the call in which it stands
 
 
 class PartyRecord(Struct):

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from hangwatch.model import Incident, Stall
 from hangwatch.model.notices import (
     ActionDue,
+    AtDebugger,
     ClosingSummary,
     EndedUnresolved,
     GroupTimeoutAhead,
@@ -22,6 +23,7 @@ from hangwatch.model.notices import (
 from hangwatch.report import text
 from hangwatch.report.progress import bar_text
 from hangwatch.report.wording import advice
+from hangwatch.report.wording.phrases import at
 from hangwatch.runtime import words
 from hangwatch.runtime.secret import HOW_TO_SHARE
 
@@ -52,6 +54,11 @@ def warning_line(warning: JobWarning) -> str:
                 "WARNING: this rerun begins again at step 0: no rank was seen to load a "
                 f"checkpoint, and the last run had reached step {last_step}. "
                 "Make the script resume."
+            )
+        case AtDebugger(rank, debugger, place):
+            return (
+                f"rank {rank} has stopped in {debugger}{at(place)}: until it goes on, the clock "
+                "is paused for all ranks, and nothing is reported or ended"
             )
         case GroupTimeoutAhead():
             return _group_timeout(warning)

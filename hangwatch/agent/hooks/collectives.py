@@ -126,6 +126,8 @@ class CollectiveRecorder:
             except BaseException as error:
                 if rank is not None and channel and retractable:
                     attempt(rank.journal.retract, channel)
+                elif rank is not None and channel:
+                    attempt(rank.failed_calls.note, [channel])
                 if group is not None:
                     attempt(group.reject, channel)
                 hide_frame(error)

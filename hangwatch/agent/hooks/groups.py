@@ -10,7 +10,7 @@ import sys
 
 from .. import callers, discovery, flight, identity, layout, process
 from ..safety import module_attribute, observe, warn
-from . import batches, dynamo, subgroups
+from . import batches, dynamo, failures, subgroups
 from .collectives import CollectiveRecorder
 from .polling import TorchPoller
 
@@ -177,6 +177,8 @@ def watch_groups(c10d: Any) -> None:
     subgroups.watch_subgroups(c10d, groups.forget_groups)
     observe(c10d, "destroy_process_group", groups.destroying)
     observe(c10d, "_abort_process_group", groups.destroying)
+    observe(c10d, "_set_pg_timeout", after=lambda *_, **__: groups.forget_groups())
+    failures.watch_failures(c10d)
     batches.watch_batches(c10d.ProcessGroup)
     observe(module_attribute("threading", "Thread"), "start", _thread_starts)
     # Before torch 2.16 this hook marked a call complete as soon as it was issued. Its rows are

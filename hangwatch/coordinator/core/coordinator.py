@@ -265,6 +265,8 @@ class Coordinator:
             job.emit(Warn(NodesSilent([node.name for node in lost], now - lost[0].heard_at)))
         if isinstance(job.state, Draining) and (reason := self._reason_to_finish(job.state, now)):
             job.enter(Finishing(), reason)
+        if notice := job.worlds.pause.update(now):
+            job.emit(Warn(notice))
         self._rendezvous.tick(now)
         self.history.tick(now)
         for world in self.monitors.keys() - set(job.worlds.all):

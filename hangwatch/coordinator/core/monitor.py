@@ -95,6 +95,9 @@ class WorldMonitor:
         """Decide whether a snapshot is needed now, and if so, set `request`."""
         world, closing = self.world, self._has_ended
         self._follow_end(closing)
+        if self._job.worlds.pause.active and not (closing or self._owes_positions):
+            self.schedule.deadline_at = math.inf
+            return None
         if self.incident is None:
             if world.audit.is_due(now, closing) and (
                 closing or not self.schedule.has_priority(now)
@@ -174,6 +177,7 @@ class WorldMonitor:
             return None, math.inf, exempt
         may_idle = deadlines.may_idle(world, worlds, beats)
         stall, left_s = deadlines.assess(beats, graph, self._job.settings, world.pace, may_idle)
+        stall, left_s = worlds.pause.discount(stall, left_s, now)
         return stall, now + left_s, "it may be an idle server or helper" if may_idle else None
 
     def _search(
@@ -250,7 +254,8 @@ class WorldMonitor:
             # that has failed, and the ranks over there may still be working.
             down = incident.verdict.kind == "node_lost" and any(node.coincides for node in lost)
             stall = stall if down else None
-        proven, quiet_s = incident.verdict.proven, incident.quiet_s(beats)
+        proven = incident.verdict.proven
+        quiet_s = min(incident.quiet_s(beats), self._job.worlds.pause.running_s(now))
         recovers = any(beat.recovers for beat in beats.values())
         allowed = policy.allows_action(proven, quiet_s, stall, recovers)
         if not allowed:
@@ -296,6 +301,9 @@ class WorldMonitor:
         beats, ended, early = snapshot.beats, self._has_ended, taken_at > now
         if ended and isinstance(state, Hung):
             return None
+        paused = self._job.worlds.pause.active or any(beat.debugger for beat in beats.values())
+        if paused and not ended:
+            return self._back_off(state, beats, now)
         kept = self.schedule.reusable_graph
         graph = kept if kept is not None and kept.beats.keys() == beats.keys() else Graph(beats)
         if not snapshot.unanswered and not ended:

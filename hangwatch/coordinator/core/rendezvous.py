@@ -36,7 +36,8 @@ class RendezvousMonitor:
             return
         # A node that prepares data before it starts its launcher is on its way.
         beats = (beat for world in job.worlds.all for beat in world.beats(now).values())
-        if changed or any(not beat.dead and beat.quiet_s < _WORKING_S for beat in beats):
+        working = any(not beat.dead and beat.quiet_s < _WORKING_S for beat in beats)
+        if changed or working or job.worlds.pause.active:
             self._since = now
         if job.interrupted:
             return

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from hangwatch.agent.layout import runs
 from hangwatch.coordinator.core.audit import AuditMonitor
+from hangwatch.coordinator.core.debugging import DebuggerPause
 from hangwatch.coordinator.core.pace import Pace
 from hangwatch.coordinator.core.trends import TrendMonitor
 from hangwatch.model import MAX_RANKS, Channel, RankHeartbeat, RankState, Step
@@ -170,6 +171,7 @@ class Worlds:
         self._channels: dict[Channel, Channel] = {}
         self._movements: dict[str, Movements] = {}
         self._numbered = 0
+        self.pause = DebuggerPause()
 
     def update(
         self, node: str, beats: Iterable[RankHeartbeat], now: float, clock_s: float | None = None
@@ -200,7 +202,10 @@ class Worlds:
                 member.bit, world.epoch = wire.rank_bit(index), max(world.epoch, beat.epoch)
                 if beat.gpu is not None and beat.gpu[1] is not None:
                     world.trends.history.note_gpu(beat.gpu[1])
-                if clock_s is not None:
+                self.pause.note(member)
+                if self.pause.is_recent(now):
+                    world.pace.forget(beat.id)  # The pause must not lengthen the timeouts.
+                elif clock_s is not None:
                     world.pace.note(beat, clock_s)
                 world.audit.note(beat)
                 self.furthest_step = max(self.furthest_step, beat.step)
@@ -234,7 +239,7 @@ class Worlds:
     ) -> None:
         """Pass new steps to their worlds. They are `complete` if the node leaves none out."""
         for one, made in steps.items():
-            if world := self._of.get(one):
+            if (world := self._of.get(one)) and (made := self.pause.undisturbed(made, now)):
                 world.trends.note(world.members[one].beat.rank, made, clock_offset_s, complete, now)
 
     def _members(self, ids: Iterable[str]) -> list[WorldMember]:
@@ -307,6 +312,7 @@ class Worlds:
                 other for other in world.by_rank.get(rank, ()) if other != member
             ]
             world.pace.forget(member)
+            self.pause.forget(member)
             world.changed = True
             if not world.members:
                 self.all.remove(world)

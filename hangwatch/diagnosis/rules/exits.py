@@ -9,6 +9,7 @@ from hangwatch.diagnosis.blame import blame
 from hangwatch.diagnosis.context import RuleContext
 from hangwatch.diagnosis.divergence import with_divergence
 from hangwatch.diagnosis.endings import fate, was_told_to_stop
+from hangwatch.diagnosis.leftovers import is_left_open, waits_elsewhere
 from hangwatch.diagnosis.reading import is_blocked, place
 from hangwatch.diagnosis.rules import awaited, communication
 from hangwatch.diagnosis.sequences import sides
@@ -74,7 +75,11 @@ def died_while_needed(context: RuleContext) -> Finding | None:
         rank
         for rank in context.departed
         if states[rank].beat.dead
-        if any(is_blocked(states[waiter]) for wait in graph.on([rank]) for waiter in wait.waiters)
+        if any(
+            is_blocked(states[waiter]) and not waits_elsewhere(states[waiter], wait.channel)
+            for wait in graph.on([rank])
+            for waiter in wait.waiters
+        )
     ]
     return _ended(context, needed, proven=True) if needed else None
 
@@ -104,7 +109,13 @@ def _first_failure(context: RuleContext, unless: Collection[str]) -> Finding | N
         if not needed or all(_is_exiting(context, rank) for rank in same):
             return None
     later = tuple(causes.keys() - set(same))
-    return _ended(context, same, proven=endings.job_over or bool(waiting), failed_later=later)
+    states = context.snapshot.ranks
+    held = any(
+        not is_left_open(states[waiter], wait.channel)
+        for wait in endings.graph.on(same)
+        for waiter in waiting.intersection(wait.waiters)
+    )
+    return _ended(context, same, proven=endings.job_over or held, failed_later=later)
 
 
 def _alike(one: Ending, other: Ending) -> bool:

@@ -12,6 +12,7 @@ from hangwatch.diagnosis import suspects
 from hangwatch.diagnosis.blame import Blame, blame
 from hangwatch.diagnosis.context import RuleContext
 from hangwatch.diagnosis.divergence import with_divergence
+from hangwatch.diagnosis.leftovers import waits_elsewhere
 from hangwatch.diagnosis.reading import (
     in_last_call,
     is_blocked,
@@ -112,6 +113,8 @@ def find_all(snapshot: Snapshot, graph: Graph) -> Iterator[DifferingCalls]:
 
 def _holds_up(snapshot: Snapshot, mismatch: DifferingCalls, state: RankState, call: Call) -> bool:
     """Return whether the rank is held up by its call, as far as its backend lets that be known."""
+    if waits_elsewhere(state, mismatch.channel):
+        return False
     if mismatch.never_ends:
         return is_blocked(state) or not snapshot.coverage.stacks
     finished = is_finished(state, call)

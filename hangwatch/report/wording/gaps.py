@@ -11,6 +11,8 @@ from hangwatch.runtime import words
 _TEXTS: dict[type[Gap], str] = {
     gaps.Tie: "which side is at fault: neither has a majority, so each is named",
     gaps.CallsToCome: "the call of {}, still to come",
+    gaps.MayTimeOut: "whether the job would go on once the call of {} has timed out",
+    gaps.MayAbort: "whether the job would go on: the code of {} can abort a process group",
     gaps.HiddenWait: "whether one of them holds up the others by other means than a collective",
     gaps.LoopCondition: "which rank keeps the loop's condition from coming true",
     gaps.WhichLink: "which link or device is at fault",
