@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
 
+from hangwatch.diagnosis import chains
 from hangwatch.diagnosis.reading import place
 from hangwatch.model import Awaited, Process, RankState, Stack
 from hangwatch.model.reasons import StuckRanks
@@ -57,12 +58,17 @@ def summarise(states: Collection[RankState]) -> StuckRanks:
 
 def _standstill(state: RankState) -> Standstill:
     process = state.process
-    frame = place(stuck_stack(state))
+    chain = chains.follow(state)
+    blocker = chains.blocker(chain)
+    end = chains.placed(chains.by_process(chain)[0]) if chain and not blocker else None
+    frame = (end and place(end.stack)) or place(stuck_stack(state))
     at = frame.location if frame else None
     if process.state == "stopped":
         return Standstill(at, "stopped")
     if process.holds_gil:
         return Standstill(at, "gil")
+    if blocker is not None:
+        return Standstill(at, None, blocker=blocker)
     for one in (*stuck_children(state), process):
         if one.awaits and one.awaits.kind in ("lock", "build", "stdin"):
             return Standstill(at, "awaits", _outline(one.awaits))
@@ -80,7 +86,15 @@ def _outline(awaited: Awaited) -> Awaited:
 
 def _obstacles(state: RankState) -> list[Obstacle]:
     children, beat = stuck_children(state), state.beat
-    found = [one for p in (state.process, *children) for one in _process_obstacle(p, beat.pid)]
+    chain = chains.follow(state)
+    if chain and (found := list(chains.obstacles(chain))):
+        return found
+    # What the main thread reads from is no cause, once it is known who should write there.
+    own = [chain[-1].awaited] if chain[1:] else [_own_wait(state.process)]
+    found = [one for p in (state.process, *children) for one in _state_obstacle(p)]
+    found += map(chains.for_failed, chains.failed_children(state, chain))
+    for awaited in (*own, *map(_own_wait, children)):
+        found += _wait_obstacle(awaited, beat.pid) if awaited else ()
     if passes_through(state.process.stack, LOADER_FILE) and state.children:
         forked = any(len(own_frames(c)) < len(c.stack) and c.stack[0].user for c in children)
         found.append(
@@ -93,16 +107,23 @@ def _obstacles(state: RankState) -> list[Obstacle]:
     return found or [Obstacle("unknown" if state.process.python else "no stack", phase=beat.phase)]
 
 
-def _process_obstacle(process: Process, rank_pid: int) -> Iterator[Obstacle]:
-    awaits = process.awaits
+def _own_wait(process: Process) -> Awaited | None:
+    held_up = process.state in ("stopped", "disk") or process.holds_gil
+    return None if held_up or waits_for_workers(process) else process.awaits
+
+
+def _state_obstacle(process: Process) -> Iterator[Obstacle]:
     if process.state == "stopped":
         yield Obstacle("stopped", process.pid)
     elif process.state == "disk":
         yield Obstacle("disk")
     elif process.holds_gil:
         yield Obstacle("gil")
-    elif awaits is None or waits_for_workers(process):
-        return
+
+
+def _wait_obstacle(awaits: Awaited, rank_pid: int) -> Iterator[Obstacle]:
+    if awaits.text.startswith("room in its standard"):
+        yield Obstacle("own output")
     elif awaits.kind == "build" and not awaits.holders:
         yield Obstacle("stale build")
     elif awaits.kind == "lock":

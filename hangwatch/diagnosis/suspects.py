@@ -4,12 +4,14 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from hangwatch.diagnosis import chains
 from hangwatch.diagnosis.processes import child_role, stuck_stack, waits_for_workers
 from hangwatch.diagnosis.reading import place
 from hangwatch.model import Call, Ending, Process, RankState, Snapshot, Stack
 from hangwatch.model.stacks import library_frames, own_frames, passes_through, stuck_children
 from hangwatch.model.suspects import (
     Called,
+    ChildFailed,
     Fact,
     Handling,
     InLastThread,
@@ -23,6 +25,7 @@ from hangwatch.model.suspects import (
     ThreadAt,
     ThreadDied,
     WaitsFor,
+    WaitStep,
 )
 
 _MAX_THREADS = 3
@@ -41,18 +44,59 @@ def stuck(state: RankState) -> list[Suspect]:
     process, stack = state.process, stuck_stack(state)
     if not process.python:  # A dump holds only its calls.
         return [at(state, state.calls[-1].site if state.calls else (), "last call")]
+    chain = chains.follow(state)
+    # The wait of a loader for a worker that is stuck needs no explaining.
+    if chain[1:] and (chain[-1].ended or not waits_for_workers(process)):
+        return _along(state, chain)
     facts = [*_in_library(stack), *_condition(process, state.beat.awaits_gpu), *_exceptions(state)]
+    if len(chain) == 1 and process.awaits is None:
+        facts += _steps(chain)
+    facts += map(ChildFailed, chains.failed_children(state, chain))
     if stack is not process.stack:
         facts.insert(0, InLastThread())
     else:
         facts += _awaited_threads(process)
     found = [at(state, stack, "current" if process.main else "last seen", facts)]
+    return found + [_child(state, child, own_frames(child)) for child in stuck_children(state)]
+
+
+def _along(state: RankState, chain: chains.Chain) -> list[Suspect]:
+    """Return a rank and its stuck or failed children as suspects, at their places along a chain."""
+    own, *beyond = chains.by_process(chain)
+    end = chains.placed(own)
+    stack = end.last_stack if place(end.last_stack) else stuck_stack(state)
+    failed = map(ChildFailed, chains.failed_children(state, chain))
+    told = {party.name for party in chain if party.ended}
+    errors = [f for f in _exceptions(state) if not (isinstance(f, ThreadDied) and f.name in told)]
+    # The library's frames add nothing where the next step says what they wait for.
+    inside = _in_library(stack) if end.wait is None or end is own[0] else []
+    found = [
+        at(
+            state,
+            stack,
+            "raised" if end.error else "current",
+            [*inside, *_steps(chain), *errors, *failed],
+        )
+    ]
+    stacks = {part[0].pid: chains.placed(part).last_stack for part in beyond}
     for child in stuck_children(state):
-        frames, (role, name) = own_frames(child), child_role(child)
-        facts = [*_in_library(frames), *_condition(child)]
-        suspect = at(state, frames, "current" if child.main else "last seen", facts)
-        found.append(replace(suspect, pid=child.pid, role=role, name=name))
+        idle = child.parties and chains.lacks_input(child.parties[0])
+        if child.pid in stacks or not idle:
+            found.append(_child(state, child, stacks.get(child.pid) or own_frames(child)))
+    if (last := chain[-1]).kind == "process" and last.error is not None:
+        found.append(replace(at(state, last.error.stack, "raised"), pid=last.pid, role="worker"))
     return found
+
+
+def _steps(chain: chains.Chain) -> list[Fact]:
+    return [WaitStep(party, after) for party, after in zip(chain, (*chain[1:], None), strict=True)]
+
+
+def _child(state: RankState, child: Process, stack: Stack) -> Suspect:
+    role, name = child_role(child)
+    facts = [*_in_library(stack), *_condition(child)]
+    suspect = at(state, stack, "current" if child.main else "last seen", facts)
+    return replace(suspect, pid=child.pid, role=role, name=name)
 
 
 def of_ranks(snapshot: Snapshot, ranks: Iterable[int]) -> tuple[Suspect, ...]:
@@ -122,7 +166,7 @@ def _condition(process: Process, awaits_gpu: bool = False) -> list[Fact]:
 
 
 def _awaited_threads(process: Process) -> list[ThreadAt]:
-    """If the main thread waits on a queue, a future or a join, the cause is in another thread."""
+    """Return where the other threads are, if the main one waits for a thread that is unknown."""
     if not passes_through(process.stack[-1:], "/threading.py"):
         return []
     others = [(t.name, place(t.stack)) for t in process.threads if not t.main]

@@ -40,6 +40,8 @@ def own_frames(child: Process) -> Stack:
 
 def stuck_children(state: RankState) -> list[Process]:
     """Return the children that the rank waits for and that are not idle themselves."""
+    if joined := _joined_children(state):
+        return joined
     beneath = library_frames(state.process.stack)
     awaits = state.process.awaits
     if passes_through(beneath, LOADER_FILE):
@@ -54,8 +56,22 @@ def stuck_children(state: RankState) -> list[Process]:
             child for child in state.children if not passes_through(child.stack, LOADER_WORKER_FILE)
         ]
     else:
-        children = []
+        linked = {party.pid for party in state.process.parties if not party.ended}
+        children = [child for child in state.children if child.pid in linked]
     return [child for child in children if _is_stuck(child, beneath)]
+
+
+def _joined_children(state: RankState) -> list[Process]:
+    """Return the children for whose end the rank is known to wait, and their stuck descendants."""
+    parties = state.process.parties
+    joins = (party.wait for party in parties if party.wait and party.wait.on == "end")
+    joined = {parties[i].pid for wait in joins for i in wait.parties if i < len(parties)}
+    family, found = set(joined), []
+    for child in state.children if joined - {None} else ():  # Parents come before their children.
+        if child.pid in joined or child.parent in family:
+            family.add(child.pid)
+            found += [child] if child.pid in joined or _is_stuck(child, ()) else []
+    return found
 
 
 def _is_stuck(child: Process, parent: Stack) -> bool:

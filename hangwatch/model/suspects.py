@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from hangwatch.model.calls import Call, Channel, Frame, Location, Stack
-from hangwatch.model.ranks import Awaited, Error
+from hangwatch.model.ranks import Awaited, Error, Party
 
 # The rank's own process, or which kind of child of the rank's.
 ProcessRole = Literal["rank", "loader worker", "worker", "child"]
@@ -77,6 +77,19 @@ class ThreadAt(Fact, frozen=True):
 
     name: str
     place: Frame
+
+
+class WaitStep(Fact, frozen=True):
+    """One step of its wait for its own threads, tasks and children. `awaits` is the next party."""
+
+    party: Party
+    awaits: Party | None
+
+
+class ChildFailed(Fact, frozen=True):
+    """A child of it has failed. Nothing shows that it waits for that child."""
+
+    child: Party
 
 
 class InLastThread(Fact, frozen=True):
@@ -176,12 +189,20 @@ class Fate(Struct, frozen=True, gc=False):
     at: Location | None = None
 
 
+class Blocker(Struct, frozen=True, gc=False):
+    """The outline of a party that has ended, and that a rank still waits for."""
+
+    kind: Literal["thread", "task", "job", "process"]
+    fate: Fate
+
+
 class Standstill(Struct, frozen=True, gc=False):
     """The outline of where and how a rank is stuck. Ranks stuck alike have equal standstills."""
 
     at: Location | None
     state: Literal["stopped", "gil", "awaits", "loading", "gpu"] | None
     awaited: Awaited | None = None
+    blocker: Blocker | None = None
 
 
 class Obstacle(Struct, frozen=True, gc=False):
@@ -198,6 +219,18 @@ class Obstacle(Struct, frozen=True, gc=False):
         "stdin",
         "socket",
         "pipe",
+        "own output",
+        "worker error",
+        "killed child",
+        "failed child",
+        "lost job",
+        "inherited pipe",
+        "silent end",
+        "local deadlock",
+        "unread queue",
+        "never told to stop",
+        "blocked loop",
+        "unanswered await",
         "loader",
         "forked loader",
         "map workers",

@@ -42,6 +42,7 @@ _SETTINGS = {
 
 LEAVE_TOGETHER = "Let all ranks leave together, or exit with an error so that the launcher acts."
 STUCK_GPU = "Look for an Xid in dmesg. To see the kernel's line, rerun with CUDA_LAUNCH_BLOCKING=1."
+_SIGKILL = "SIGKILL is most often the out-of-memory killer: see dmesg and the job's limit."
 _MAX_LINES = 3
 _TEST_WORKERS = "To see if workers are the cause: {workers}."
 _OBSTACLES = {
@@ -55,6 +56,30 @@ _OBSTACLES = {
     "stdin": "Remove the prompt or the breakpoint: nobody can answer it.",
     "socket": "Check that peer, and give the call a timeout.",
     "pipe": "Check the pipe's other end. Read a child's output with communicate().",
+    "own output": (
+        "Whatever started this process does not read its output. Read stdout and stderr at the "
+        "same time, as communicate() does, or send them to a file."
+    ),
+    "worker error": (
+        "Mend that error first. Then hand such errors to whoever waits, so that the job fails "
+        "instead of hanging."
+    ),
+    "killed child": _SIGKILL,
+    "failed child": "Find out why the child ended: look for its error in this rank's log.",
+    "lost job": (
+        "A Pool waits for ever for the job of a dead worker. ProcessPoolExecutor raises instead."
+    ),
+    "inherited pipe": "The child has ended, but a process that it started keeps its pipe open.",
+    "silent end": "It ended without answering. Have the waiting side check that it is still alive.",
+    "local deadlock": "These wait for each other. Break the circle: none of them can go on.",
+    "unread queue": (
+        "It cannot end until what it puts in the queue is read. Empty the queue before the join."
+    ),
+    "never told to stop": "It still waits for input. Tell it to stop before waiting for its end.",
+    "blocked loop": "A blocking call holds up every task of its loop. Give that call a timeout.",
+    "unanswered await": (
+        "Find out why that await gets no answer, and bound it with asyncio.wait_for."
+    ),
     "loader": _TEST_WORKERS,
     "forked loader": (
         f"A forked worker inherits any lock that was held at the fork. {_TEST_WORKERS}"
@@ -93,9 +118,7 @@ def for_ending(beat: RankHeartbeat, ending: Ending) -> list[str]:
     """Return the advice for a rank that crashed or left its script."""
     found = []
     if ending.signal == signal.SIGKILL:
-        found.append(
-            "SIGKILL is most often the out-of-memory killer: see dmesg and the job's limit."
-        )
+        found.append(_SIGKILL)
     elif ending.signal == signal.SIGBUS:
         found.append("SIGBUS is most often a full /dev/shm: enlarge it, or use fewer workers.")
     elif ending.signal == signal.SIGABRT and ending.thread == "native":

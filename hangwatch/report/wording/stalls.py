@@ -14,6 +14,7 @@ from hangwatch.model.reasons import (
 )
 from hangwatch.model.suspects import Standstill
 from hangwatch.report.wording import advice
+from hangwatch.report.wording.chains import describe_blocker
 from hangwatch.report.wording.passage import Passage, describe
 from hangwatch.report.wording.phrases import (
     at,
@@ -171,7 +172,9 @@ def are_stuck(stuck: StuckRanks) -> str:
 
 def doing(standstill: Standstill) -> str:
     """Return what follows `is stuck` in a headline, with its leading space, or nothing."""
-    if standstill.awaited is not None:
+    if standstill.blocker is not None:
+        state = f"waiting for {describe_blocker(standstill.blocker)}"
+    elif standstill.awaited is not None:
         state = f"waiting for {_awaited(standstill.awaited)}"
     else:
         state = _STATES.get(standstill.state or "", "")

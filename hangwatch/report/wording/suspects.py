@@ -6,6 +6,7 @@ from hangwatch.diagnosis.reading import place
 from hangwatch.model import Error, ReportedSuspect
 from hangwatch.model import suspects as facts
 from hangwatch.model.suspects import Fact, PlaceMeaning, Suspect
+from hangwatch.report.wording.chains import describe_failed, describe_step
 from hangwatch.report.wording.phrases import (
     in_thread,
     made_at,
@@ -107,6 +108,10 @@ def _detail(fact: Fact) -> str:
             return f"its thread {name} died of {_with_origin(error)}"
         case facts.ThreadAt(name, frame):
             return f"its thread {name} is at {where(frame)}"
+        case facts.WaitStep():
+            return describe_step(fact)
+        case facts.ChildFailed(child):
+            return describe_failed(child)
         case facts.InLastThread():
             return "in a thread that keeps the process from ending"
         case facts.InThread(name):
