@@ -20,6 +20,9 @@ _SYSCALLS = {  # The system call numbers for each kind of wait, by CPU architect
         "select": (23, 270),
         "open": (257,),
         "child": (61, 247),
+        "sleep": (34, 35, 230),
+        "events": (232, 281, 441),
+        "futex": (202,),
     },
     "aarch64": {
         "read": (63, 65, 67, 207, 212),
@@ -31,38 +34,44 @@ _SYSCALLS = {  # The system call numbers for each kind of wait, by CPU architect
         "select": (72,),
         "open": (56,),
         "child": (95, 260),
+        "sleep": (101, 115),
+        "events": (22, 441),
+        "futex": (98,),
     },
 }
-_FUTEX = {"x86_64": 202, "aarch64": 98}
 _MAX_FILES = 8
 _POLLOUT = 4
 
 
+def blocked_in(pid: int | str, thread_id: int) -> tuple[str, list[int]] | None:
+    """Return the kind of call and its arguments, or None if the thread runs or cannot be read."""
+    try:
+        with open(f"/proc/{pid}/task/{thread_id}/syscall") as file:
+            words = file.read().split()
+        number, args = int(words[0]), [int(word, 16) for word in words[1:7]]
+    except (OSError, ValueError, IndexError):
+        return None
+    known = _SYSCALLS.get(os.uname().machine, {})
+    kind = next((kind for kind, numbers in known.items() if number in numbers), "other")
+    # Before Python 3.11, `time.sleep` is a select on no files.
+    return "sleep" if kind == "select" and not args[0] else kind, args
+
+
 def describe(pid: int | str, thread_id: int) -> dict[str, object] | None:
     """Return the kind of call and its files, as (descriptor, path) pairs, or None if unknown."""
+    call = blocked_in(pid, thread_id)
+    if call is None or call[0] in ("sleep", "events", "futex", "other"):
+        return None
     try:
-        number, args = _read(pid, thread_id)
-        for kind, numbers in _SYSCALLS.get(os.uname().machine, {}).items():
-            if number in numbers:
-                return _with_files(pid, kind, args)
+        return _with_files(pid, *call)
     except (OSError, ValueError, IndexError, OverflowError):
-        pass
-    return None
+        return None
 
 
 def futex_address(thread_id: int) -> int | None:
     """Return the address of the lock on which a thread of this process sleeps, if it does."""
-    try:
-        number, args = _read("self", thread_id)
-        return args[0] if number == _FUTEX.get(os.uname().machine) else None
-    except (OSError, ValueError, IndexError):
-        return None
-
-
-def _read(pid: int | str, thread_id: int) -> tuple[int, list[int]]:
-    with open(f"/proc/{pid}/task/{thread_id}/syscall") as file:
-        words = file.read().split()
-    return int(words[0]), [int(word, 16) for word in words[1:7]]
+    call = blocked_in("self", thread_id)
+    return call[1][0] if call and call[0] == "futex" else None
 
 
 def _with_files(pid: int | str, kind: str, args: list[int]) -> dict[str, object]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from hangwatch.node import journal_guard
 from hangwatch.node.tracker import RankTracker
+from hangwatch.node.transfers import TransferWatch
 from hangwatch.probes import procfs
 from hangwatch.runtime.rundir import discard
 
@@ -26,6 +27,7 @@ class RankRegistry:
         self._run_dir = run_dir
         self._host = host
         self._trackers: dict[str, RankTracker] = {}
+        self._transfers = TransferWatch()  # One reading of the node's sockets serves all ranks.
         self._swept_at = 0.0
 
     def ranks(self) -> list[RankTracker]:
@@ -61,7 +63,7 @@ class RankRegistry:
 
     def _register(self, name: str, now: float) -> None:
         try:
-            new = RankTracker(self._run_dir / name, self._host, now)
+            new = RankTracker(self._run_dir / name, self._host, now, self._transfers)
         except (OSError, ValueError):
             log.warning("dropped %s: it cannot be read as a journal", name, exc_info=True)
             discard(self._run_dir / name)

@@ -19,6 +19,8 @@ from hangwatch.node.history import SampleHistory
 from hangwatch.node.journal import JournalCounters, JournalReader
 from hangwatch.node.lifetime import Lifetime
 from hangwatch.node.main_loop import MainLoop
+from hangwatch.node.traffic import TrafficMeter
+from hangwatch.node.transfers import TransferWatch
 from hangwatch.probes import procfs, records
 from hangwatch.runtime.rundir import discard
 
@@ -37,7 +39,9 @@ class RankTracker:
     All `now` arguments come from the relay's clock, which stops while the job is suspended.
     """
 
-    def __init__(self, path: Path, host: str, now: float) -> None:
+    def __init__(
+        self, path: Path, host: str, now: float, transfers: TransferWatch | None = None
+    ) -> None:
         """Open the journal at `path`. Raise ValueError if the file is not a valid journal."""
         self.path = path
         self.id = f"{host}/{path.stem}"
@@ -58,6 +62,7 @@ class RankTracker:
         self.is_launcher = False  # It has started other processes that have journals.
         self.lifetime = Lifetime(self.pid)
         self.meter = ActivityMeter(path.parent, self.pid)
+        self._traffic = TrafficMeter(path.parent, self.pid, transfers or TransferWatch(), now)
         self.history = SampleHistory(path.parent, self.pid)
         self._gpu_samples = GpuSamples(self.journal.channel_keys)
         self._code = CodeMap(identity.user, identity.library)
@@ -149,6 +154,7 @@ class RankTracker:
             self._last_queues = None
             self._phase_changes.clear()
             self.meter.reset()
+            self._traffic.restart(now)
         elif not self.dead and now - self._progress_at >= _IDLE_S:
             self._measure(now, other_ranks)
         # A change of phase counts as progress, but going back and forth between two does not.
@@ -173,6 +179,8 @@ class RankTracker:
         if not activity.measured:
             return
         saving = phases.TRANSFERRING in self.sample.flags or self._phase == "checkpoint"
+        if saving or not activity.busy:
+            activity = self._traffic.add_to(activity, now, self.identity, sample, other_ranks)
         if activity.child_progressed or (saving and activity.bytes_flow):
             self._progress_at = now
         # A wait that has ended shows that the GPU works, even if the host has slept through it.
