@@ -12,7 +12,7 @@ import sys
 import time
 
 from . import layout, phases, places
-from .introspection import describe_error
+from .introspection import describe_error, describe_handled
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -124,6 +124,18 @@ class ExitRecorder:
         """Record the exception that ended a thread."""
         record = {"thread": name[:200], "at": time.monotonic(), "error": describe_error(error)}
         self._journal.put(layout.THREAD_ERROR_SLOT, record)
+
+    def error_seen(self, error: BaseException | None) -> None:
+        """Record an exception that the job may catch, or be killed over, before anyone asks.
+
+        One that has yet to be raised has no traceback, and gets the present stack instead.
+        """
+        if error is not None and (described := describe_handled(error)):
+            if error.__traceback__ is None:
+                described["stack"] = places.rows(sys._getframe())[-60:]
+            counters = self._tracker.counters
+            position = {"step": counters[layout.STEP], "calls": counters[layout.CALLS]}
+            self._journal.put(layout.LAST_ERROR_SLOT, {**position, "error": described})
 
     def _crash(self, error: BaseException) -> dict[str, object]:
         return self._ending_record(

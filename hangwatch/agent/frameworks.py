@@ -137,7 +137,12 @@ FRAMEWORKS = (
         ),
         collective_paths=(_C10D,),
         blocking_paths=("/torch/distributed/_functional_collectives.py",),
-        plumbing_paths=("/torch/distributed/c10d_logger.py", "/torch/autograd/", "/torch/_ops.py"),
+        plumbing_paths=(
+            "/torch/distributed/c10d_logger.py",
+            "/torch/autograd/",
+            "/torch/_ops.py",
+            "/typing_extensions.py",  # It wraps the collectives whose names are deprecated.
+        ),
         attach_communication_paths=("/torch/distributed/", "/torch/nn/parallel/"),
         attach_call_paths=("/distributed_c10d.py", "/_functional_collectives.py"),
     ),

@@ -9,7 +9,7 @@ import _thread
 import os
 import sys
 
-from . import backward, places, syscalls, timeouts
+from . import backward, handling, places, syscalls, timeouts
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -41,10 +41,21 @@ def describe_threads(main_thread: int) -> list[dict[str, object]]:
                 "lock": awaited_lock(inner or frames.get(ident)),
                 "timeout_s": timeouts.given_timeout(frames.get(ident)),
                 "syscall": syscalls.describe("self", native_id) if native_id else None,
-                "handling": describe_error(error) if isinstance(error, Exception) else None,
+                "handling": describe_handled(error),
             }
         )
     return threads
+
+
+def describe_handled(error: object) -> dict[str, object] | None:
+    """Describe an exception that is being handled, with the stack of the block that handles it.
+
+    The result is None unless the exception is a failure, and no step has been made since.
+    """
+    if not isinstance(error, BaseException) or not handling.is_fresh_failure(error):
+        return None
+    entry = error.__traceback__
+    return {**describe_error(error), "handler": places.rows(entry and entry.tb_frame)[-40:]}
 
 
 def describe_error(error: BaseException) -> dict[str, object]:

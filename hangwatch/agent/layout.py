@@ -43,7 +43,11 @@ LOADED = 7  # When the newest checkpoint that the rank has read was written, in 
 TIMED = 8  # The number of step records written.
 REPLAYS = 9  # Of CUDA graphs.
 DIRECT_CALLS = 10  # Made on NCCL without torch.
-COUNTERS_END = 88
+PASSES = 11  # Backward passes begun.
+PASS_STEP = 12  # The step in which the last of them began.
+BATCHES = 13  # Fetched from torch's loaders, outside evaluation.
+RAN_OUT_AT = 14  # The value of BATCHES when the loader that feeds the steps last ran out.
+COUNTERS_END = 120
 
 FRAME = "<II"  # The length and CRC-32 that precede the JSON in a slot or a heap entry.
 
@@ -52,7 +56,8 @@ SAMPLE_SLOT = (sum(IDENTITY_SLOT), 16384)
 DECLARED_SLOT = (sum(SAMPLE_SLOT), 256)
 ENDING_SLOT = (sum(DECLARED_SLOT), 32768)
 THREAD_ERROR_SLOT = (sum(ENDING_SLOT), 32768)
-VARIABLES_SLOT = (sum(THREAD_ERROR_SLOT), 16384)
+LAST_ERROR_SLOT = (sum(THREAD_ERROR_SLOT), 32768)
+VARIABLES_SLOT = (sum(LAST_ERROR_SLOT), 16384)
 
 CHANNELS_START = sum(VARIABLES_SLOT)
 MAX_CHANNELS = 8192

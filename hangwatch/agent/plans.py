@@ -71,10 +71,11 @@ class PlanTracker:
         self._last_loader, self.epoch_was_empty = iterator, False
         self._exhausted = 0 if self._exhausted == iterator else self._exhausted
 
-    def loader_exhausted(self, iterator: int, batches: int) -> None:
-        """Note that the loader iterator with this id ran out after giving `batches` batches."""
+    def loader_exhausted(self, iterator: int, batches: int) -> bool:
+        """Note that an iterator ran out after `batches` batches, and return if it fed the steps."""
         self.epoch_was_empty = not batches
         self._exhausted = iterator if iterator == self._step_loader else self._exhausted
+        return iterator == self._step_loader
 
     def declare(self, done: int, total: int, ran_out: bool) -> None:
         """Record the result of a framework's trainer, which takes precedence over any bar.

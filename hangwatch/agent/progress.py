@@ -10,7 +10,7 @@ import sys
 from _struct import Struct  # type: ignore[import-not-found,unused-ignore]
 from time import monotonic
 
-from . import layout
+from . import handling, layout
 from .collector import CollectorClock
 from .layout import CLOSED, PHASE, PROGRESS, STEP
 from .plans import PlanTracker
@@ -103,7 +103,6 @@ class ProgressTracker:
         self._series = 0  # The series that has moved most, and so counts the steps.
         # 0 while that series is open. After it closes, 1 plus the moves of other bars since.
         self._since_closed = 0
-        self._backwards = 0
         self._backwards_at_step = -1
         # A weak reference to the model in eval mode.
         self._evaluated: Callable[[], Any] | None = None
@@ -115,7 +114,7 @@ class ProgressTracker:
 
     def attach(self, journal: Journal) -> None:
         """Move the counters into the journal, when the process becomes a rank."""
-        for index in (STEP, PROGRESS, PHASE, layout.LOADED, layout.REPLAYS, layout.DIRECT_CALLS):
+        for index in range(STEP, len(self.counters)):
             journal.counters[index] = self.counters[index]
         self.counters, self.journal, self.on_progress = journal.counters, journal, None
         self._publish_declared()
@@ -150,6 +149,7 @@ class ProgressTracker:
         if step != before:
             self.clock.tick(self.journal, step, series)
             self.plans.stepped(step)
+            handling.stepped()
 
     def bar_step(self, series: int) -> None:
         """Count a bar's move as a step, if its series is the one that counts steps.
@@ -181,16 +181,17 @@ class ProgressTracker:
 
     def backward(self) -> None:
         """Note the start of a backward pass, which ends any evaluation."""
-        self._backwards += 1
+        self.counters[layout.PASSES] += 1
+        self.counters[layout.PASS_STEP] = self.counters[STEP]
         self._evaluated = None
         self._advance(TRAIN)
 
     def optimizer_step(self) -> None:
         """Count an optimizer's step, but only one for each backward pass."""
         # A subclass's step and its super().step() both fire the hook, after one backward pass.
-        fresh = self._backwards == 0 or self._backwards != self._backwards_at_step
-        if fresh:
-            self._backwards_at_step = self._backwards
+        passes = self.counters[layout.PASSES]
+        if passes == 0 or passes != self._backwards_at_step:
+            self._backwards_at_step = passes
             self._count(_OPTIMIZER)
         self._evaluated = None
         self._advance(TRAIN)
@@ -218,7 +219,13 @@ class ProgressTracker:
         """Note that a batch arrived. The first one ends the startup phase."""
         self.clock.batch_fetched()
         self.plans.batch_fetched(iterator, first)
+        self.counters[layout.BATCHES] += self.counters[PHASE] != EVAL
         self._advance(TRAIN if self.counters[PHASE] == STARTUP else self.counters[PHASE])
+
+    def loader_exhausted(self, iterator: int, batches: int) -> None:
+        """Note that the loader iterator with this id ran out after giving `batches` batches."""
+        if self.plans.loader_exhausted(iterator, batches):
+            self.counters[layout.RAN_OUT_AT] = self.counters[layout.BATCHES]
 
     def model_evaluated(self, model: Callable[[], Any]) -> None:
         """Enter the eval phase, since a trainable model was put into eval mode.

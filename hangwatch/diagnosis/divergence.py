@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from hangwatch.diagnosis.sequences import Sequences, minority, sides
+from hangwatch.diagnosis.shifts import SiteHistories
 from hangwatch.model import Call, Channel, Snapshot
 from hangwatch.model.findings import Divergence, Finding, OddCall
 from hangwatch.model.gaps import DivergenceNotRecorded
@@ -33,20 +34,21 @@ def with_divergence(
         rows = [r for r in sequences.of(channel) if len(r[1]) > 1 and r[0] <= (before or r[0])]
         # A rank that counts no steps is not out of step.
         steps = {snapshot.ranks[rank].beat.step for rank in rows[-1][1]} if rows else set()
-        index = None if 0 in steps and max(steps) > 1 else _first_apart(rows)
-        if index is not None and rows[index][0] != before:
-            found.append((_step(rows[index]), channel.key, channel, rows, index))
+        histories = SiteHistories(heard, channel.key)
+        first = None if 0 in steps and max(steps) > 1 else _first_apart(rows, histories)
+        if first is not None and rows[first[0]][0] != before:
+            found.append((_step(rows[first[0]]), channel.key, channel, rows, first, histories))
     if not found:
         return finding
-    _, _, channel, rows, index = min(found, key=lambda entry: entry[:2])
+    _, _, channel, rows, (index, crossed), histories = min(found, key=lambda entry: entry[:2])
     seq, calls = rows[index]
     if seq > 1 and rows[0][0] > 1 and _step(rows[index]) <= _step(rows[0]) + 1:
         gap = DivergenceNotRecorded(channel=channel, seq=seq)
         return replace(finding, gaps=(*finding.gaps, gap))
     apart = sides({rank: (call.step, call.site) for rank, call in calls.items()})
     comparison = sequences.compare(channel, seq, apart, earlier=1)
-    odd_call = _odd_call(apart, calls, rows[index:])
-    return replace(finding, divergence=Divergence(comparison, calls, odd_call))
+    odd_call = _odd_call(apart, calls, rows[index:], histories)
+    return replace(finding, divergence=Divergence(comparison, calls, odd_call, crossed))
 
 
 def _step(row: _Row) -> int:
@@ -61,8 +63,8 @@ def _sites(row: _Row) -> frozenset[object]:
     return frozenset(call.site for call in row[1].values())
 
 
-def _first_apart(rows: list[_Row]) -> int | None:
-    """Return the index of the first row in which the ranks are apart.
+def _first_apart(rows: list[_Row], histories: SiteHistories) -> tuple[int, bool] | None:
+    """Return the index of the first row in which the ranks are apart, and if their sites cross.
 
     A shift shows in every later step, if only at the step's last call, but may begin earlier.
     """
@@ -74,18 +76,39 @@ def _first_apart(rows: list[_Row]) -> int | None:
     while steps and steps[-1] in shifted:
         since = steps.pop()
     usual = {_sites(row) for row in rows if _step(row) < since}
+    out_of_step = bool(usual) and any(step >= since for step in shifted)
     for index, row in enumerate(rows):
-        # Lines that already differed before the shift may differ in every step.
-        novel = len(_sites(row)) > 1 and usual and _sites(row) not in usual
-        if _step(row) >= since and (_steps_differ(row) or novel):
-            return index
+        if _step(row) >= since:
+            # Lines that already differed before the shift may differ in every step.
+            novel = len(_sites(row)) > 1 and _sites(row) not in usual
+            crossed = novel and _is_slip(row, histories, out_of_step)
+            if crossed or _steps_differ(row):
+                return index, crossed
     return None
 
 
-def _odd_call(apart: list[list[int]], calls: dict[int, Call], rows: list[_Row]) -> OddCall | None:
-    """Find the call that only one of two sides made. The other is then a step ahead."""
-    shifted = next((r[1] for r in rows if calls.keys() <= r[1].keys() and _steps_differ(r)), None)
-    if len(apart) != 2 or shifted is None:
+def _is_slip(row: _Row, histories: SiteHistories, out_of_step: bool) -> bool:
+    """Return whether calls from different sites were paired by a slip that has lasted."""
+    seq, calls = row
+    one, other, *_ = (side[0] for side in sides({r: call.site for r, call in calls.items()}))
+    if out_of_step or _steps_differ(row):
+        return histories.share_a_site(one, other, seq)
+    return histories.is_late(one, other, seq) or histories.is_late(other, one, seq)
+
+
+def _odd_call(
+    apart: list[list[int]], calls: dict[int, Call], rows: list[_Row], histories: SiteHistories
+) -> OddCall | None:
+    """Find the call that only one of two sides made. The other is then ahead."""
+    if len(apart) != 2:
         return None
-    behind, ahead = sorted(apart, key=lambda side: shifted[side[0]].step)
+    shifted = next((r[1] for r in rows if calls.keys() <= r[1].keys() and _steps_differ(r)), None)
+    if shifted is not None:
+        behind, ahead = sorted(apart, key=lambda side: shifted[side[0]].step)
+    else:
+        orders = (apart, apart[::-1])
+        late = [(a, b) for a, b in orders if histories.is_late(a[0], b[0], rows[0][0])]
+        if len(late) != 1:
+            return None
+        [(behind, ahead)] = late
     return OddCall(calls[behind[0]], tuple(behind), tuple(ahead), extra=minority(apart) == behind)

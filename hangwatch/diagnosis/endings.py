@@ -6,7 +6,7 @@ import signal
 from hangwatch.diagnosis.reading import is_destroying, place
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.diagnosis.watchdog import Watchdog
-from hangwatch.model import Ending, RankState, Snapshot
+from hangwatch.model import Ending, Error, RankState, Snapshot
 from hangwatch.model.suspects import Fate
 
 _PEER_ERROR = re.compile(
@@ -87,9 +87,12 @@ def fate(ending: Ending) -> Fate:
 
 def _lost_a_peer(ending: Ending | None) -> bool:
     """Return whether the rank raised a communication error that a peer can have caused."""
-    if ending is None or ending.error is None:
-        return False
-    texts = (ending.error.text, *ending.error.causes)
+    return ending is not None and ending.error is not None and is_peer_error(ending.error)
+
+
+def is_peer_error(error: Error) -> bool:
+    """Return whether an exception is, or follows from, a communication error that a peer caused."""
+    texts = (error.text, *error.causes)
     return any(_PEER_ERROR.search(text) and not _OWN_ERROR.search(text) for text in texts)
 
 

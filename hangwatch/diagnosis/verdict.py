@@ -4,6 +4,7 @@ from collections import Counter
 
 from hangwatch.diagnosis import acting, gpus, proofs, races, stacks
 from hangwatch.diagnosis.activity import SampledJob
+from hangwatch.diagnosis.causes import with_cause
 from hangwatch.diagnosis.context import RuleContext
 from hangwatch.diagnosis.ranking import rank_findings, with_hardware
 from hangwatch.diagnosis.reading import enqueues
@@ -125,6 +126,8 @@ def _verdict(
     snapshot: Snapshot, findings: tuple[Finding, ...], crashed: bool = False, advisory: bool = False
 ) -> Verdict:
     findings = tuple(races.with_race(snapshot, finding) for finding in findings)
+    if not advisory:
+        findings = tuple(with_cause(snapshot, finding) for finding in findings)
     suspects = next((finding.suspects for finding in findings if finding.suspects), ())
     blamed = {suspect.rank for suspect in suspects if suspect.rank is not None}
     known, waiting = snapshot.ranks.keys(), findings[0].waiting

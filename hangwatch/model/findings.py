@@ -9,6 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 from hangwatch.model.calls import Call, Channel, Frame, Runs, Stack
+from hangwatch.model.causes import Cause
 from hangwatch.model.evidence import GpuReading
 from hangwatch.model.gaps import Gap, Tie
 from hangwatch.model.incident import Kind
@@ -49,6 +50,7 @@ class Divergence(Struct, frozen=True):
     comparison: CallComparison
     calls: dict[int, Call]  # by rank
     odd_call: OddCall | None
+    crossed: bool = False  # the calls come from sites that do not belong together
 
 
 class ThreadWait(Struct, frozen=True):
@@ -69,6 +71,7 @@ class Finding(Struct, frozen=True):
     waiting: frozenset[int] = frozenset()
     gaps: tuple[Gap, ...] = ()
     divergence: Divergence | None = None
+    cause: Cause | None = None
     gave_up: frozenset[int] = frozenset()  # ranks that failed only because their wait timed out
     bad_nodes: tuple[str, ...] = ()  # the hosts that the evidence blames, rather than the code
     phase: str | None = None  # by default, that of the suspects

@@ -78,11 +78,31 @@ class Error(Struct, frozen=True):
     text: str
     stack: Stack = ()
     causes: tuple[str, ...] = ()
+    # Set while an `except` block that does not raise again handles it. in library: the exception
+    # has passed none of the user's frames.
+    caught: Literal["by user", "in library"] | None = None
 
     @property
     def type_name(self) -> str:
         """The exception's class, which Python prints before the first colon."""
         return self.text.partition(":")[0]
+
+
+class PastError(Struct, frozen=True):
+    """An exception that a rank raised in `step`, and that need not have ended it."""
+
+    error: Error
+    step: int
+    calls_since: int
+
+
+class Training(Struct, frozen=True, omit_defaults=True, gc=False):
+    """How far a rank's training loop has come, in finer terms than steps."""
+
+    passes: int = 0  # backward passes begun
+    pass_step: int = 0  # the step in which the last of them began
+    batches: int = 0  # fetched from torch's loaders, outside evaluation
+    ran_out: bool = False  # the loader that feeds its steps has ended, and no other has begun
 
 
 class Shortfall(Struct, frozen=True):
@@ -250,6 +270,8 @@ class RankState(Struct, omit_defaults=True):
     line_samples: list[LineSamples] = field(default=[], name="sightings")  # along with the periods
     thread_error: tuple[str, Error] | None = None  # the last thread that an exception ended
     thread_error_age_s: float = 0.0
+    last_error: PastError | None = None  # the last that one of the agent's hooks saw
+    training: Training | None = None
     abridged: bool = False  # in a large world: only its last call was fetched
 
     @property

@@ -133,6 +133,19 @@ class Raised(Fact, frozen=True):
     error: Error
 
 
+class WentOnTo(Fact, frozen=True):
+    """Its place is where the trouble began. The hang showed at this one."""
+
+    place: Frame
+
+
+class CaughtEarlier(Fact, frozen=True):
+    """It raised this exception in an earlier step, and went on."""
+
+    error: Error
+    step: int
+
+
 class LeftAfter(Fact, frozen=True):
     """It left its script after catching this exception."""
 

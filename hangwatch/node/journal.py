@@ -38,6 +38,10 @@ class JournalCounters(NamedTuple):
     timed: int
     replays: int
     direct_calls: int
+    passes: int
+    pass_step: int
+    batches: int
+    ran_out_at: int
 
 
 class Site(NamedTuple):
@@ -97,7 +101,7 @@ class JournalReader:
         data = self._read(0, layout.COUNTERS_END)
         if not data.startswith(layout.MAGIC):
             return None
-        counters = JournalCounters(*struct.unpack_from("=10Q", data, len(layout.MAGIC)))
+        counters = JournalCounters(*struct.unpack_from("=14Q", data, len(layout.MAGIC)))
         return counters if counters.phase < len(layout.PHASES) else None
 
     def _read_frame(self, start: int, limit: int) -> bytes | None:

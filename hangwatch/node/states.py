@@ -24,6 +24,7 @@ from hangwatch.model import (
     Shortfall,
     Thread,
 )
+from hangwatch.model.ranks import PastError, Training
 from hangwatch.node import queues
 from hangwatch.node.journal import CallRecord, Site
 from hangwatch.node.tracker import RankTracker
@@ -56,6 +57,7 @@ class JournalReading:
     channel_keys: dict[int, str]
     thread_error: records.ThreadErrorRecord | None
     open_calls: list[CallRecord]  # `calls`, and older ones that may not have finished
+    last_error: records.LastErrorRecord | None
     setup: dict[str, str]
 
 
@@ -73,6 +75,7 @@ def read(tracker: RankTracker, now: float, max_calls: int) -> JournalReading:
         journal.channel_keys(),
         thread_error,
         calls,
+        journal.slot(layout.LAST_ERROR_SLOT, records.LastErrorRecord),
         tracker.setup(),
     )
 
@@ -204,6 +207,12 @@ def _state(
     if (failed := reading.thread_error) is not None:
         state.thread_error = (failed.thread, frames.error(failed.error))
         state.thread_error_age_s = time.monotonic() - failed.at
+    counters = tracker.counters
+    ran_out = 0 < counters.ran_out_at == counters.batches
+    state.training = Training(counters.passes, counters.pass_step, counters.batches, ran_out)
+    if (seen := reading.last_error) is not None:
+        calls_since = max(counters.calls - seen.calls, 0)
+        state.last_error = PastError(frames.error(seen.error), seen.step, calls_since)
     if captured is not None:
         state.calls += _flight_recorder_calls(run_dir, beat)
     state.oldest_open = queues.oldest_open(state, [*reading.open_calls, *state.calls])

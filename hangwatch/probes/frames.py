@@ -4,10 +4,11 @@ import os
 import tokenize
 from collections.abc import Iterable
 from functools import lru_cache
+from typing import Literal
 
 from hangwatch.agent.places import CodeMap
 from hangwatch.model import Error, Frame, Stack
-from hangwatch.probes import records
+from hangwatch.probes import handlers, records
 
 _MAX_SOURCE_BYTES = 4 * 2**20
 _MAX_LINE = 200
@@ -28,7 +29,12 @@ class FrameBuilder:
         )
 
     def error(self, error: records.ErrorRecord) -> Error:
-        return Error(error.text, self.stack(error.stack), error.causes)
+        stack, handler = self.stack(error.stack), self.stack(error.handler)
+        caught: Literal["by user", "in library"] | None = None
+        if handler and handlers.swallows(self._root + handler[-1].file, handler[-1].line or 0):
+            caught = "by user" if any(frame.user for frame in stack) else "in library"
+        # A traceback begins at its handler, which may lie beneath all of the user's frames.
+        return Error(error.text, (*handler[:-1], *stack), error.causes, caught)
 
 
 @lru_cache(maxsize=4096)

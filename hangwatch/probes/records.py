@@ -106,6 +106,15 @@ class ErrorRecord(Struct):
     text: str
     causes: tuple[str, ...]
     stack: list[FrameRow]
+    handler: list[FrameRow] = []  # the stack of the frame that is handling it, if one is
+
+
+class LastErrorRecord(Struct):
+    """The last exception that passed one of the agent's hooks, and how far the rank had come."""
+
+    step: _Natural
+    calls: _Natural
+    error: ErrorRecord
 
 
 class ShortfallRecord(Struct):

@@ -21,6 +21,11 @@ def _on_main_thread() -> bool:
     return process.endpoint is not None and process.endpoint.main_thread == _thread.get_ident()
 
 
+def _note_error(error: BaseException | None) -> None:
+    if process.rank is not None and _on_main_thread():
+        process.rank.exits.error_seen(error)
+
+
 def watch_torch(torch: Any) -> None:
     """Install all the hooks that need only `import torch`."""
     # Dynamo may trace into a hook from compiled code. There the hook must do nothing.
@@ -48,6 +53,15 @@ def watch_torch(torch: Any) -> None:
             backward.ends()
             tuner.backward_ends()
 
+    def backward_failed() -> None:
+        if not tracing():
+            backward_over()
+            _note_error(sys.exc_info()[1])
+
+    def out_of_memory(error: BaseException, *args: Any) -> None:
+        if not tracing():
+            _note_error(error)
+
     wanted = [0, 0]  # The id of the last iterator asked for a batch, and its batches until then.
 
     def batch_requested(iterator: Any) -> None:
@@ -57,8 +71,10 @@ def watch_torch(torch: Any) -> None:
             wanted[:] = id(iterator), getattr(iterator, "_num_yielded", 1)
 
     def no_batch() -> None:
-        if _on_main_thread() and isinstance(sys.exc_info()[1], StopIteration):
-            process.tracker.plans.loader_exhausted(*wanted)
+        if not isinstance(sys.exc_info()[1], StopIteration):
+            _note_error(sys.exc_info()[1])
+        elif _on_main_thread():
+            process.tracker.loader_exhausted(*wanted)
 
     def batch_fetched(iterator: Any) -> None:
         if _on_main_thread():
@@ -76,7 +92,9 @@ def watch_torch(torch: Any) -> None:
             process.tracker.model_evaluated(weakref.ref(model))
 
     sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(stepped)
-    observe(torch.autograd, "_engine_run_backward", backward_begins, backward_over, backward_over)
+    observe(torch.autograd, "_engine_run_backward", backward_begins, backward_over, backward_failed)
+    # Jobs catch this error to skip a batch, and nothing else shows one from a forward pass.
+    observe(torch.cuda.OutOfMemoryError, "__init__", after=out_of_memory)
     os.register_at_fork(after_in_child=tuner.restore)
     os.register_at_fork(after_in_child=backward.forget)
     observe(torch.nn.Module, "eval", after=evaluated)

@@ -1,7 +1,7 @@
 """Puts a verdict into words. Every sentence about a finding is written in this package.
 
-The modules in `__all__` register one function for each reason with `passage.describe`. `suspects`,
-`gaps` and `stacks` word the parts that all verdicts share.
+The modules in `__all__` register one function for each reason with `passage.describe`. `causes`,
+`suspects`, `gaps` and `stacks` word the parts that all verdicts share.
 """
 
 from hangwatch.model import INCIDENT_FORMAT, Incident, Snapshot
@@ -17,6 +17,7 @@ from hangwatch.report.wording import (
     stalls,
     threads,
 )
+from hangwatch.report.wording.causes import with_cause
 from hangwatch.report.wording.gaps import describe_gaps
 from hangwatch.report.wording.passage import describe
 from hangwatch.report.wording.stacks import describe_stacks
@@ -44,7 +45,7 @@ def render(verdict: Verdict, snapshot: Snapshot) -> Incident:
     the advice instead, and adds to the headline if it outranks that finding.
     """
     symptom = next(f for f in verdict.findings if not isinstance(f.reason, HardwareFault))
-    passage = describe(symptom.reason, symptom, snapshot)
+    passage = with_cause(describe(symptom.reason, symptom, snapshot), symptom, snapshot)
     faults = [describe(f.reason, f, snapshot) for f in verdict.findings if f is not symptom]
     leading = faults[: verdict.findings.index(symptom)]
     gave_up = words.ranks(symptom.gave_up, "gave up waiting, and failed only for that")

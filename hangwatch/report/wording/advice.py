@@ -16,20 +16,27 @@ _SETTINGS = {
         "timeout": "ddp_timeout in LLaMA-Factory's arguments",
         "workers": "dataloader_num_workers: 0",
         "map": "preprocessing_num_workers: 1",
+        "unused": "ddp_find_unused_parameters: true",
     },
     "transformers.trainer": {
         "timeout": "TrainingArguments(ddp_timeout=...)",
         "workers": "TrainingArguments(dataloader_num_workers=0)",
         "uneven": "TrainingArguments(dataloader_drop_last=True) or a max_steps that all reach",
+        "unused": "TrainingArguments(ddp_find_unused_parameters=True)",
     },
     "lightning": {
         "timeout": "DDPStrategy(timeout=...)",
         "uneven": "Trainer(limit_train_batches=...) at a count that all reach",
+        "unused": "DDPStrategy(find_unused_parameters=True)",
     },
-    "pytorch_lightning": {"timeout": "DDPStrategy(timeout=...)"},
+    "pytorch_lightning": {
+        "timeout": "DDPStrategy(timeout=...)",
+        "unused": "DDPStrategy(find_unused_parameters=True)",
+    },
     "accelerate": {
         "timeout": "Accelerator(kwargs_handlers=[InitProcessGroupKwargs(timeout=...)])",
         "uneven": "accelerator.join_uneven_inputs, or even_batches=True",
+        "unused": "DistributedDataParallelKwargs(find_unused_parameters=True)",
     },
     "deepspeed": {"timeout": "deepspeed.init_distributed(timeout=...)"},
     "torch": {
@@ -37,10 +44,12 @@ _SETTINGS = {
         "workers": "DataLoader(num_workers=0)",
         "map": "map(num_proc=None)",
         "uneven": "DistributedSampler(drop_last=True), or `with model.join()`",
+        "unused": "DistributedDataParallel(find_unused_parameters=True)",
     },
 }
 
 LEAVE_TOGETHER = "Let all ranks leave together, or exit with an error so that the launcher acts."
+SAME_BRANCH = "Make every rank take the same branch there: decide it on all together."
 STUCK_GPU = "Look for an Xid in dmesg. To see the kernel's line, rerun with CUDA_LAUNCH_BLOCKING=1."
 _SIGKILL = "SIGKILL is most often the out-of-memory killer: see dmesg and the job's limit."
 _MAX_LINES = 3
@@ -111,7 +120,7 @@ def for_divergence(finding: Finding) -> list[str]:
     """Return the advice for an earlier extra or skipped call, which replaces a reason's own."""
     if finding.divergence is None or finding.divergence.odd_call is None:
         return []
-    return ["Make every rank take the same branch there: decide it on all together."]
+    return [SAME_BRANCH]
 
 
 def for_ending(beat: RankHeartbeat, ending: Ending) -> list[str]:

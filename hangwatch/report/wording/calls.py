@@ -1,5 +1,6 @@
 """Words the findings about calls that cannot meet: mismatches, cycles and failed rendezvous."""
 
+from hangwatch.diagnosis.causes.parties import is_from_backward
 from hangwatch.diagnosis.reading import place
 from hangwatch.model import Call, CallTable, Snapshot
 from hangwatch.model.findings import CallComparison, Divergence, Finding
@@ -49,23 +50,21 @@ def _mismatch(reason: Mismatch, finding: Finding, snapshot: Snapshot) -> Passage
     return Passage(
         f"{differ} (call #{comparison.seq}{of_group(comparison.channel)})",
         evidence,
-        advice.for_divergence(finding) or [_mismatch_advice(reason, finding, snapshot)],
+        advice.for_divergence(finding) or [_mismatch_advice(reason)],
         _sides_table(f"The calls differ in {group_name(comparison.channel)}:", comparison),
     )
 
 
-def _mismatch_advice(reason: Mismatch, finding: Finding, snapshot: Snapshot) -> str:
+def _mismatch_advice(reason: Mismatch) -> str:
     odd, usual = reason.odd, reason.usual
     if odd.op in ("send", "recv"):
         return "Give the receiver's tensor the size and the dtype of the sender's."
     if odd.op == usual.op and odd.site == usual.site:
         return "Give this call the same size, dtype, root and reduce op on every rank."
-    if any(call.site[-1].function == "backward" for call in (odd, usual) if call.site):
-        frameworks = snapshot.ranks[finding.suspects[0].rank or 0].beat.frameworks
+    if any(map(is_from_backward, (odd, usual))):
         return (
             "Some ranks are still training while others have gone on. Decide to stop or to skip "
-            "on all ranks together, and give each as many batches: "
-            f"{advice.setting(frameworks, 'uneven')}."
+            "on all ranks together."
         )
     frame = place(usual.site)
     before = f" before {where(frame)}" if frame else ""

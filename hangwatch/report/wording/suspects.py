@@ -131,6 +131,10 @@ def _detail(fact: Fact) -> str:
             return f"its GPU has {done}not started {due}"
         case facts.Raised(error):
             return error.text
+        case facts.WentOnTo(frame):
+            return f"went on to {where(frame)} in {frame.function}"
+        case facts.CaughtEarlier(error, step):
+            return f"in step {step} it caught {_with_origin(error)}"
         case facts.LeftAfter(error):
             return f"after {_with_origin(error)}"
         case facts.StillAlive(thread):

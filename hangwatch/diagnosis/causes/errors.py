@@ -1,0 +1,170 @@
+"""Blames the ranks that have raised an exception, even if they are the majority.
+
+A rank that cleans up after an error waits for its peers, which wait for it in the step that it has
+left. Its exception is then never printed.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from hangwatch.diagnosis import suspects
+from hangwatch.diagnosis.causes import parties
+from hangwatch.diagnosis.endings import is_peer_error
+from hangwatch.diagnosis.reading import place
+from hangwatch.model import Error, RankState, Snapshot, Stack
+from hangwatch.model.causes import RaisedFirst
+from hangwatch.model.findings import Finding
+from hangwatch.model.reasons import Lagging
+from hangwatch.model.suspects import Handling, Raised, Suspect, WentOnTo
+
+_DISAGREEMENTS = ("collective_mismatch", "deadlock")
+_STALLS = ("lagging_rank", "missing_rank", "all_stalled", "communication_stall")
+# These steer a program, and say nothing of a failure.
+_CONTROL_FLOW = frozenset(
+    (
+        *("StopIteration", "StopAsyncIteration", "Empty", "Full", "QueueEmpty", "QueueFull"),
+        *("BlockingIOError", "InterruptedError", "CancelledError", "KeyboardInterrupt"),
+    )
+)
+# Code catches these to learn that something is not there yet, and then makes it.
+_LOOKUPS = frozenset(
+    (
+        *("KeyError", "AttributeError", "ImportError", "ModuleNotFoundError"),
+        *("FileNotFoundError", "FileExistsError"),
+    )
+)
+# A job that counts no steps has got over an error once it has made this many further calls.
+_CALLS_PAST = 64
+
+
+class _Failure(NamedTuple):
+    error: Error
+    went_on: bool = False  # the rank is no longer handling it
+
+    @property
+    def outline(self) -> object:
+        return self.error.type_name, place(self.error.stack)
+
+
+def raised_first(snapshot: Snapshot, finding: Finding) -> Finding | None:
+    """Blame the ranks whose own exception has taken them out of line with the others."""
+    if finding.kind not in (*_DISAGREEMENTS, *_STALLS):
+        return None
+    states = {rank: snapshot.ranks[rank] for rank in parties.involved(snapshot, finding)}
+    steps = {rank: side.call.step for side in parties.at_the_hang(finding) for rank in side.ranks}
+    failures = {
+        rank: failure
+        for rank, state in states.items()
+        if (failure := next(_failures(state, steps.get(rank, state.beat.step)), None))
+    }
+    if not failures:
+        return None
+    shared = len(failures) == len(states) and len({f.outline for f in failures.values()}) == 1
+    if shared and finding.kind != "all_stalled":
+        return None  # What every rank did cannot be what sets some of them apart.
+    sound = [state for rank, state in states.items() if rank not in failures]
+    explain = _explain_disagreement if finding.kind in _DISAGREEMENTS else _explain_stall
+    ranks = explain(snapshot, finding, failures, sound)
+    if not ranks:
+        return None
+    first, before = failures[ranks[0]], parties.blamed(finding)
+    alike = all(failures[rank].outline == first.outline for rank in ranks)
+    stuck = finding.kind in ("lagging_rank", "all_stalled") and before.issuperset(ranks)
+    cause = RaisedFirst(tuple(ranks), first.error, alike, first.went_on, stuck)
+    known = {s.rank: s for s in finding.suspects if s.role == "rank"}
+    found = [_suspect(states[rank], failures[rank].error, known.get(rank)) for rank in ranks]
+    found += (s for s in finding.suspects if s.role != "rank" and s.rank in failures)
+    divergence = finding.divergence if before == set(ranks) else None
+    return replace(parties.blaming(finding, cause, found), divergence=divergence)
+
+
+def _failures(state: RankState, step: int) -> Iterator[_Failure]:
+    """Yield the rank's own errors that it has not got over, the surest first.
+
+    `step` is that of its call in the hang. On NCCL its host may have run some steps further.
+    """
+    found = [_Failure(error) for error in _being_handled(state)]
+    past = state.last_error
+    if past is not None and step <= past.step and past.calls_since <= _CALLS_PAST:
+        # Only an agent's answer tells what is being handled.
+        answered = state.process.source == "agent" and not state.beat.dead
+        found.append(_Failure(past.error, went_on=answered))
+    return (failure for failure in found if is_own_failure(failure.error))
+
+
+def _being_handled(state: RankState) -> Iterator[Error]:
+    ending = state.ending
+    if ending is not None and ending.error is not None:
+        yield ending.error  # Its exit handlers run.
+    caller = state.calls[-1].thread if state.calls else None
+    for thread in state.process.threads:
+        if thread.handling is not None and (thread.main or thread.name == caller):
+            yield thread.handling
+
+
+def is_own_failure(error: Error) -> bool:
+    """Return whether an exception shows a failure, and one that no other rank has caused."""
+    steers = error.type_name in _CONTROL_FLOW or error.caught == "in library"
+    return not steers and not is_peer_error(error)
+
+
+def _last_site(state: RankState) -> Stack | None:
+    return state.calls[-1].site if state.calls else None
+
+
+def _explain_disagreement(
+    snapshot: Snapshot, finding: Finding, failures: dict[int, _Failure], sound: list[RankState]
+) -> list[int]:
+    """Leave out a rank that has recovered, and now waits where a rank without an error does."""
+    usual, blamed = set(map(_last_site, sound)) - {None, ()}, parties.blamed(finding)
+    apart = [rank for rank in failures if _last_site(snapshot.ranks[rank]) not in usual]
+    return apart or [rank for rank in failures if rank in blamed]
+
+
+def _explain_stall(
+    snapshot: Snapshot, finding: Finding, failures: dict[int, _Failure], sound: list[RankState]
+) -> list[int]:
+    """Return the failed ranks that are stuck, or else those that have left the others stranded.
+
+    A rank that only waits must be in a call of its handler's own. Its error may also follow from
+    the stall, so it does not outrank a rank that something visibly holds up.
+    """
+    current = [
+        rank
+        for rank, (error, went_on) in failures.items()
+        if not went_on and not (error.caught and error.type_name in _LOOKUPS)
+    ]
+    blamed = parties.blamed(finding)
+    heard = (snapshot.ranks[rank] for rank in blamed & snapshot.ranks.keys())
+    if any(state.process.state in ("stopped", "disk") for state in heard):
+        return []
+    if stuck := [rank for rank in current if rank in blamed]:
+        return stuck
+    if finding.kind == "missing_rank" or _is_held_up(finding):
+        return []
+    usual = {call.site for state in sound for call in state.calls}
+    return [
+        rank
+        for rank in current
+        if "timeout" not in failures[rank].error.text.lower().replace("timed out", "timeout")
+        if _last_site(snapshot.ranks[rank]) not in usual
+    ]
+
+
+def _is_held_up(finding: Finding) -> bool:
+    """Return whether a suspect's own state explains it. A peer may be what a socket leads to."""
+    obstacles = finding.reason.stuck.obstacles if isinstance(finding.reason, Lagging) else ()
+    return any(obstacle.kind not in ("unknown", "socket") for obstacle in obstacles)
+
+
+def _suspect(state: RankState, error: Error, known: Suspect | None) -> Suspect:
+    """Return the rank at the line that raised, with what is known of where it is now."""
+    if known is None:
+        known = (
+            suspects.calling(state, state.calls[-1]) if state.calls else suspects.stuck(state)[0]
+        )
+    later = [WentOnTo(known.place)] if known.place else []
+    rest = (fact for fact in known.facts if not isinstance(fact, Handling))
+    return suspects.at(state, error.stack, "raised", [Raised(error), *later, *rest])
