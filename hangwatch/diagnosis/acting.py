@@ -6,7 +6,6 @@ of the snapshot in which each chosen thread is the main one, so that the rules n
 of threads. Another thread might still free the job, so nothing is ever proven from this view.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -19,7 +18,7 @@ from hangwatch.model.findings import Finding, ThreadWait
 from hangwatch.model.stacks import passes_through
 from hangwatch.model.suspects import Called, InThread, Suspect
 
-_THREAD_WAITS = ("/threading.py", "/queue.py", "/concurrent/futures/", "/selectors.py")
+_WAITS_FOR_WORK = ("/threading.py", "/queue.py", "/concurrent/futures/", "/selectors.py")
 _MAX_WAITS = 3
 
 
@@ -46,14 +45,17 @@ def view(snapshot: Snapshot) -> View | None:
     states = snapshot.ranks
     if not any(map(callers.has_other_callers, states.values())):
         return None
-    awaited = {r: thread for r, state in states.items() if (thread := awaited_caller(state))}
+    # While calls go on, a thread may just happen to be in one.
+    looping = snapshot.stall is not None and snapshot.stall.looping
+    awaited = {r: t for r, state in states.items() if (t := awaited_caller(state, exact=looping))}
     quiet = _without_background_loops(snapshot, awaited)
     states, graph = quiet.ranks, Graph(quiet.beats)
     cycle = graph.cycle(states)
-    # In a cycle, a main thread that shows no wait may be polling, or be stuck by itself. As ever,
-    # the fault is taken to lie with the few.
-    unsure = {r: t for r in cycle - awaited.keys() if (t := _lone_caller(states[r], graph))}
-    stuck = unsure.keys() if 2 * len(unsure) < len(cycle) else set()
+    # A main thread that shows no wait may be polling for its thread, or be stuck by itself. That
+    # matters where the counts point to nobody. As ever, the fault is taken to lie with the few.
+    unclear = cycle if graph.waits or looping else set(states)
+    unsure = {r: t for r in unclear - awaited.keys() if (t := _lone_caller(states[r], graph))}
+    stuck = unsure.keys() if 2 * len(unsure) < len(unclear) else set()
     awaited |= {rank: thread for rank, thread in unsure.items() if rank not in stuck}
     owing = {r: t for r in cycle if (t := _owing_thread(quiet, graph, r))}
     if 2 * len(owing) > len(cycle):
@@ -69,22 +71,20 @@ def view(snapshot: Snapshot) -> View | None:
     return View(replace(quiet, ranks=states | changed), awaited, owing)
 
 
-def awaited_caller(state: RankState) -> Thread | None:
-    """Return the thread in a call for which the rank's main thread waits, if there is one."""
-    main = state.process.main
-    if main is None or len(state.process.threads) == 1:
-        return None
-    return next((t for t in _awaited_by(state, main) if callers.is_in_a_call(state, t)), None)
+def awaited_caller(state: RankState, exact: bool = False) -> Thread | None:
+    """Return the thread in a call for which the rank's main thread waits, however indirectly.
 
-
-def _awaited_by(state: RankState, main: Thread) -> Iterator[Thread]:
-    """Yield the threads that the main thread may be waiting for."""
-    if _waits_for_a_thread(main):
-        yield from (thread for thread in state.process.threads if not thread.main)
-
-
-def _waits_for_a_thread(thread: Thread) -> bool:
-    return passes_through(thread.stack[-1:], *_THREAD_WAITS)
+    With `exact`, only the waits that Python records are followed.
+    """
+    parties = state.process.parties
+    reached = [0] if parties else []
+    for index in reached:
+        wait = parties[index].wait
+        if wait is not None and not (exact and wait.inferred):
+            reached += [i for i in wait.parties if i < len(parties) and i not in reached]
+    names = {parties[i].name for i in reached if parties[i].kind == "thread"}
+    threads = (t for t in state.process.threads if not t.main and t.name in names)
+    return next((thread for thread in threads if callers.is_in_a_call(state, thread)), None)
 
 
 def _without_background_loops(snapshot: Snapshot, awaited: dict[int, Thread]) -> Snapshot:
@@ -107,29 +107,24 @@ def _without_background_loops(snapshot: Snapshot, awaited: dict[int, Thread]) ->
 
 
 def _lone_caller(state: RankState, graph: Graph) -> Thread | None:
-    """Return the thread that waits for other ranks, if the main thread itself waits for none."""
+    """Return a thread that is in a call, if the main thread itself waits for no rank."""
     main = state.process.main
     if main is None or state.beat.awaits_gpu or reads_from_gpu(state):
         return None
-    waits = {wait.channel.key for wait in graph.of[state.beat.rank]}
+    waits = {wait.channel.key for wait in graph.of.get(state.beat.rank, ())}
     if callers.is_in_a_call(state, main) or not waits <= callers.channels_of_others(state, main):
         return None
-    calls = list(filter(None, (callers.last_call_on(state, key) for key in sorted(waits))))
-    makers = (t for t in state.process.threads if any(callers.made_by(t, c) for c in calls))
-    return next((thread for thread in makers if callers.is_in_a_call(state, thread)), None)
+    return next((t for t in state.process.threads if callers.is_in_a_call(state, t)), None)
 
 
 def _owing_thread(snapshot: Snapshot, graph: Graph, rank: int) -> Thread | None:
     """Return the background thread whose call others wait for, if it is stuck by itself."""
-    state = snapshot.ranks[rank]
-    for wait in graph.on([rank]):
-        key = wait.channel.key
-        own = callers.last_call_on(state, key)
-        call = own or callers.last_call_on(snapshot.ranks[wait.waiters[0]], key)
-        for thread in state.process.threads if call and call.thread else ():
-            owes = call and callers.family(thread.name) == callers.family(call.thread)
-            if owes and not (_waits_for_a_thread(thread) or callers.is_in_a_call(state, thread)):
-                return thread
+    state, owing = snapshot.ranks[rank], callers.owing_families(snapshot, graph, rank)
+    for thread in state.process.threads:
+        idle = passes_through(thread.stack[-1:], *_WAITS_FOR_WORK)
+        owes = callers.family(thread.name) in owing and not thread.main
+        if owes and not idle and not callers.is_in_a_call(state, thread):
+            return thread
     return None
 
 

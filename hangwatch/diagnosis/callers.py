@@ -9,7 +9,8 @@ import re
 from msgspec.structs import replace
 
 from hangwatch.diagnosis.reading import is_blocked
-from hangwatch.model import Call, RankState, Thread
+from hangwatch.diagnosis.waits import Graph
+from hangwatch.model import Call, RankState, Snapshot, Thread
 
 
 def has_other_callers(state: RankState) -> bool:
@@ -27,9 +28,19 @@ def family(name: str | None) -> str | None:
     return name and re.sub(r"\d+", "", name)
 
 
-def last_call_on(state: RankState, channel: str) -> Call | None:
-    """Return the rank's last call on a channel. Its thread is taken to make the next one too."""
-    return next((call for call in reversed(state.calls) if call.channel == channel), None)
+def owing_families(snapshot: Snapshot, graph: Graph, rank: int) -> set[str]:
+    """Return the families of the rank's background threads for whose calls others wait.
+
+    The thread that made the rank's last call on a channel is taken to make the next one too. Before
+    its first call, the waiting ranks show which thread that is.
+    """
+    found = set()
+    for wait in graph.on([rank]):
+        calls = (c for r in (rank, wait.waiters[0]) for c in reversed(snapshot.ranks[r].calls))
+        last = next((call for call in calls if call.channel == wait.channel.key), None)
+        if last is not None and (name := family(last.thread)):
+            found.add(name)
+    return found
 
 
 def with_last_call_of(state: RankState, thread: Thread) -> RankState:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from hangwatch.diagnosis.sequences import Sequences, minority, sides
 from hangwatch.diagnosis.shifts import SiteHistories
-from hangwatch.model import Call, Channel, Snapshot
+from hangwatch.model import Call, Channel, RankState, Snapshot
 from hangwatch.model.findings import Divergence, Finding, OddCall
 from hangwatch.model.gaps import DivergenceNotRecorded
 
@@ -32,6 +32,7 @@ def with_divergence(
     found = []
     for channel in [c for c in channels if c.kind == "group"][:_MAX_CHANNELS]:
         rows = [r for r in sequences.of(channel) if len(r[1]) > 1 and r[0] <= (before or r[0])]
+        rows = [_level(row) for row in rows] if _runs_beside_training(heard, rows) else rows
         # A rank that counts no steps is not out of step.
         steps = {snapshot.ranks[rank].beat.step for rank in rows[-1][1]} if rows else set()
         histories = SiteHistories(heard, channel.key)
@@ -49,6 +50,23 @@ def with_divergence(
     comparison = sequences.compare(channel, seq, apart, earlier=1)
     odd_call = _odd_call(apart, calls, rows[index:], histories)
     return replace(finding, divergence=Divergence(comparison, calls, odd_call, crossed))
+
+
+def _runs_beside_training(states: dict[int, RankState], rows: list[_Row]) -> bool:
+    """Return whether a background thread makes these calls, while the main one makes its own."""
+    calls = rows[-1][1] if rows else {}
+    return any(
+        call.thread is not None and any(c.thread is None and c.step for c in states[rank].calls)
+        for rank, call in calls.items()
+    )
+
+
+def _level(row: _Row) -> _Row:
+    """Remove a difference of one step, which mere timing gives to the calls of such a thread."""
+    first = _step(row)
+    return row[0], {
+        r: replace(c, step=first) if c.step == first + 1 else c for r, c in row[1].items()
+    }
 
 
 def _step(row: _Row) -> int:
