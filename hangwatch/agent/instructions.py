@@ -1,4 +1,4 @@
-"""Tells from a frame's current instruction whether it calls something that waits for the GPU.
+"""Tells from a frame's current instruction what it calls, and whether that waits for the GPU.
 
 A method such as `Tensor.item` has no frame of its own. The line does not tell either, since
 `(a @ b).sum().item()` also stands on that line while the CPU multiplies.

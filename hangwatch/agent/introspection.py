@@ -10,6 +10,7 @@ import os
 import sys
 
 from . import backward, handling, places, syscalls, timeouts
+from .safety import module_attribute
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,6 +21,8 @@ MAX_THREADS = 256
 
 def describe_threads(main_thread: int) -> list[dict[str, object]]:
     """Return the stack and state of each thread but the calling one."""
+    # The hooks for torch load that module, and only then are there calls to tell apart.
+    current_call = module_attribute(f"{__package__}.instructions", "current_call")
     frames = places.current_frames()
     del frames[_thread.get_ident()]
     worker = backward.take_worker(frames, main_thread)
@@ -30,6 +33,7 @@ def describe_threads(main_thread: int) -> list[dict[str, object]]:
         main = ident == main_thread
         native_id = os.getpid() if main else getattr(known.get(ident), "native_id", None)
         inner = worker if main else None
+        innermost = inner or frames.get(ident)
         error = handled.get(ident)
         error = error[1] if isinstance(error, tuple) else error
         threads.append(
@@ -38,8 +42,9 @@ def describe_threads(main_thread: int) -> list[dict[str, object]]:
                 "main": main,
                 "daemon": bool(getattr(known.get(ident), "daemon", not main)),
                 "stack": places.rows(frames.get(ident)) + places.rows(inner),
-                "lock": awaited_lock(inner or frames.get(ident)),
+                "lock": awaited_lock(innermost),
                 "timeout_s": timeouts.given_timeout(frames.get(ident)),
+                "calling": current_call(innermost) if main and innermost and current_call else None,
                 "syscall": syscalls.describe("self", native_id) if native_id else None,
                 "handling": describe_handled(error),
             }

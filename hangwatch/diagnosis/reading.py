@@ -121,7 +121,7 @@ def is_blocked(state: RankState) -> bool:
         return not top.function.startswith(("_object_to", "_tensor_to"))
     if state.process.state == "running":
         return False
-    if _WAIT_CALL.search(top.code or "") and not passes_through((top,), *_LOCAL_WAITS):
+    if _calls_wait(top, main.calling) and not passes_through((top,), *_LOCAL_WAITS):
         return True
     return in_last_call(state)
 
@@ -166,13 +166,24 @@ def _is_in_c10d(state: RankState) -> bool:
 def in_last_call(state: RankState) -> bool:
     """Return whether the main thread is still where it made its last call, as in DDP's backward."""
     main = state.process.main
-    return main is not None and _is_at_last_call(state, main.stack)
+    if main is None or not _is_at_last_call(state, main.stack):
+        return False
+    # The line may go on to do something else, such as sleep. A call in progress has frames beneath
+    # the user's, unless the user waits for it or calls the backend directly.
+    top, op = main.stack[-1], state.calls[-1].op
+    direct = op.replace("_", "") in (main.calling or "").replace("_", "")
+    return not top.user or direct or _calls_wait(top, main.calling)
 
 
 def stands_in_last_call(state: RankState) -> bool:
     """Return whether the rank has not returned from its last call, or has ended inside it."""
     ended_there = state.ending is not None and _is_at_last_call(state, state.ending.stack)
     return ended_there or in_last_call(state)
+
+
+def _calls_wait(frame: Frame, calling: str | None) -> bool:
+    """Return whether an innermost frame waits for an asynchronous call, as in `work.wait()`."""
+    return calling in (None, "wait") and bool(_WAIT_CALL.search(frame.code or ""))
 
 
 def _is_at_last_call(state: RankState, frames: Stack) -> bool:

@@ -158,6 +158,7 @@ class Thread(Struct, omit_defaults=True):
     awaited: Awaited | None = None
     handling: Error | None = None  # the exception whose except or finally block it is in
     escapes: Escapes | None = None
+    calling: str | None = None  # the name of the native function that its innermost frame calls
 
 
 # What a thread or a task waits for inside its own process.

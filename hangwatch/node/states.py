@@ -148,6 +148,7 @@ class _LiveProcesses:
             self._resolver.of_thread(pid, thread) if thread.main or thread.lock else None,
             frames.error(thread.handling) if thread.handling else None,
             escapes=escapes.find(stack, thread.timeout_s, setup),
+            calling=thread.calling,
         )
 
     def _party(self, pid: int, party: records.PartyRecord, frames: FrameBuilder) -> Party:

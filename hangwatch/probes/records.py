@@ -197,6 +197,7 @@ class ThreadRecord(Struct):
     syscall: SyscallRecord | None = None
     handling: ErrorRecord | None = None
     timeout_s: _Seconds | None = None  # given to the call in which it stands
+    calling: str | None = None
 
 
 class PartyRecord(Struct):
