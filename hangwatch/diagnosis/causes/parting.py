@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from hangwatch.diagnosis import suspects
 from hangwatch.diagnosis.causes import parties
 from hangwatch.diagnosis.reading import place
-from hangwatch.model import Snapshot
+from hangwatch.model import Call, Snapshot
 from hangwatch.model.causes import Parted
 from hangwatch.model.findings import Finding
 from hangwatch.model.suspects import Suspect, WentOnTo
