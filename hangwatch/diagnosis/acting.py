@@ -20,6 +20,7 @@ from hangwatch.model.suspects import Called, InThread, Suspect
 
 _WAITS_FOR_WORK = ("/threading.py", "/queue.py", "/concurrent/futures/", "/selectors.py")
 _MAX_WAITS = 3
+_LOOP_CALLS = 3  # A loop that has outlasted its deadline has made at least this many calls.
 
 
 class View(NamedTuple):
@@ -49,7 +50,7 @@ def view(snapshot: Snapshot) -> View | None:
     looping = snapshot.stall is not None and snapshot.stall.looping
     awaited = {r: t for r, state in states.items() if (t := awaited_caller(state, exact=looping))}
     quiet = _without_background_loops(snapshot, awaited)
-    states, graph = quiet.ranks, Graph(quiet.beats)
+    states, graph = by_main_threads(quiet).ranks, Graph(quiet.beats)
     cycle = graph.cycle(states)
     # A main thread that shows no wait may be polling for its thread, or be stuck by itself. That
     # matters where the counts point to nobody. As ever, the fault is taken to lie with the few.
@@ -96,7 +97,7 @@ def _without_background_loops(snapshot: Snapshot, awaited: dict[int, Thread]) ->
         thread = awaited.get(rank) or state.process.main
         acting.update(c.channel for c in state.calls if not thread or callers.made_by(thread, c))
     stalled = (snapshot.ranks[rank] for rank in snapshot.stall.ranks if rank in snapshot.ranks)
-    if any(call.channel in acting for state in stalled for call in state.calls[-1:]):
+    if any(call.channel in acting for state in stalled for call in state.calls[-_LOOP_CALLS:]):
         return snapshot
     ranks = {}
     for rank, state in snapshot.ranks.items():

@@ -27,7 +27,7 @@ def diagnose(snapshot: Snapshot, graph: Graph | None = None) -> Verdict | None:
     rules = [rule for rule in RULES if rule.applies(context)]
     surest = _about_ranks(context)
     unsure = context.stage == "overdue" and not (surest and surest.proven)
-    if unsure and (seen := acting.view(context.snapshot)):
+    if unsure and (seen := acting.view(snapshot)):
         clearer = _about_ranks(RuleContext(seen.snapshot))
         surest = acting.restate(clearer, seen, snapshot) if clearer else surest
     added = [found for rule in rules if rule.about != "ranks" and (found := rule.check(context))]

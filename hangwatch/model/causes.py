@@ -29,6 +29,13 @@ class RaisedFirst(Cause, frozen=True):
     stuck: bool  # they wait for no rank, and are stuck by themselves
 
 
+class CallerDied(Cause, frozen=True):
+    """An exception has ended their thread that was to make the call in which the others wait."""
+
+    thread: str  # the first rank's
+    error: Error
+
+
 class FewerBatches(Cause, frozen=True):
     """Their loaders have run out, while others train on."""
 

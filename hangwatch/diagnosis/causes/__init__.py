@@ -5,13 +5,14 @@ makes or delays a verdict. To add one, write a function from a snapshot and a fi
 finding or None, and put it in `_SEARCHES`.
 """
 
-from hangwatch.diagnosis.causes import batches, errors, parting, passes
+from hangwatch.diagnosis.causes import batches, errors, parting, passes, threads
 from hangwatch.model import Snapshot
 from hangwatch.model.findings import Finding
 
 # The strongest evidence comes first, and the first to find something wins.
 _SEARCHES = (
     errors.raised_first,
+    threads.caller_died,
     batches.fewer_batches,
     passes.modules_differ,
     passes.unreduced,

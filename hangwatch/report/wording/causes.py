@@ -6,6 +6,7 @@ from functools import singledispatch
 from hangwatch.diagnosis.reading import place
 from hangwatch.model import Snapshot
 from hangwatch.model.causes import (
+    CallerDied,
     Cause,
     FewerBatches,
     ModulesDiffer,
@@ -65,6 +66,16 @@ def _raised(cause: RaisedFirst, symptom: Passage, frameworks: Collection[str]) -
             "without a barrier or another collective on its way."
         ]
     return Passage(headline, [words.sentence(words.ranks(cause.ranks, state))], tries)
+
+
+@_describe.register
+def _caller_died(cause: CallerDied, symptom: Passage, frameworks: Collection[str]) -> Passage:
+    error = f"{cause.error.type_name}{at(place(cause.error.stack))}"
+    return Passage(
+        f"thread {cause.thread} of {words.ranks(cause.ranks)} died of {error}",
+        ["That thread was to make the call in which the other ranks wait."],
+        ["Mend this error first, and have an error in that thread end the job."],
+    )
 
 
 @_describe.register
