@@ -26,34 +26,73 @@ _BACKLOG = 4096
 _BATCH = 256  # of messages from one socket, so that a flood there starves nothing else
 
 
+def _router() -> "zmq.Socket[bytes]":
+    """Return a socket in a context of its own, so that ending the context waits for its close."""
+    context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+    with contextlib.suppress(zmq.ZMQError):
+        context.set(_ZERO_COPY_RECV, 0)  # or a waiting message would hold 18 KiB
+    made = context.socket(zmq.ROUTER)
+    made.setsockopt(zmq.MAXMSGSIZE, link.MAX_FRAME_BYTES)
+    made.setsockopt(zmq.RCVHWM, _MAX_QUEUED)
+    made.setsockopt(zmq.HANDSHAKE_IVL, _HANDSHAKE_MS)
+    made.setsockopt(zmq.LINGER, 300)
+    return made
+
+
+class _Listener:
+    """The socket for the other nodes of one meeting, which admits only those with its key."""
+
+    def __init__(self, key: bytes) -> None:
+        self._admitted = z85.decode(link.key_pair(key, "relay")[0])
+        self.router = router = _router()
+        # libzmq asks here whether to admit a peer. With nobody to ask, it would admit any.
+        self.gate = router.context.socket(zmq.REP)
+        self.gate.setsockopt(zmq.LINGER, 0)
+        self.gate.bind("inproc://zeromq.zap.01")
+        router.curve_secretkey = link.key_pair(key, "coordinator")[1]
+        router.curve_server = True
+        router.setsockopt(zmq.ZAP_DOMAIN, b"hangwatch")
+        router.setsockopt(zmq.BACKLOG, _BACKLOG)
+        self.handshakes = link.Handshakes(router)
+
+    def bind(self, meeting: Meeting) -> None:
+        host = _interface(meeting.hosts[0])
+        self.router.setsockopt(zmq.IPV6, ":" in host)
+        ports = link.ports(meeting.id, meeting.port)
+        for port in ports:
+            with contextlib.suppress(zmq.ZMQError):
+                self.router.bind(link.endpoint(host, port))
+                return
+        taken = ", ".join(map(str, ports))
+        raise HangwatchError(f"cannot listen on port {taken}; give --coordinator HOST:PORT another")
+
+    def authorize(self) -> None:
+        """Answer a batch of the handshakes that wait at the gate."""
+        for _turn in range(_BATCH):
+            if not self.gate.poll(0):
+                break
+            version, number, _, _, _, mechanism, *credentials = self.gate.recv_multipart()
+            known = mechanism == b"CURVE" and hmac.compare_digest(credentials[0], self._admitted)
+            self.gate.send_multipart([version, number, b"200" if known else b"400", b"", b"", b""])
+
+    def close(self) -> None:
+        """Return once the port is free. Closing the socket alone would leave that for later."""
+        self.handshakes.close()
+        self.router.context.destroy()
+
+
 class Sockets:
     """Receives and sends messages, and limits what any one peer can cost."""
 
     def __init__(self, run_dir: RunDir) -> None:
         self._run_dir = run_dir
-        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        with contextlib.suppress(zmq.ZMQError):
-            self._context.set(_ZERO_COPY_RECV, 0)  # or a waiting message would hold 18 KiB
-        self._local = self._router()
+        self._local = _router()
         self._local.bind(run_dir.endpoint)
-        # libzmq asks here whether to admit a peer. With nobody to ask, it would admit any.
-        self._gate = self._context.socket(zmq.REP)
-        self._gate.bind("inproc://zeromq.zap.01")
-        self._network: zmq.Socket[bytes] | None = None
-        self._refusals: link.Refusals | None = None
-        self._admitted = b""
+        self._listener: _Listener | None = None
         self._counts: dict[bytes, int] = {}  # each peer's messages in this second
         self._counted_at = self.read_at = 0.0
         self.backlog = False  # More messages are waiting.
         self.refused: set[str] = set()  # the reasons for which messages have been refused
-
-    def _router(self) -> "zmq.Socket[bytes]":
-        made = self._context.socket(zmq.ROUTER)
-        made.setsockopt(zmq.MAXMSGSIZE, link.MAX_FRAME_BYTES)
-        made.setsockopt(zmq.RCVHWM, _MAX_QUEUED)
-        made.setsockopt(zmq.HANDSHAKE_IVL, _HANDSHAKE_MS)
-        made.setsockopt(zmq.LINGER, 300)
-        return made
 
     def listen(self, meeting: Meeting) -> None:
         """Accept the nodes of this meeting, and no longer those of an earlier one."""
@@ -63,44 +102,27 @@ class Sockets:
             key = keys.of_wrapper(self._run_dir.path, meeting.id)
         else:
             key = keys.derive(meeting.id)
-        self._admitted = z85.decode(link.key_pair(key, "relay")[0])
-        network = self._network = self._router()
-        network.curve_secretkey = link.key_pair(key, "coordinator")[1]
-        network.curve_server = True
-        network.setsockopt(zmq.ZAP_DOMAIN, b"hangwatch")
-        network.setsockopt(zmq.BACKLOG, _BACKLOG)
-        self._refusals = link.Refusals(network)
-        host = _interface(meeting.hosts[0])
-        network.setsockopt(zmq.IPV6, ":" in host)
-        ports = link.ports(meeting.id, meeting.port)
-        for port in ports:
-            with contextlib.suppress(zmq.ZMQError):
-                network.bind(link.endpoint(host, port))
-                return
-        taken = ", ".join(map(str, ports))
-        raise HangwatchError(f"cannot listen on port {taken}; give --coordinator HOST:PORT another")
+        self._listener = _Listener(key)
+        self._listener.bind(meeting)
 
     def _stop_listening(self) -> None:
-        if self._network is not None and self._refusals is not None:
-            self._refusals.close()
-            self._network.close()
-        self._network = self._refusals = None
+        listener, self._listener = self._listener, None
+        if listener is not None:
+            listener.close()
 
     def any_handshake_refused(self) -> bool:
         """Return whether a peer has come with the wrong key since the last call."""
-        return self._refusals is not None and self._refusals.any_new()
+        return self._listener is not None and self._listener.handshakes.any_refused()
 
     def receive(self, timeout_s: float) -> list[tuple[Peer, wire.Message]]:
         """Return the waiting messages, or wait for the first."""
-        poller = zmq.Poller()
-        routers = [router for router in (self._local, self._network) if router is not None]
-        for source in (self._gate, *routers):
+        poller, listener = zmq.Poller(), self._listener
+        routers = [self._local, listener.router] if listener else [self._local]
+        for source in (*routers, listener.gate) if listener else routers:
             poller.register(source, zmq.POLLIN)
         ready = dict(poller.poll(int(timeout_s * 1000)))
-        for _ in range(_BATCH if self._gate in ready else 0):
-            if not self._gate.poll(0):
-                break
-            self._authorize(self._gate.recv_multipart())
+        if listener and listener.gate in ready:
+            listener.authorize()
         if time.monotonic() - self._counted_at >= 1:
             self._counted_at, self._counts = time.monotonic(), {}
         self.backlog = False
@@ -133,14 +155,9 @@ class Sockets:
                 break
         self.backlog = True
 
-    def _authorize(self, request: list[bytes]) -> None:
-        version, number, _, _, _, mechanism, *credentials = request
-        known = mechanism == b"CURVE" and hmac.compare_digest(credentials[0], self._admitted)
-        self._gate.send_multipart([version, number, b"200" if known else b"400", b"", b"", b""])
-
     def send(self, peer: Peer, message: wire.Message) -> None:
         """Send without waiting. A message to a peer that has gone is dropped."""
-        router = self._local if peer.local else self._network
+        router = self._local if peer.local else self._listener.router if self._listener else None
         if router is not None:
             frames = wire.frames(message)
             for frame in (peer.identity, *frames[:-1]):
@@ -149,7 +166,7 @@ class Sockets:
 
     def close(self) -> None:
         self._stop_listening()
-        self._context.destroy()
+        self._local.context.destroy()
 
 
 def _rest_of(router: "zmq.Socket[bytes]", first: bytes) -> bytes:

@@ -2,6 +2,8 @@
 
 import hmac
 import logging
+import math
+import random
 import socket
 import threading
 from dataclasses import dataclass
@@ -18,6 +20,10 @@ log = logging.getLogger(__name__)
 
 # After this much silence the relay connects anew, because TCP retries ever more slowly.
 _RECONNECT_S = 5.0
+# It waits this many times as long if it has reached the head node, and so is queueing there. The
+# handshakes of 16,384 relays take an idle core 8 s.
+_QUEUEING_FACTOR = 6
+_JITTER = 0.2  # Without this, all relays would come back at the same moment.
 _MAX_ADDRESSES = 4
 
 
@@ -45,9 +51,10 @@ class HeadConnection:
         self._node = node
         self._destination: _Destination | None = None
         self._lookup: threading.Thread | None = None
-        self._candidates: dict[zmq.Socket[bytes], link.Refusals] = {}
+        self._candidates: dict[zmq.Socket[bytes], link.Handshakes] = {}
         self._greeted: set[zmq.Socket[bytes]] = set()
-        self._connected_at = -_RECONNECT_S
+        self._connected_at = -math.inf
+        self._interval_s = _RECONNECT_S * random.uniform(1 - _JITTER, 1 + _JITTER)
         self._head_lock: socket.socket | None = None
 
     @property
@@ -74,12 +81,17 @@ class HeadConnection:
     def tick(self, now: float) -> None:
         """Connect anew if the coordinator is silent, and greet each candidate that is connected."""
         silent_s = now - (self.heard_at or 0.0)
-        if self.hosting or (self.socket and silent_s < _RECONNECT_S + self.extra_timeout_s):
+        if self.hosting or (self.socket and silent_s < self._interval_s + self.extra_timeout_s):
             return
-        if self.socket is not None or now - self._connected_at >= _RECONNECT_S:
+        for candidate, handshakes in self._candidates.items():
+            self.refused |= handshakes.any_refused()
+            if not handshakes.connected:
+                self._greeted.discard(candidate)  # The next peer there may be a new coordinator.
+        queueing = not self.refused and any(each.connected for each in self._candidates.values())
+        wait_s = self._interval_s * (_QUEUEING_FACTOR if queueing else 1)
+        if self.socket is not None or now - self._connected_at >= wait_s:
             self._reconnect(now)
-        for candidate, refusals in self._candidates.items():
-            self.refused |= refusals.any_new()
+        for candidate in self._candidates:
             if candidate not in self._greeted and link.send(candidate, wire.Hello(self._node)):
                 self._greeted.add(candidate)
 
@@ -101,7 +113,7 @@ class HeadConnection:
         candidate.setsockopt(zmq.IPV6, ":" in address)
         candidate.curve_publickey, candidate.curve_secretkey = link.key_pair(key, "relay")
         candidate.curve_serverkey = link.key_pair(key, "coordinator")[0]
-        self._candidates[candidate] = link.Refusals(candidate)
+        self._candidates[candidate] = link.Handshakes(candidate, dialling=True)
         try:
             candidate.connect(link.endpoint(address, port))
         except zmq.ZMQError:

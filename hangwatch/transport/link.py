@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import ipaddress
 import os
+import sys
 import time
 from typing import Literal
 
@@ -18,6 +19,7 @@ from hangwatch.transport import wire
 PORTS = range(63001, 65501)
 _CANDIDATES = 4
 MAX_FRAME_BYTES = 65 * 2**10  # `wire.FRAME_BYTES` plus room for what CURVE adds
+_MAX_QUEUED = 16  # messages for a peer that does not read, besides those in the kernel's buffers
 _REFUSALS = (
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
@@ -57,20 +59,23 @@ def endpoint(host: str, port: int) -> str:
     return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
 
 
-class Refusals:
-    """Detects failed handshakes on a socket, which is how a peer with another key shows up."""
+class Handshakes:
+    """Follows a socket's handshakes. A peer with another key shows up as one that fails."""
 
-    def __init__(self, socket: "zmq.Socket[bytes]") -> None:
+    def __init__(self, socket: "zmq.Socket[bytes]", dialling: bool = False) -> None:
         self._socket = socket
-        address = f"inproc://refusals-{os.urandom(8).hex()}"
-        self.events: zmq.Socket[bytes] = socket.get_monitor_socket(_REFUSALS, address)
+        address = f"inproc://handshakes-{os.urandom(8).hex()}"
+        wanted = _REFUSALS | (zmq.EVENT_CONNECTED | zmq.EVENT_DISCONNECTED if dialling else 0)
+        self.events: zmq.Socket[bytes] = socket.get_monitor_socket(wanted, address)
+        self.connected = False  # At the last `any_refused`, a dialling socket had reached its peer.
 
-    def any_new(self) -> bool:
+    def any_refused(self) -> bool:
         """Return whether a handshake has failed since the last call."""
         seen = False
         while self.events.poll(0):
-            self.events.recv_multipart()
-            seen = True
+            event = int.from_bytes(self.events.recv_multipart()[0][:2], sys.byteorder)
+            self.connected = event == zmq.EVENT_CONNECTED
+            seen |= bool(event & _REFUSALS)
         return seen
 
     def close(self) -> None:
@@ -82,8 +87,9 @@ def dealer() -> "zmq.Socket[bytes]":
     """Return a new, unconnected socket for talking to a coordinator."""
     made: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
     made.setsockopt(zmq.LINGER, 0)
-    # Queue nothing while disconnected, because an old heartbeat would mislead.
+    # Heartbeats grow old, so queue none while disconnected, and few for a stalled peer.
     made.setsockopt(zmq.IMMEDIATE, 1)
+    made.setsockopt(zmq.SNDHWM, _MAX_QUEUED)
     made.setsockopt(zmq.RECONNECT_IVL, 20)
     made.setsockopt(zmq.RECONNECT_IVL_MAX, 500)
     made.setsockopt(zmq.MAXMSGSIZE, MAX_FRAME_BYTES)

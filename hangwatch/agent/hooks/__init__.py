@@ -134,6 +134,9 @@ class _ExitFunction:
             hide_frame(error)
             raise
 
+    def __repr__(self) -> str:
+        return repr(self._original)
+
     def __reduce__(self) -> tuple[Any, ...]:
         module, _, name = self._how.partition(".")
         return __import__("pkgutil").resolve_name, (f"{module}:{name}",)
@@ -179,7 +182,10 @@ def _watch_threads(threading: Any) -> None:
     """Hook the end of the script, and the start and the uncaught exceptions of threads."""
     # The interpreter calls this as soon as the script is over, before it joins any thread.
     observe(threading, "_shutdown", _script_over)
+    is_default = threading.excepthook is getattr(threading, "__excepthook__", None)
     observe(threading, "excepthook", _thread_died)
+    if is_default:  # Libraries compare the two, to learn whether the job has a hook of its own.
+        threading.__excepthook__ = threading.excepthook
     # A new thread calls this before it runs, so the hook is in none of the job's stacks.
     observe(threading.Thread, "_set_native_id", _noting("starts"))
 

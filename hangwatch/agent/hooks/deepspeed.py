@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from .. import process
 from ..safety import observe
-from . import dynamo
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,4 +20,3 @@ def _count(engine: Any, *args: Any, **kwargs: Any) -> None:
 def watch_engine(module: Any) -> None:
     """Read `global_steps` before and after each of the engine's steps."""
     observe(module.DeepSpeedEngine, "_take_model_step", _count, _count)
-    dynamo.skip_agent()

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import sys
-
 from .. import layout, process
 from ..safety import observe
-from . import dynamo, graphs
+from . import graphs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,15 +27,13 @@ _CALLS = (
 
 def watch_communicator(module: Any) -> None:
     """Hook the module's class `PyNcclCommunicator`."""
-    tracing = sys.modules["torch"].compiler.is_dynamo_compiling
 
     def called(communicator: Any, *args: Any, **kwargs: Any) -> None:
         # A disabled communicator returns at once, and a captured call runs only when replayed.
-        if not (tracing() or graphs.capturing or getattr(communicator, "disabled", False)):
+        if not (graphs.capturing or getattr(communicator, "disabled", False)):
             counters = process.tracker.counters
             counters[layout.DIRECT_CALLS] += 1
             counters[layout.CALLS] += 1
 
     for name in _CALLS:
         observe(getattr(module, "PyNcclCommunicator", None), name, called)
-    dynamo.skip_agent()

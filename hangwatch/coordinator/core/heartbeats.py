@@ -72,7 +72,8 @@ def take_keepalive(
     if node is None or node.lost or node.heartbeat.serial != keepalive.serial:
         job.emit(Send(peer, wire.Ack(job.nodes.policy, resend=True)))
         return
-    node.peer, node.heard_at, node.keepalive = peer, now, keepalive
+    node.hear(peer, now)
+    node.keepalive = keepalive
     sent_at = _estimate_sent_at(job, node, read_at - keepalive.sent_at, now)
     job.worlds.note_movement(keepalive, sent_at)
     _take_steps_and_ack(job, node, keepalive, now)
@@ -81,13 +82,15 @@ def take_keepalive(
 def _estimate_sent_at(job: Job, node: Node, delay_s: float, now: float) -> float:
     """Return when a message was sent, on the coordinator's clock.
 
-    When thousands of nodes report at once, a message waits in a queue for seconds, and the ages
-    in it would otherwise seem that much younger.
+    A message waits for seconds if the network stalls, or if thousands of nodes report at once. The
+    ages in it would otherwise seem that much younger. A delay beyond the node's silence is not
+    believed: one of the two clocks has stood still, and that time must not count as a stall.
     """
     node.delays_s.append(delay_s)
     if delay_s - node.delays_s[0] < _DELAYED_S:
         return now
-    return now - min(delay_s - min(node.delays_s), job.nodes.policy.extra_timeout_s)
+    longest_s = max(node.silent_s, job.nodes.policy.extra_timeout_s)
+    return now - min(delay_s - min(node.delays_s), longest_s)
 
 
 def _take_steps_and_ack(

@@ -11,6 +11,7 @@ from hangwatch.model import Lost
 from hangwatch.transport import wire
 
 _STALE_S = 3.0
+_BURST_S = 0.1  # Messages that come this close together were held up together.
 _DETAILED_NODES = 4
 _WRONG_KEY_S = 15.0  # A relay that is refused tries again sooner than this.
 
@@ -23,6 +24,7 @@ class Node:
     heartbeat: wire.Heartbeat
     heard_at: float
     keepalive: wire.Keepalive | None = None  # the last one since that heartbeat
+    silent_s: float = 0.0  # how long it was silent before its latest burst of messages
     acked_at: float = -math.inf
     acked_heartbeat_s: float = 1.0  # the interval that it was last told to use
     lost: bool = False
@@ -34,6 +36,12 @@ class Node:
     @property
     def name(self) -> str:
         return self.heartbeat.name
+
+    def hear(self, peer: Peer, now: float) -> None:
+        """Note that a message has come."""
+        gap_s = now - self.heard_at
+        self.silent_s = gap_s if gap_s > _BURST_S else self.silent_s
+        self.peer, self.heard_at = peer, now
 
 
 class Nodes:
@@ -53,7 +61,8 @@ class Nodes:
         """Store a heartbeat, and return the node that sent it."""
         node = self.all.get(heartbeat.node) or Node(peer, heartbeat, now)
         self.all[heartbeat.node] = node
-        node.peer, node.heartbeat, node.heard_at, node.keepalive = peer, heartbeat, now, None
+        node.hear(peer, now)
+        node.heartbeat, node.keepalive = heartbeat, None
         node.released &= heartbeat.last
         self.home = node if peer.local else self.home
         if heartbeat.launcher is not None and heartbeat.launcher.waiting:
