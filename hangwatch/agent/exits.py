@@ -11,7 +11,7 @@ import _thread
 import sys
 import time
 
-from . import layout, phases, places
+from . import handling, layout, phases, places
 from .introspection import describe_error, describe_handled
 
 TYPE_CHECKING = False
@@ -81,7 +81,7 @@ class ExitRecorder:
         # Destroying the group in a `finally` block makes the other ranks fail. The launcher may
         # then kill this rank before its exception is printed, so record it here.
         error = sys.exc_info()[1]
-        if isinstance(error, Exception):
+        if isinstance(error, Exception) and handling.is_fresh_failure(error):
             self.thread_died("MainThread", error)
         let_backends_finish()
 
@@ -125,17 +125,21 @@ class ExitRecorder:
         record = {"thread": name[:200], "at": time.monotonic(), "error": describe_error(error)}
         self._journal.put(layout.THREAD_ERROR_SLOT, record)
 
-    def error_seen(self, error: BaseException | None) -> None:
-        """Record an exception that the job may catch, or be killed over, before anyone asks.
+    def error_passes(self, error: BaseException) -> None:
+        """Record an exception on its way out of a hook, since the job may catch it and go on."""
+        if isinstance(error, Exception):
+            stack = places.rows(sys._getframe()) + places.traceback_rows(error.__traceback__)
+            self._put_last_error({**describe_error(error), "stack": stack[-60:]})
 
-        One that has yet to be raised has no traceback, and gets the present stack instead.
-        """
-        if error is not None and (described := describe_handled(error)):
-            if error.__traceback__ is None:
-                described["stack"] = places.rows(sys._getframe())[-60:]
-            counters = self._tracker.counters
-            position = {"step": counters[layout.STEP], "calls": counters[layout.CALLS]}
-            self._journal.put(layout.LAST_ERROR_SLOT, {**position, "error": described})
+    def call_from_new_site(self) -> None:
+        """Record the exception that is being handled, if any, since the call may abort the rank."""
+        if described := describe_handled(sys.exc_info()[1]):
+            self._put_last_error(described)
+
+    def _put_last_error(self, error: dict[str, object]) -> None:
+        counters = self._tracker.counters
+        record = {"step": counters[layout.STEP], "calls": counters[layout.CALLS], "error": error}
+        self._journal.put(layout.LAST_ERROR_SLOT, record)
 
     def _crash(self, error: BaseException) -> dict[str, object]:
         return self._ending_record(

@@ -278,8 +278,7 @@ class RankAgent:
             stack = stack if origin is None else [origin, *stack]
             number = self.journal.define("site", stack, thread=thread)
             self._named_sites += thread is not None
-            # A handler's call is the first from its site, and the mismatch may abort this rank.
-            attempt(self.exits.error_seen, sys.exc_info()[1])
+            attempt(self.exits.call_from_new_site)
             if number:
                 self._sites[key] = number
                 # Keep the code objects alive, so that the ids in the key are not reused.

@@ -18,6 +18,13 @@ _OWN_ERROR = re.compile(
     r"EADDRINUSE|[Aa]ddress already in use|[Oo]ut of memory|Duplicate GPU|same GPU"
     r"|device-side assert|illegal (memory access|instruction)|misaligned address"
 )
+# These steer a program, and say nothing of a failure.
+_CONTROL_FLOW = frozenset(
+    (
+        *("StopIteration", "StopAsyncIteration", "Empty", "Full", "QueueEmpty", "QueueFull"),
+        *("BlockingIOError", "InterruptedError", "CancelledError", "KeyboardInterrupt"),
+    )
+)
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 # A rank's sockets close a moment before its end is recorded, so its peers may seem to fail first.
 _SLACK_S = 2.0
@@ -87,10 +94,16 @@ def fate(ending: Ending) -> Fate:
 
 def _lost_a_peer(ending: Ending | None) -> bool:
     """Return whether the rank raised a communication error that a peer can have caused."""
-    return ending is not None and ending.error is not None and is_peer_error(ending.error)
+    return ending is not None and ending.error is not None and _is_peer_error(ending.error)
 
 
-def is_peer_error(error: Error) -> bool:
+def is_own_failure(error: Error) -> bool:
+    """Return whether an exception shows a failure, and one that no other rank has caused."""
+    steers = error.type_name in _CONTROL_FLOW or error.caught == "in library"
+    return not steers and not _is_peer_error(error)
+
+
+def _is_peer_error(error: Error) -> bool:
     """Return whether an exception is, or follows from, a communication error that a peer caused."""
     texts = (error.text, *error.causes)
     return any(_PEER_ERROR.search(text) and not _OWN_ERROR.search(text) for text in texts)
@@ -107,7 +120,7 @@ def _true_ending(state: RankState) -> Ending | None:
     cut_short = ending.how in ("signal", "unknown") if ending else blocked
     if cut_short and state.thread_error:
         thread, error = state.thread_error
-        if thread == "MainThread" and not _PEER_ERROR.search(error.text):
+        if thread == "MainThread" and is_own_failure(error):
             age_s = max(ending.age_s if ending else 0.0, state.thread_error_age_s)
             phase = ending.phase if ending else state.beat.phase
             return Ending("exception", age_s, phase, 1, None, error.stack, error)

@@ -94,6 +94,7 @@ class PastError(Struct, frozen=True):
     error: Error
     step: int
     calls_since: int
+    in_handler: bool = False  # the first of those calls was made while handling it
 
 
 class Training(Struct, frozen=True, omit_defaults=True, gc=False):

@@ -213,7 +213,8 @@ def _state(
     state.training = Training(counters.passes, counters.pass_step, counters.batches, ran_out)
     if (seen := reading.last_error) is not None:
         calls_since = max(counters.calls - seen.calls, 0)
-        state.last_error = PastError(frames.error(seen.error), seen.step, calls_since)
+        error, in_handler = frames.error(seen.error), bool(seen.error.handler)
+        state.last_error = PastError(error, seen.step, calls_since, in_handler)
     if captured is not None:
         state.calls += _flight_recorder_calls(run_dir, beat)
     state.oldest_open = queues.oldest_open(state, [*reading.open_calls, *state.calls])

@@ -22,8 +22,8 @@ def _on_main_thread() -> bool:
 
 
 def _note_error(error: BaseException | None) -> None:
-    if process.rank is not None and _on_main_thread():
-        process.rank.exits.error_seen(error)
+    if error is not None and process.rank is not None and _on_main_thread():
+        process.rank.exits.error_passes(error)
 
 
 def watch_torch(torch: Any) -> None:

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from hangwatch.diagnosis.causes import parties
-from hangwatch.diagnosis.causes.errors import is_own_failure
+from hangwatch.diagnosis.endings import is_own_failure
 from hangwatch.model import Call, RankState, Snapshot
 from hangwatch.model.causes import FewerBatches, SkippedBatch
 from hangwatch.model.findings import Finding

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from hangwatch.diagnosis import suspects
 from hangwatch.diagnosis.causes import parties
-from hangwatch.diagnosis.endings import is_peer_error
-from hangwatch.diagnosis.reading import place
+from hangwatch.diagnosis.endings import is_own_failure, was_told_to_stop
+from hangwatch.diagnosis.reading import is_blocked, place
 from hangwatch.model import Error, RankState, Snapshot, Stack
 from hangwatch.model.causes import RaisedFirst
 from hangwatch.model.findings import Finding
@@ -21,13 +21,6 @@ from hangwatch.model.suspects import Handling, Raised, Suspect, WentOnTo
 
 _DISAGREEMENTS = ("collective_mismatch", "deadlock")
 _STALLS = ("lagging_rank", "missing_rank", "all_stalled", "communication_stall")
-# These steer a program, and say nothing of a failure.
-_CONTROL_FLOW = frozenset(
-    (
-        *("StopIteration", "StopAsyncIteration", "Empty", "Full", "QueueEmpty", "QueueFull"),
-        *("BlockingIOError", "InterruptedError", "CancelledError", "KeyboardInterrupt"),
-    )
-)
 # Code catches these to learn that something is not there yet, and then makes it.
 _LOOKUPS = frozenset(
     (
@@ -88,26 +81,22 @@ def _failures(state: RankState, step: int) -> Iterator[_Failure]:
     found = [_Failure(error) for error in _being_handled(state)]
     past = state.last_error
     if past is not None and step <= past.step and past.calls_since <= _CALLS_PAST:
-        # Only an agent's answer tells what is being handled.
-        answered = state.process.source == "agent" and not state.beat.dead
-        found.append(_Failure(past.error, went_on=answered))
+        held = past.in_handler and past.calls_since <= 1 and (state.beat.dead or is_blocked(state))
+        found.append(_Failure(past.error, went_on=not held))
     return (failure for failure in found if is_own_failure(failure.error))
 
 
 def _being_handled(state: RankState) -> Iterator[Error]:
     ending = state.ending
-    if ending is not None and ending.error is not None:
-        yield ending.error  # Its exit handlers run.
+    if ending is not None and not was_told_to_stop(ending):  # Its exit handlers run.
+        if ending.error is not None:
+            yield ending.error
+        elif ending.status and ending.how in ("sys.exit", "exit"):
+            yield Error(f"SystemExit: {ending.status}", ending.stack)
     caller = state.calls[-1].thread if state.calls else None
     for thread in state.process.threads:
         if thread.handling is not None and (thread.main or thread.name == caller):
             yield thread.handling
-
-
-def is_own_failure(error: Error) -> bool:
-    """Return whether an exception shows a failure, and one that no other rank has caused."""
-    steers = error.type_name in _CONTROL_FLOW or error.caught == "in library"
-    return not steers and not is_peer_error(error)
 
 
 def _last_site(state: RankState) -> Stack | None:
@@ -156,7 +145,7 @@ def _explain_stall(
 def _is_held_up(finding: Finding) -> bool:
     """Return whether a suspect's own state explains it. A peer may be what a socket leads to."""
     obstacles = finding.reason.stuck.obstacles if isinstance(finding.reason, Lagging) else ()
-    return any(obstacle.kind not in ("unknown", "socket") for obstacle in obstacles)
+    return any(obstacle.kind not in ("unknown", "working", "socket") for obstacle in obstacles)
 
 
 def _suspect(state: RankState, error: Error, known: Suspect | None) -> Suspect:
