@@ -94,16 +94,16 @@ def fate(ending: Ending) -> Fate:
 
 def _lost_a_peer(ending: Ending | None) -> bool:
     """Return whether the rank raised a communication error that a peer can have caused."""
-    return ending is not None and ending.error is not None and _is_peer_error(ending.error)
+    return ending is not None and ending.error is not None and is_peer_error(ending.error)
 
 
 def is_own_failure(error: Error) -> bool:
     """Return whether an exception shows a failure, and one that no other rank has caused."""
     steers = error.type_name in _CONTROL_FLOW or error.caught == "in library"
-    return not steers and not _is_peer_error(error)
+    return not steers and not is_peer_error(error)
 
 
-def _is_peer_error(error: Error) -> bool:
+def is_peer_error(error: Error) -> bool:
     """Return whether an exception is, or follows from, a communication error that a peer caused."""
     texts = (error.text, *error.causes)
     return any(_PEER_ERROR.search(text) and not _OWN_ERROR.search(text) for text in texts)
