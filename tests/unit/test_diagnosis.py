@@ -184,3 +184,11 @@ def test_gloo_may_let_a_rank_through_a_group_that_it_has_misnumbered(exited):
         assert diagnose(snapshot(*ranks)) is None  # It may yet make the group again.
     verdict = diagnose(snapshot(*ranks, overdue=not exited))
     assert (verdict.kind, verdict.proven, blamed(verdict)) == ("deadlock", exited, [(2, 5)])
+
+
+def test_a_rank_that_was_let_through_and_waits_for_the_others_completes_the_proof():
+    making, made = channel(range(3), kind="setup"), channel(range(3), "1")
+    ranks = [state(r, [(making, "new_group", 5, {"elements": 2})]) for r in range(2)]
+    ahead = state(2, [(making, "new_group", 5, {"elements": 1}), (made, "barrier", 6)])
+    verdict = diagnose(snapshot(*ranks, ahead))
+    assert (verdict.kind, verdict.proven, blamed(verdict)) == ("deadlock", True, [(2, 5)])

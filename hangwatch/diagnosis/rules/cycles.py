@@ -57,7 +57,7 @@ def misnumbered_group(context: RuleContext) -> Finding | None:
                     "deadlock",
                     GroupMisnumbered(tuple(Side(tuple(side), calls[side[0]]) for side in rarest)),
                     tuple(suspects.calling(snapshot.ranks[r], calls[r]) for r in fault.ranks),
-                    proven=all(s.beat.dead or s.beat.rank in creating for s in states),
+                    proven=all(_is_held(state, context.graph, creating) for state in states),
                     waiting=frozenset(calls).difference(fault.ranks),
                     gaps=fault.gaps,
                     phase=snapshot.ranks[min(creating or calls)].beat.phase,
@@ -176,6 +176,13 @@ def _cannot_move(state: RankState, waits: list[Wait]) -> bool:
         return False
     # NCCL blocks the caller only in a barrier, and in a first call, which sets the connections up.
     return not wait.channel.traits.enqueues or last.op == "barrier" or last.seq == 1
+
+
+def _is_held(state: RankState, graph: Graph, creating: set[int]) -> bool:
+    """Return whether a member is dead, is `creating` the group, or is blocked by one that is."""
+    rank = state.beat.rank
+    waits = [wait for wait in graph.of.get(rank, ()) if creating.intersection(wait.laggards)]
+    return state.beat.dead or rank in creating or _cannot_move(state, waits)
 
 
 def _is_in(state: RankState, call: Call) -> bool:
