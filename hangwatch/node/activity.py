@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from hangwatch.agent import debuggers
 from hangwatch.agent.stands import SYNCHRONISING
 from hangwatch.node import spinning
 from hangwatch.node.threads import ThreadReader
@@ -40,10 +41,11 @@ class ActivityMeter:
         self._totals: dict[int, tuple[float, int, int, float]] = {}
         self._threads = ThreadReader(pid)
         self._stand: records.StandRecord | None = None
+        self.child_debugger: str | None = None  # the one that a person was at, in a worker
 
     def reset(self) -> None:
         """Discard the last reading, so that earlier work, such as a stack dump, is ignored."""
-        self._read_at = None
+        self._read_at = self.child_debugger = None
 
     def read(
         self, now: float, other_ranks: frozenset[int], sample: records.SampleRecord | None = None
@@ -55,11 +57,14 @@ class ActivityMeter:
         """
         if self._read_at is not None and now - self._read_at < INTERVAL_S:
             return Activity()
-        totals = {}
+        totals, self.child_debugger = {}, None
         for pid in (*procfs.descendants(self._pid, other_ranks), self._pid):
             if found := procfs.stat(pid):
                 endpoint = records.read_endpoint(self._run_dir, pid)
                 progress = endpoint.progress if endpoint and pid != self._pid else 0
+                stop = debuggers.find(endpoint.place) if endpoint else None
+                if stop and debuggers.is_attended(stop[1], pid, ()):
+                    self.child_debugger = stop[0]
                 totals[pid] = (
                     found.cpu_s,
                     procfs.bytes_moved(pid),

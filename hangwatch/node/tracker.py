@@ -262,7 +262,8 @@ class RankTracker:
     def _debugger(self) -> str | None:
         """Return the debugger that a person is at. An old sample must not pause the job."""
         fresh = time.monotonic() - self.sample.at < _DEBUGGER_SAMPLE_S
-        return self.sample.debugger if fresh and not self.dead else None
+        own = self.sample.debugger if fresh else None
+        return None if self.dead else own or self.meter.child_debugger
 
     def quiet_s(self, now: float) -> float:
         """Return the time since the rank last made progress or a call."""
