@@ -51,6 +51,10 @@ class Origin:
         """Return those of the values that it was given which still exist."""
         return [value for weak in self._values if (value := weak()) is not None]
 
+    def replaces(self, other: Origin) -> bool:
+        """Return whether this runs the same function as `other`, and began after that failed."""
+        return self.code is other.code and self.started_at > other.failed_at
+
     def is_over(self) -> bool:
         """Return whether it is known to have ended."""
         if self.kind == "process":
@@ -64,17 +68,9 @@ _known: list[Origin] = []  # The oldest is first.
 
 
 def remembered() -> list[Origin]:
-    """Return this process's children, and its threads and jobs that have ended, the newest first.
-
-    One that failed is left out if its function has been started again since.
-    """
-    found, restarted = [], {}
-    for one in _known[::-1]:
-        last_start = restarted.setdefault(one.code, one.started_at)
-        has_run = one.child or (one.kind != "process" and one.is_over())
-        if has_run and one.parent == os.getpid() and last_start <= one.failed_at:
-            found.append(one)
-    return found
+    """Return this process's children, and its threads and jobs that have ended, newest first."""
+    own = [one for one in _known[::-1] if one.parent == os.getpid()]
+    return [one for one in own if one.child or (one.kind != "process" and one.is_over())]
 
 
 def call_of(runner: object) -> tuple[object, list[Any]]:
@@ -100,7 +96,8 @@ def _has_failed(origin: Origin) -> bool:
     return bool(origin.error or origin.child.get("returncode"))
 
 
-def _of(runner: object) -> Origin | None:
+def of(runner: object) -> Origin | None:
+    """Return the origin of a Thread or a Process, if it is remembered."""
     return next((one for one in _known[::-1] if one.runner and one.runner() is runner), None)
 
 
@@ -118,13 +115,13 @@ def starts(runner: object) -> None:
 
 def child_started(runner: object) -> None:
     """Note the Popen that a Process has just got."""
-    if origin := _of(runner):
+    if origin := of(runner):
         origin.child = attributes(field(runner, "_popen"))
 
 
 def thread_died(thread: object, error: BaseException) -> None:
     """Note the exception that has ended a thread."""
-    if origin := _of(thread):
+    if origin := of(thread):
         origin.error, origin.failed_at = describe_quietly(error), time.monotonic()
 
 

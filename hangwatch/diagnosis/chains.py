@@ -25,8 +25,9 @@ class _Weight(IntEnum):
     RETURNED = 1
     EXPECTS_WORK = 2  # it sleeps or waits for input, as it also would in a healthy job
     WAITS = 3  # for something that another stuck party may hold
-    STUCK = 4
-    FAILED = 5
+    FAILED_JOB = 4  # its error may have been fetched from its future, and dealt with
+    STUCK = 5
+    FAILED = 6
 
 
 def follow(state: RankState) -> Chain:
@@ -39,9 +40,7 @@ def follow(state: RankState) -> Chain:
     names = [party.name if party.kind == "thread" else None for party in process.parties]
     if main is None or main.name not in names or not process.parties[names.index(main.name)].wait:
         return ()
-    first = names.index(main.name)
-    # There is no end at all if the branches of a wait only wait for each other.
-    chain = max(_chains(state, first), key=_weight, default=_ending_at((process.parties[first],)))
+    chain = max(_chains(state, names.index(main.name)), key=_weight)
     while _weight(chain) == _Weight.IDLE:
         chain = _ending_at(chain[:-1])
     return chain
@@ -53,24 +52,27 @@ def _ending_at(chain: Chain) -> Chain:
 
 
 def _chains(state: RankState, first: int) -> Iterator[Chain]:
-    """Yield the shortest chain to each party at which the waits end. Each party is visited once."""
+    """Yield a chain to each party at which the waits end. Each party is visited once."""
     processes = {process.pid: process for process in (state.process, *state.children)}
     working = {child.pid for child in stuck_children(state)}
-    start = (state.process.pid, first)
-    paths: list[tuple[tuple[_Key, ...], Chain]] = [((start,), (state.process.parties[first],))]
-    seen = {start}
-    for keys, chain in paths:
+    seen: set[_Key] = set()
+
+    def onwards(keys: tuple[_Key, ...], chain: Chain) -> Iterator[Chain]:
+        seen.add(keys[-1])
         process, wait = processes[keys[-1][0]], chain[-1].wait
         indexes = [i for i in wait.parties if i < len(process.parties)] if wait else []
-        awaited = dict(_enter(processes, process, index) for index in indexes)
-        awaited = {key: party for key, party in awaited.items() if not _is_idle(party, working)}
+        entered = (_enter(processes, process, index) for index in indexes)
+        awaited = {key: party for key, party in entered if not _is_idle(party, working)}
         if len(chain) == MAX_LENGTH or not awaited:
             yield _ending_at(chain)
-        elif not awaited.keys().isdisjoint(keys):
+        elif awaited.keys() <= set(keys):
             yield chain
         else:
-            paths += [((*keys, k), (*chain, p)) for k, p in awaited.items() if k not in seen]
-            seen.update(awaited)
+            for key, party in awaited.items():
+                if key not in seen:
+                    yield from onwards((*keys, key), (*chain, party))
+
+    return onwards(((state.process.pid, first),), (state.process.parties[first],))
 
 
 def _enter(processes: dict[int, Process], process: Process, index: int) -> tuple[_Key, Party]:
@@ -92,6 +94,8 @@ def _weight(chain: Chain) -> _Weight:
     last, link = chain[-1], chain[-2].wait if chain[1:] else None
     if link is None:
         return _Weight.WAITS
+    if last.kind == "job":
+        return _Weight.FAILED_JOB
     if last.ended:
         failed = last.error or last.status or link.on == "pool"
         return _Weight.FAILED if failed else _Weight.RETURNED
@@ -159,25 +163,19 @@ def blocker(chain: Chain) -> Blocker | None:
 
 
 def failed_children(state: RankState, chain: Chain) -> list[Party]:
-    """Return the rank's children that have failed, unless the chain already ends in a failure."""
-    if chain and _weight(chain) == _Weight.FAILED:
+    """Return the failed children of a rank that sleeps, unless its chain explains that."""
+    if state.process.state != "sleeping" or (chain and chain[-1].ended):
         return []
-    failed = (p for p in state.process.parties if p.status and p.status != -signal.SIGTERM)
-    return list(failed)[:_MAX_FAILED]
-
-
-def for_failed(party: Party) -> Obstacle:
-    """Return the obstacle for a party that has raised, or has ended with a status other than 0."""
-    if party.error is not None:
-        return Obstacle("worker error")
-    return Obstacle("killed child" if party.status == -signal.SIGKILL else "failed child")
+    return [party for party in state.process.parties if party.status][:_MAX_FAILED]
 
 
 def obstacles(chain: Chain) -> Iterator[Obstacle]:
     """Yield what the end of a chain shows to be wrong, beyond the place itself."""
     last, links = chain[-1], [party.wait.on for party in chain[:-1] if party.wait]
-    if last.error or last.status:
-        yield for_failed(last)
+    if last.error is not None:
+        yield Obstacle("worker error")
+    elif last.status:
+        yield Obstacle("killed child" if last.status == -signal.SIGKILL else "failed child")
     if last.ended and not last.error:
         if links[-1] == "pool":
             yield Obstacle("lost job")

@@ -92,7 +92,6 @@ def _obstacles(state: RankState) -> list[Obstacle]:
     # What the main thread reads from is no cause, once it is known who should write there.
     own = [chain[-1].awaited] if chain[1:] else [_own_wait(state.process)]
     found = [one for p in (state.process, *children) for one in _state_obstacle(p)]
-    found += map(chains.for_failed, chains.failed_children(state, chain))
     for awaited in (*own, *map(_own_wait, children)):
         found += _wait_obstacle(awaited, beat.pid) if awaited else ()
     if passes_through(state.process.stack, LOADER_FILE) and state.children:

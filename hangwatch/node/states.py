@@ -17,7 +17,6 @@ from hangwatch.agent.places import AGENT_DIR
 from hangwatch.model import (
     Call,
     Ending,
-    Party,
     Process,
     RankHeartbeat,
     RankState,
@@ -28,7 +27,7 @@ from hangwatch.model.ranks import PastError, Training
 from hangwatch.node import queues
 from hangwatch.node.journal import CallRecord, Site
 from hangwatch.node.tracker import RankTracker
-from hangwatch.probes import breakpoints, escapes, loops, procfs, records, stacks
+from hangwatch.probes import breakpoints, escapes, loops, parties, procfs, records, stacks
 from hangwatch.probes.awaited import WaitResolver
 from hangwatch.probes.frames import FrameBuilder
 from hangwatch.runtime.errors import HangwatchError
@@ -102,7 +101,7 @@ class _LiveProcesses:
     def __init__(
         self, run_dir: Path, pids: list[int], resolver: WaitResolver, native: bool
     ) -> None:
-        self._resolver = resolver
+        self._run_dir, self._resolver = run_dir, resolver
         self._stats = {pid: s for pid in pids if (s := procfs.stat(pid)) and not s.dead}
         self._endpoints = {
             pid: endpoint
@@ -121,7 +120,7 @@ class _LiveProcesses:
         endpoint, captured = self._endpoints.get(pid), self.captured.get(pid)
         recorded = captured.record.threads if captured else ()
         threads = [self._thread(pid, thread, frames, setup or {}) for thread in recorded]
-        parties = captured.record.parties if captured else ()
+        waits = captured.record.parties if captured else ()
         return Process(
             pid,
             found.name,
@@ -133,7 +132,7 @@ class _LiveProcesses:
             native=captured is not None and captured.native,
             last_place=frames.stack(endpoint.place if endpoint else ()),
             awaited=self._resolver.of_process(pid),
-            parties=tuple(self._party(pid, party, frames) for party in parties),
+            parties=parties.build(self._run_dir, pid, waits, frames, self._resolver),
         )
 
     def _thread(
@@ -149,19 +148,6 @@ class _LiveProcesses:
             frames.error(thread.handling) if thread.handling else None,
             escapes=escapes.find(stack, thread.timeout_s, setup),
             calling=thread.calling,
-        )
-
-    def _party(self, pid: int, party: records.PartyRecord, frames: FrameBuilder) -> Party:
-        return Party(
-            party.kind,
-            party.name,
-            frames.stack(party.stack),
-            party.wait,
-            None if party.wait else self._resolver.of_thread(pid, party),
-            party.pid,
-            party.ended,
-            frames.error(party.error) if party.error else None,
-            party.status,
         )
 
 

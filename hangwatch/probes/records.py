@@ -147,6 +147,13 @@ class ThreadErrorRecord(Struct):
     error: ErrorRecord
 
 
+class ChildErrorRecord(Struct):
+    """The exception that has ended a child of `multiprocessing`."""
+
+    pid: int
+    error: ErrorRecord
+
+
 class ChannelRecord(Struct):
     """A channel, and the key of the launch that it belongs to."""
 

@@ -6,22 +6,22 @@ objects, and runs none of the job's code. `model/ranks.py` describes the result.
 
 from __future__ import annotations
 
-import time
+from itertools import chain
 
 from .. import syscalls
 from ..introspection import awaited_lock
 from ..objects import field, is_a
-from . import tasks, threads
+from . import loops, tasks, threads
 from .census import Census
 from .parties import ANSWERS, Party, Wait
 
 MAX_PARTIES = 96
 _MAX_ALIKE = 8  # of the parties to one wait that have the same stack
-_SEARCH_S = 0.1  # The CPU time after which no further answer is inferred.
+_MAX_FAILED = 2
 
 
 def describe_parties(main_thread: int) -> list[dict[str, object]]:
-    """Return the main thread and all that it waits for, or nothing if it is in no such wait."""
+    """Return the main thread and all that it waits for, if it waits, and a few dead children."""
     try:
         return _describe_all(_Walk(Census(main_thread)))
     except (AttributeError, LookupError, OSError, RuntimeError, TypeError, ValueError):
@@ -30,9 +30,9 @@ def describe_parties(main_thread: int) -> list[dict[str, object]]:
 
 def _describe_all(walk: _Walk) -> list[dict[str, object]]:
     main = walk.census.main
-    if main is None or walk.wait_of(main) is None:
-        return []
-    order, records = [main], []
+    order = [main] if main is not None and walk.wait_of(main) is not None else []
+    order += walk.census.failed_children()[:_MAX_FAILED]
+    records = []
     for party in order:
         record = _describe(party)
         if (wait := walk.wait_of(party)) is not None:
@@ -43,7 +43,7 @@ def _describe_all(walk: _Walk) -> list[dict[str, object]]:
             record["wait"] = {
                 "on": wait.on,
                 "parties": [order.index(other) for other in wait.parties if other in order],
-                "count": len(wait.parties),
+                "count": max(wait.count, len(wait.parties)),
                 "inferred": wait.inferred,
                 "endless": wait.endless,
             }
@@ -57,7 +57,6 @@ class _Walk:
     def __init__(self, census: Census) -> None:
         self.census = census
         self._waits: dict[Party, Wait | None] = {}
-        self._deadline = time.thread_time() + _SEARCH_S
 
     def wait_of(self, party: Party) -> Wait | None:
         if party not in self._waits and not party.ended and party.kind != "process":
@@ -71,14 +70,15 @@ class _Walk:
         if wait.on not in ANSWERS:
             return []
         alive = [thread for thread in census.threads.values() if thread is not census.main]
-        for party in (*alive, *census.remembered, *map(census.task, census.tasks)):
-            if time.thread_time() > self._deadline:
+        for party in chain(alive, census.remembered, map(census.task, loops.all_tasks())):
+            if census.is_out_of_time():
                 return []  # Half a search could name the wrong one.
             if party is not waiter and self._can_answer(party, wait):
                 own = self.wait_of(party)
                 if not (own and own.on == wait.on and own.subject is wait.subject):
                     found.append(party)
-        return found
+        begun = [party.origin for party in found if party.origin]
+        return [p for p in found if not (p.origin and any(o.replaces(p.origin) for o in begun))]
 
     def _can_answer(self, party: Party, wait: Wait) -> bool:
         reach = self.census.reach(party)

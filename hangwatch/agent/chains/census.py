@@ -5,6 +5,7 @@ from __future__ import annotations
 import _thread
 import gc
 import sys
+import time
 
 from .. import origins, places
 from ..objects import field, is_a, items, local_values, traceback_frames, unwrap
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
     from typing import Any
 
 _MAX_AWAITS = 100
+_MAX_CHILDREN = 256
+_NO_FAILURE = (None, 0, -15)  # A pool or a loader ends its workers with SIGTERM.
+_SEARCH_S = 0.1  # of CPU time
 
 
 class Census:
@@ -27,9 +31,8 @@ class Census:
         frames = places.current_frames()
         del frames[_thread.get_ident()]
         self.is_user = places.current_code_map().is_user
-        self.jobs: dict[
-            int, Party
-        ] = {}  # The thread that works on each future, by the latter's id.
+        self._deadline = time.thread_time() + _SEARCH_S
+        self.jobs: dict[int, Party] = {}  # The thread that works on each future, by its id.
         self._made: dict[object, Party] = {}
         self._reaches: dict[Party, Reach] = {}
         running = dict(field(sys.modules.get("threading"), "_active") or {})
@@ -37,12 +40,15 @@ class Census:
         self.main = self.threads.get(main_thread)
         # The children, and the threads and jobs that have ended. The newest is first.
         self.remembered = [self._of_origin(origin) for origin in origins.remembered()]
-        self.tasks = loops.all_tasks()
-        self.loops = loops.running(list(self.threads.values()), self.tasks)
+        self.loops = loops.running(list(self.threads.values()))
+
+    def is_out_of_time(self) -> bool:
+        """Return whether searching must stop, so that the stacks still reach the relay in time."""
+        return time.thread_time() > self._deadline
 
     def _thread(self, ident: int, thread: object, frame: FrameType | None) -> Party:
         party = Party("thread", field(thread, "_name") or str(ident), thread)
-        party.ident = ident
+        party.origin = origins.of(thread)
         while frame is not None:
             party.frames.append(frame)
             frame = frame.f_back
@@ -74,7 +80,7 @@ class Census:
         else:
             party = Party(origin.kind, origin.name)
             party.ended, party.error = True, origin.error
-        party.name, party.values = origin.name, origin.values()
+        party.origin, party.name, party.values = origin, origin.name, origin.values()
         if origin.code is not None:
             module = sys.modules.get(origin.module or "")
             party.codes = [(origin.code, field(module, "__dict__") or {})]
@@ -87,6 +93,20 @@ class Census:
             party.pid, party.status = pid, _zombie_status(pid) if status is None else status
             party.ended = party.status is not None
         return self._made["process", pid]
+
+    def failed_children(self) -> list[Party]:
+        """Return the failed children: those of `multiprocessing`, and any not yet reaped."""
+        pids = []
+        for thread in self.threads.values():
+            try:
+                with open(
+                    f"/proc/self/task/{field(thread.subject, '_native_id')}/children"
+                ) as file:
+                    pids += map(int, file.read().split())
+            except OSError:
+                pass
+        children = [*self.remembered, *(self.child(pid, None) for pid in pids[:_MAX_CHILDREN])]
+        return [child for child in dict.fromkeys(children) if child.status not in _NO_FAILURE]
 
     def task(self, task: Any) -> Party:
         """Return the party of an asyncio Task."""

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .census import Census
     from .parties import Party
 
+MAX_FUTURES = 256  # of those that one party waits for
 _MAX_NESTING = 8
 # asyncio's callbacks on a future that only mirrors another, and their variable for that other one.
 _MIRRORS = {"_call_check_cancel": "source", "_outer_done_callback": "inner"}
@@ -30,13 +31,15 @@ def wait_for(census: Census, futures: list[Any]) -> Wait:
     """Return the wait for those of the futures that are not done."""
     pending = _sources(futures, _MAX_NESTING)
     parties: list[Party] = []
-    for future in pending:
+    for future in pending[:MAX_FUTURES]:
         if field(future, "_coro") is not None:
             parties.append(census.task(future))
         elif id(future) in census.jobs:
             parties.append(census.jobs[id(future)])
     if parties:
-        return Wait("result", parties)
+        wait = Wait("result", parties)
+        wait.count = len(pending)
+        return wait
     first = pending[0] if pending else None
     return _queued(census, first) or Wait("future", subject=first)
 

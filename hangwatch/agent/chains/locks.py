@@ -7,6 +7,7 @@ the thread sleeps on, and up to Python 3.12 that address is the first field of t
 from __future__ import annotations
 
 import _thread
+import dis
 import sys
 
 from .. import syscalls
@@ -24,11 +25,15 @@ if TYPE_CHECKING:
 
 def wait_of(census: Census, thread: Party) -> Wait | None:
     """Return the thread's wait, if it is on a lock or a SimpleQueue that some party uses."""
+    if not thread.frames or not _may_wait_in_c(thread.frames[-1]):
+        return None
     if (address := _address(thread)) is None:
         return None
     everyone = [*census.threads.values(), *census.remembered]
     everyone = [party for party in everyone if party.kind != "process"]
     for party in everyone:
+        if census.is_out_of_time():
+            break
         for value in census.reach(party).objects.values():
             is_lock = type(value) is _thread.LockType or type(value) is _thread.RLock
             if (is_lock or is_a(value, "_queue.SimpleQueue")) and _sleeps_on(value, address):
@@ -36,6 +41,13 @@ def wait_of(census: Census, thread: Party) -> Wait | None:
                     return Wait("item", subject=value)
                 return _holders(census, value, [p for p in everyone if _address(p) != address])
     return None
+
+
+def _may_wait_in_c(frame: FrameType) -> bool:
+    """Rule out most other frames cheaply, such as those that wait in a collective."""
+    code = frame.f_code
+    enters = "WITH" in dis.opname[code.co_code[frame.f_lasti]]
+    return enters or not {"acquire", "get", "__enter__"}.isdisjoint(code.co_names)
 
 
 def _address(thread: Party) -> int | None:
@@ -65,8 +77,6 @@ def _holders(census: Census, lock: Any, others: list[Party]) -> Wait:
 
 def _is_in_with(frame: FrameType, lock: object, census: Census, party: Party) -> bool:
     """Return whether a frame is inside a `with` block on a name that can mean this lock."""
-    import dis
-
     name, line, opened = "", None, {}
     for step in dis.get_instructions(frame.f_code):
         if step.offset >= frame.f_lasti:

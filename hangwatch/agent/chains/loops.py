@@ -26,16 +26,18 @@ def all_tasks() -> list[Any]:
     return [task for one in registries for weak in items(one) if (task := weak()) is not None]
 
 
-def running(threads: list[Party], tasks: list[Any]) -> dict[Party, tuple[Any, bool]]:
+def running(threads: list[Party]) -> dict[Party, tuple[Any, bool]]:
     """Return the loop of each thread that runs one, and whether it is in a task or a callback."""
     found: dict[Party, tuple[Any, bool]] = {}
-    native = {id(loop): loop for t in tasks if is_a(loop := field(t, "_loop"), "uvloop.Loop")}
-    executing = [task for task in tasks if field(task, "_coro", "cr_running")]
+    tasks = all_tasks() if "uvloop" in sys.modules else []
+    used = {id(loop): loop for loop in (field(task, "_loop") for task in tasks)}
+    native = {key: loop for key, loop in used.items() if is_a(loop, "uvloop.Loop")}
+    current = items(field(sys.modules.get("asyncio.tasks"), "_current_tasks"))
     for thread in threads:
         for frame in thread.frames:
             if where(frame) == ("asyncio.base_events", "run_forever"):
                 found[thread] = local(frame, "self"), where(thread.frames[-1])[0] != "selectors"
-            for task in executing:
+            for task in current:
                 if field(task, "_coro", "cr_frame") is frame:
                     found[thread] = field(task, "_loop"), True
     for loop, _ in found.values():

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from types import FrameType
     from typing import Any
 
+    from ..origins import Origin
     from .reach import Code
 
 # The packages whose frames only carry out a wait, or run the job's code.
@@ -40,7 +41,7 @@ class Party:
         self.kind = kind
         self.name = name[:200] if type(name) is str else "?"
         self.subject = subject  # Its Thread or Task, if it is alive.
-        self.ident: int | None = None
+        self.origin: Origin | None = None
         self.frames: list[FrameType] = []  # The outermost is first.
         self.codes: list[Code] = []
         self.values: list[Any] = []
@@ -72,6 +73,7 @@ class Wait:
         self, on: str, parties: Sequence[Party] = (), subject: Any = None, inferred: bool = False
     ) -> None:
         self.on, self.parties, self.subject, self.inferred = on, parties, subject, inferred
+        self.count = len(parties)
         self.endless = False
 
 

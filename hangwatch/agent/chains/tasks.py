@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from itertools import chain
+
 from ..objects import closure, field, is_a, items
-from . import futures
+from . import futures, loops
 from .parties import Wait, local, where
 
 TYPE_CHECKING = False
@@ -35,21 +37,27 @@ def wait_of_loop(census: Census, thread: Party) -> Wait | None:
     loop, busy = census.loops.get(thread, (None, True))
     if busy:
         return None
-    tasks = [task for task in census.tasks if field(task, "_loop") is loop]
-    # `gather` returns a future that is no task, and only its tasks' callbacks lead to it.
-    outer = [closure(f).get("outer") for task in tasks for f in futures.callbacks(task)]
-    for future in (*tasks, *outer):
-        names = (_qualified_name(callback) for callback in futures.callbacks(future))
-        if any("run_until_complete" in name for name in names):
-            return futures.wait_for(census, [future])
-    return Wait("work", [p for p in map(census.task, tasks) if not p.ended], inferred=True)
+    for frame in thread.waiting_frames():
+        if where(frame) == ("asyncio.base_events", "run_until_complete"):
+            return futures.wait_for(census, [local(frame, "future")])
+    tasks = [task for task in loops.all_tasks() if field(task, "_loop") is loop]
+    if is_a(loop, "uvloop.Loop") and (future := _run_by_uvloop(tasks)) is not None:
+        return futures.wait_for(census, [future])
+    wait = futures.wait_for(census, tasks)
+    wait.on, wait.inferred = "work", True
+    return wait
 
 
-def _qualified_name(function: Any) -> str:
-    # uvloop's functions are compiled by Cython, whose getters are not the interpreter's own.
-    compiled = is_a(function, "cython_function_or_method")
-    name = function.__qualname__ if compiled else field(function, "__qualname__")
-    return name if type(name) is str else ""
+def _run_by_uvloop(tasks: list[Any]) -> Any:
+    """Return the future that uvloop's `run_until_complete` has given its callback to."""
+    # The future of `gather` is no task, and only the callbacks of its tasks lead to it.
+    gathers = (closure(f).get("outer") for task in tasks for f in futures.callbacks(task))
+    for future in chain(tasks, gathers):
+        for function in futures.callbacks(future):
+            compiled = is_a(function, "cython_function_or_method")
+            if compiled and "run_until_complete" in function.__qualname__:
+                return future
+    return None
 
 
 def wait_of(census: Census, task: Party) -> Wait | None:
@@ -81,16 +89,16 @@ def _in_frame(census: Census, frame: FrameType) -> Wait | None:
     for variable, *path in _ON_FUTURES.get(place, ()):
         awaited = field(local(frame, variable), *path)
         if variable == "done" and awaited is not None:
-            awaited = _filling(census, awaited)
+            awaited = _filling(awaited)
         if pending := [f for f in items(awaited) or [awaited] if field(f, "_state") == "PENDING"]:
             return futures.wait_for(census, pending)
     return None
 
 
-def _filling(census: Census, queue: object) -> list[Any]:
+def _filling(queue: object) -> list[Any]:
     """Return the tasks that `as_completed` will put in its queue, before Python 3.13."""
     return [
         task
-        for task in census.tasks
+        for task in loops.all_tasks()
         if any(closure(callback).get("done") is queue for callback in futures.callbacks(task))
     ]

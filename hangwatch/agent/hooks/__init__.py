@@ -36,6 +36,7 @@ def install() -> None:
         "concurrent.futures._base": _watch_futures,
         "multiprocessing.process": _watch_children,
         "multiprocess.process": _watch_children,
+        "traceback": lambda module: observe(module, "print_exc", _printing_error),
     }
     for row in FRAMEWORKS:
         if program in row.program_hooks:
@@ -192,6 +193,15 @@ def _watch_threads(threading: Any) -> None:
 
 def _watch_futures(futures: Any) -> None:
     observe(futures.Future, "set_exception", _noting("future_failed"))
+
+
+def _printing_error(*args: Any, **kwargs: Any) -> None:
+    """Save the exception that ends a child of `multiprocessing`, which `_bootstrap` prints."""
+    _, error, entry = sys.exc_info()
+    if error is not None and entry and entry.tb_frame.f_code.co_name == "_bootstrap":
+        from .. import child_errors
+
+        child_errors.save(process.run_dir, error)
 
 
 def _watch_children(module: Any) -> None:

@@ -1,0 +1,426 @@
+"""Real threads and tasks that wait, read by the agent and followed by the diagnosis."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import gc
+import os
+import queue
+import threading
+import weakref
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+
+import pytest
+from jobs import until
+from states import at, channel, reported, snapshot, state
+
+from hangwatch.agent import chains as agent
+from hangwatch.agent import hooks, layout, origins, places, process
+from hangwatch.diagnosis import chains
+from hangwatch.model import LocalWait, Party, Process, Thread
+from hangwatch.probes import parties, records
+from hangwatch.probes.awaited import WaitResolver
+from hangwatch.probes.frames import FrameBuilder
+
+pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+WORLD = channel(range(2))
+
+
+class Scene:
+    """Runs a function in a thread that stands for a rank's main one, and frees it afterwards."""
+
+    def __init__(self):
+        self.cleanup = contextlib.ExitStack()
+        self.reading, self.writing = os.pipe()
+
+    def block(self, *_):
+        os.read(self.reading, 1)
+
+    def start(self, target, *args, name=None):
+        thread = threading.Thread(target=target, args=args, name=name, daemon=True)
+        thread.start()
+        return thread
+
+    def read(self, main):
+        answer = {"threads": [], "parties": agent.describe_parties(main.ident)}
+        recorded = records.decode(layout.encode(answer), records.StacksRecord).parties
+        frames = FrameBuilder(places.current_code_map())
+        found = parties.build(Path(), os.getpid(), recorded, frames, WaitResolver({}))
+        return with_parties(*found) if found else state(1, blocked=False)
+
+    def expect(self, target, *expected):
+        """Wait until the chain from `target` is as expected, and return the incident."""
+        main = self.start(target, name="MainThread")
+        outlines = []
+
+        def reached():
+            found = self.read(main)
+            outlines[:] = map(outline, chains.follow(found))
+            return found if outlines == list(expected) else None
+
+        try:
+            return report(until(reached, "the chain", limit_s=60, pause_s=0.005))
+        finally:
+            print(outlines)
+
+
+@pytest.fixture
+def scene(monkeypatch):
+    monkeypatch.setattr(process, "endpoint", object())
+    monkeypatch.setattr(origins, "_known", [])
+    for owner, name in [
+        (threading, "_shutdown"),
+        (threading, "excepthook"),
+        (threading.Thread, "_set_native_id"),
+        (concurrent.futures.Future, "set_exception"),
+    ]:
+        monkeypatch.setattr(owner, name, getattr(owner, name))
+    hooks._watch_threads(threading)
+    hooks._watch_futures(concurrent.futures)
+    made, before = Scene(), set(threading.enumerate())
+    yield made
+    os.close(made.writing)
+    made.cleanup.close()
+    for thread in set(threading.enumerate()) - before:
+        thread.join(30)
+    os.close(made.reading)
+
+
+def outline(party):
+    """Return the innermost function of the tests that a party is in, and its wait or its end."""
+    function = next((f.function for f in (party.last_stack or party.stack)[::-1] if f.user), "-")
+    how = party.wait.on if party.wait else "ended" if party.ended else "stuck"
+    return f"{function} {party.error.type_name if party.error else how}"
+
+
+def with_parties(*found, children=()):
+    lagging = state(1, blocked=False, children=list(children))
+    lagging.process.threads = [Thread(found[0].name, found[0].stack, main=True)]
+    lagging.process.parties = found
+    return lagging
+
+
+def report(lagging):
+    incident = reported(snapshot(state(0, [(WORLD, "all_reduce", 9)]), lagging, overdue=True))
+    assert (incident.kind, {suspect.rank for suspect in incident.suspects}) == ("lagging_rank", {1})
+    return incident
+
+
+def parse(ready):
+    ready.put(int("cut off"))
+
+
+@pytest.mark.parametrize("kind", [queue.Queue, queue.SimpleQueue])
+def test_a_queue_leads_to_the_thread_that_died_filling_it(scene, kind):
+    ready, other = kind(), kind()
+    scene.cleanup.callback(ready.put, None)
+    scene.start(parse, ready, name="reader").join()
+    scene.start(parse, other, name="unrelated").join()
+
+    def train():
+        ready.get()
+
+    incident = scene.expect(train, "train item", "parse ValueError")
+    assert incident.suspects[0].function == "parse"
+    assert "waiting for a thread that raised ValueError" in incident.headline
+    assert "thread reader died of ValueError" in incident.suspects[0].details[-1]
+    assert incident.advice[0].startswith("Mend that error")
+
+
+def test_an_error_that_a_future_swallowed_is_found(scene):
+    ready = queue.Queue()
+    pool = scene.cleanup.enter_context(concurrent.futures.ThreadPoolExecutor(1))
+    scene.cleanup.callback(ready.put, None)
+    pool.submit(parse, ready)
+    scene.expect(ready.get, "- item", "parse ValueError")
+
+
+class Prefetcher:
+    def __init__(self, scene):
+        self.scene, self.ready, self.lock = scene, queue.Queue(), threading.Lock()
+        scene.cleanup.callback(self.ready.put, None)
+
+    def fill(self, work):
+        work()
+        for batch in ():
+            self.emit(batch)
+
+    def emit(self, batch):
+        self.ready.put(batch)
+
+    def beat(self):
+        with self.lock:
+            pass
+        self.scene.block()
+
+    def refresh(self):
+        with self.lock:
+            self.scene.block()
+
+    def take(self):
+        self.ready.get()
+
+    def look_up(self):
+        with self.lock:
+            pass
+
+
+def test_a_thread_that_returned_is_named_and_one_that_only_shares_the_object_is_not(scene):
+    loader = Prefetcher(scene)
+    scene.start(loader.beat)
+    scene.start(loader.fill, bool).join()
+    incident = scene.expect(loader.take, "take item", "fill ended")
+    assert incident.suspects[0].function == "take"
+
+
+def test_a_thread_that_was_started_again_outranks_its_earlier_death(scene):
+    loader = Prefetcher(scene)
+    scene.start(loader.fill, int.bit_length).join()
+    scene.start(loader.fill, scene.block)
+    assert scene.expect(loader.take, "take item", "block stuck").suspects[0].function == "block"
+
+
+def test_a_lock_leads_to_the_thread_inside_it(scene):
+    cache = Prefetcher(scene)
+    scene.start(cache.beat, name="has left it")
+    scene.start(cache.refresh, name="holder")
+    until(cache.lock.locked, pause_s=0.001)
+    until(lambda: sum(f.f_code.co_name == "block" for f in places.current_frames().values()) == 2)
+    incident = scene.expect(cache.look_up, "look_up lock", "block stuck")
+    assert "taken by thread holder, judging" in incident.suspects[0].details[0]
+
+
+def test_an_idle_worker_does_not_become_the_place(scene):
+    requests, replies = queue.Queue(), queue.Queue()
+    scene.cleanup.callback(requests.put, None)
+
+    def serve():
+        replies.put(requests.get())
+
+    def ask():
+        replies.get()
+
+    scene.start(serve)
+    assert scene.expect(ask, "ask item", "serve item").suspects[0].function == "ask"
+
+
+def test_an_unknown_link_is_said_to_be_unknown(scene):
+    done = threading.Event()
+    scene.cleanup.callback(done.set)
+    scene.start(scene.block)
+
+    def train():
+        done.wait()
+
+    [suspect] = scene.expect(train, "train event").suspects
+    assert suspect.function == "train"
+    assert suspect.details[-1].endswith("who should set it is unknown")
+
+
+def test_a_job_that_waits_for_a_turn_on_its_own_executor_is_a_deadlock(scene):
+    pool = concurrent.futures.ThreadPoolExecutor(1)
+    scene.cleanup.callback(pool.shutdown, cancel_futures=True)
+
+    def nested():
+        pool.submit(bool).result()
+
+    def train():
+        concurrent.futures.wait([pool.submit(nested)])
+        pool.shutdown()
+
+    incident = scene.expect(train, "train result", "nested turn")
+    assert incident.suspects[0].details[-1].endswith("a deadlock")
+
+
+def test_a_thread_pool_leads_to_its_busy_worker(scene):
+    pool = ThreadPool(3)
+    scene.cleanup.callback(pool.join)
+    scene.cleanup.callback(pool.close)
+    scene.expect(lambda: pool.map(scene.block, [1]), "<lambda> pool", "block stuck")
+
+
+async def call_tool(answers):
+    if not answers:
+        await asyncio.get_running_loop().create_future()
+
+
+async def heartbeat():
+    while True:
+        await asyncio.sleep(100)
+
+
+async def by_gather():
+    await asyncio.gather(heartbeat(), *(call_tool(index != 3) for index in range(6)))
+
+
+async def by_wait():
+    await asyncio.wait([asyncio.ensure_future(c) for c in (heartbeat(), call_tool(False))])
+
+
+async def by_completion():
+    for reply in asyncio.as_completed([call_tool(True), call_tool(False)]):
+        await reply
+
+
+async def by_shield():
+    await asyncio.shield(call_tool(False))
+
+
+async def by_group():
+    async with asyncio.TaskGroup() as group:
+        group.create_task(heartbeat())
+        group.create_task(call_tool(False))
+
+
+@pytest.fixture(params=["asyncio", "uvloop"])
+def run(request, scene):
+    """Return a function that runs a coroutine in a new loop, beside an idle task."""
+    loop = pytest.importorskip(request.param).new_event_loop()
+
+    def cancel():
+        for task in asyncio.all_tasks(loop):
+            task.cancel()
+
+    def run(coroutine):
+        idle = loop.create_task(heartbeat())
+        with contextlib.closing(loop), contextlib.suppress(asyncio.CancelledError):
+            try:
+                loop.run_until_complete(coroutine)
+            finally:
+                loop.run_until_complete(asyncio.wait([idle, *asyncio.all_tasks(loop)]))
+
+    run.loop = loop
+    scene.cleanup.callback(loop.call_soon_threadsafe, cancel)
+    return run
+
+
+@pytest.mark.parametrize("collect", [by_gather, by_wait, by_completion, by_shield, by_group])
+def test_a_loop_leads_to_the_await_that_gets_no_answer(scene, run, collect):
+    if collect is by_group and not hasattr(asyncio, "TaskGroup"):
+        pytest.skip("needs Python 3.11")
+    steps = ("run result", f"{collect.__name__} result", "call_tool future")
+    assert scene.expect(lambda: run(collect()), *steps).suspects[0].function == "call_tool"
+
+
+def test_a_chain_runs_through_a_loop_in_another_thread_and_on_to_a_third(scene, run):
+    async def reward():
+        await run.loop.run_in_executor(pool, scene.block)
+
+    def train():
+        with contextlib.suppress(concurrent.futures.CancelledError):
+            asyncio.run_coroutine_threadsafe(reward(), run.loop).result()
+
+    pool = scene.cleanup.enter_context(concurrent.futures.ThreadPoolExecutor(1))
+    scene.start(run, heartbeat())
+    scene.expect(train, "train result", "reward result", "block stuck")
+
+
+def test_a_task_waits_for_whatever_blocks_its_loop(scene, run):
+    async def blocks():
+        await asyncio.sleep(0)
+        scene.block()
+
+    def train():
+        concurrent.futures.wait([pending])
+
+    pending = asyncio.run_coroutine_threadsafe(by_shield(), run.loop)
+    scene.cleanup.callback(pending.cancel)
+    run.loop.call_soon(run.loop.create_task, blocks())
+    scene.start(run, heartbeat())
+    scene.expect(lambda: pending.exception(), "<lambda> result", "by_shield loop", "block stuck")
+
+
+def test_a_queue_of_a_loop_leads_to_the_task_that_died(scene, run):
+    async def produce(ready):
+        await ready.put(int("cut off"))
+
+    async def consume():
+        ready = asyncio.Queue()
+        producer = asyncio.ensure_future(produce(ready))
+        producer.add_done_callback(asyncio.Task.exception)
+        await ready.get()
+
+    scene.expect(lambda: run(consume()), "run result", "consume item", "produce ValueError")
+
+
+def test_reading_runs_none_of_the_jobs_code_and_keeps_nothing_alive(scene):
+    touched = []
+
+    class Touchy(dict):
+        def note(self, *_):
+            touched.append(1)
+
+        __getattr__ = __iter__ = __len__ = __bool__ = __repr__ = __eq__ = values = note
+        __class__ = __dict__ = ready = property(note)
+
+    class Batch:
+        pass
+
+    def produce(touchy, ready):
+        batch = Batch()
+        batches.append(weakref.ref(batch))
+        scene.block()
+        del batch
+        freed.set()
+        ready.get()
+        return lambda: touchy.ready.put(touchy.absent)
+
+    batches, ready, freed = [], queue.Queue(), threading.Event()
+    scene.cleanup.callback(lambda: [ready.put(None), ready.put(None)])
+    scene.start(produce, Touchy(), ready)
+    gc.disable()
+    try:
+        scene.expect(ready.get, "- item", "block stuck")
+        os.write(scene.writing, b"x")
+        assert freed.wait(30)
+        assert (touched, batches[0]()) == ([], None)
+    finally:
+        gc.enable()
+
+
+def test_only_so_many_threads_are_remembered_and_the_failed_ones_longest(scene, monkeypatch):
+    monkeypatch.setattr(origins, "MAX_ORIGINS", 8)
+    scene.start(parse, queue.Queue(), name="reader").join()
+    for _ in range(30):
+        scene.start(bool).join()
+    assert len(origins.remembered()) <= 8
+    assert origins.remembered()[-1].name == "reader"
+
+
+def waiting(name, line, on, *indexes, **fields):
+    return Party("thread", name, (at(line),), LocalWait(on, indexes, len(indexes), **fields))
+
+
+def test_a_chain_is_cut_at_its_limit_and_ignores_an_index_out_of_range():
+    long = [waiting(f"t{index}", index, "end", index + 1, 999) for index in range(50)]
+    assert len(chains.follow(with_parties(*long))) == chains.MAX_LENGTH
+
+
+def test_branches_that_wait_for_each_other_end_the_walk():
+    ring = (waiting("a", 1, "end", 1, 2), waiting("b", 2, "lock", 2), waiting("c", 3, "lock", 1))
+    incident = report(with_parties(*ring))
+    assert incident.suspects[0].details[-1].endswith("a deadlock")
+
+
+def test_the_idle_tasks_of_a_server_are_not_blamed():
+    idle = [Party("task", on, (at(7),), LocalWait(on)) for on in ("time", "item", "event")]
+    server = waiting("MainThread", 1, "work", 1, 2, 3, inferred=True)
+    assert report(with_parties(server, *idle)).suspects[0].line == 1
+
+
+def test_only_the_child_that_is_joined_is_a_suspect():
+    children = [
+        Process(pid, parent=101, source="agent", threads=[Thread("MainThread", (at(pid),), True)])
+        for pid in (7, 8)
+    ]
+    found = (waiting("MainThread", 1, "end", 1), Party("process", "Process-2", pid=8))
+    incident = report(with_parties(*found, children=children))
+    assert [(suspect.pid, suspect.line) for suspect in incident.suspects] == [(101, 1), (8, 8)]
+
+
+def test_a_dead_child_that_no_wait_leads_to_is_told_without_advice():
+    dead = Party("process", "Process-1", pid=8, ended=True, status=-9)
+    incident = report(with_parties(waiting("MainThread", 1, "event"), dead))
+    assert "died of SIGKILL; whether it waits" in incident.suspects[0].details[-1]
+    assert "SIGKILL" not in incident.headline + "".join(incident.advice)
