@@ -25,6 +25,7 @@ class MainLoop:
     def __init__(self, journal: JournalReader) -> None:
         self._journal = journal
         self._calls_seen = 0
+        self._launches_seen = 0
         self._in_model = False
         self._begin(epoch=0)
 
@@ -40,6 +41,8 @@ class MainLoop:
     ) -> None:
         """Count what the rank has done since the last poll, unless its phase is known anyway."""
         seen, self._calls_seen = self._calls_seen, counters.calls
+        launches = counters.replays + counters.direct_calls
+        launched, self._launches_seen = launches != self._launches_seen, launches
         was_in_model, self._in_model = self._in_model, phases.IN_MODEL in sample.flags
         if epoch != self._epoch or layout.PHASES[counters.phase] != "startup":
             self._begin(epoch)
@@ -51,6 +54,9 @@ class MainLoop:
                     self._count(kind, call.op not in _HANDING_OUT, now)
             if self._in_model and not was_in_model:
                 self._count(phases.IN_MODEL, True, now)
+            # These keep a server's loop going. Alone they show none, since a graph may also train.
+            if launched and self.looped_s is not None:
+                self.looped_s = now - self._found_at
 
     def _count(self, kind: Hashable, computes: bool, now: float) -> None:
         if len(self._rounds) >= _MAX_KINDS:

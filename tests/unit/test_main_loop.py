@@ -101,6 +101,13 @@ def test_the_time_spent_loading_does_not_age_the_loop(rank):
     assert rank.does("all_reduce", times=ROUNDS + 3).looped_s == 2
 
 
+def test_replays_of_a_graph_keep_a_loop_going(rank):
+    rank.does("all_reduce", times=ROUNDS + 1)
+    assert rank.does(times=9).looped_s == 0
+    rank.journal.counters[layout.REPLAYS] += 1
+    assert rank.does().looped_s == 10
+
+
 def test_training_or_a_new_world_ends_the_loop(rank):
     rank.does("all_reduce", times=2 * ROUNDS)
     rank.journal.put(layout.IDENTITY_SLOT, IDENTITY | {"epoch": 2})
