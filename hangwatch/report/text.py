@@ -3,15 +3,17 @@
 import os
 import textwrap
 from collections.abc import Iterator
+from itertools import dropwhile
 
 from hangwatch.model import CallTable, Frame, Incident, ReportedSuspect, Stack, StackGroup
-from hangwatch.model.stacks import library_frames
+from hangwatch.model.stacks import library_frames, passes_through
 from hangwatch.model.status import Dump
 from hangwatch.report.wording.phrases import where
 from hangwatch.report.wording.suspects import verb_for
 from hangwatch.runtime import words
 
 WIDTH = 100
+_STARTERS = ("/threading.py", "/concurrent/futures/thread.py")
 _MAX_PLACES = 4
 _MAX_STACKS = 8
 _MAX_SUMMARY_FRAMES = 3
@@ -166,7 +168,11 @@ def _stack_summary(stack: Stack, shared: int) -> str:
     frames = _user_frames(stack)[shared:]
     parts = [f"{where(frame)} {frame.function}" for frame in frames[-_MAX_SUMMARY_FRAMES:]]
     parts = ["...", *parts] if len(frames) > _MAX_SUMMARY_FRAMES else parts
-    names = [frame.function for frame in library_frames(stack)]
+    # A thread that runs none of the user's code begins with frames that only start it.
+    beneath = library_frames(stack)
+    if beneath and beneath[0].function == "_bootstrap":
+        beneath = tuple(dropwhile(lambda f: passes_through((f,), *_STARTERS), beneath)) or beneath
+    names = [frame.function for frame in beneath]
     # This frame only hands over to torch's C++ engine; `backward`, just above it, says more.
     names = names[:-1] if names[-1:] == ["_engine_run_backward"] else names
     return " > ".join([*parts, *dict.fromkeys(names[:1] + names[-1:])]) or "-"

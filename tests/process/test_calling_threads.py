@@ -39,7 +39,7 @@ def test_a_cycle_through_a_future_blames_the_rank_that_skipped_the_job(job):
         from concurrent.futures import ThreadPoolExecutor
         side, pool = dist.new_group(), ThreadPoolExecutor(1, "metrics")
         def report():
-            dist.all_reduce(values := torch.ones(2), group=side)
+            dist.all_reduce(values := torch.ones(2), group=side)  # call
             return values.tolist()
         pool.submit(report).result()
         train()
@@ -51,4 +51,6 @@ def test_a_cycle_through_a_future_blames_the_rank_that_skipped_the_job(job):
     incident = job.verdict()
     assert (incident["kind"], blamed(incident)) == ("deadlock", [(1, job.line())])
     assert not incident["proven"] and "thread metrics_0" in job.stderr
-    assert "thread metrics_0" in (job.folder / "out/incident-0001.html").read_text()
+    page = job.folder / "out/incident-0001.html"
+    job.until(page.exists, "the page")
+    assert f"train.py:{job.line('call')}, thread metrics_0" in page.read_text()

@@ -69,6 +69,7 @@ def test_a_cycle_through_a_thread_blames_the_rank_that_skipped_its_call(backend,
     assert [(suspect.rank, suspect.line) for suspect in incident.suspects] == [(2, 40)]
     assert any("ranks 0-1" in e and "train.py:30" in e and "saver" in e for e in incident.evidence)
     assert "thread saver" in incident.calls.cells[1][1].place
+    assert "on all ranks or on none" in incident.advice[0]
 
 
 def test_a_rank_that_alone_made_a_threads_call_is_blamed_at_that_call():

@@ -1,5 +1,7 @@
 """Words the findings about calls that cannot meet: mismatches, cycles and failed rendezvous."""
 
+from msgspec.structs import replace
+
 from hangwatch.diagnosis.causes.parties import is_from_backward
 from hangwatch.diagnosis.reading import place
 from hangwatch.model import Call, CallTable, Snapshot
@@ -12,6 +14,7 @@ from hangwatch.report.wording.phrases import (
     call_name,
     call_origin,
     group_name,
+    in_thread,
     made_at,
     of_group,
     signature,
@@ -20,6 +23,7 @@ from hangwatch.report.wording.phrases import (
 from hangwatch.runtime import words
 
 _NEW_GROUP = "Call new_group on every rank, members or not, for all groups in one order."
+_THROUGH_A_THREAD = "Start that thread's work on all ranks or on none, at the same point of each."
 _MAKING_GROUPS = {
     "split_group": "Call split_group on every member of the parent group, at the same point.",
     "shrink_group": "Call shrink_group on every rank that stays, with the same ranks to exclude.",
@@ -84,10 +88,12 @@ def _cycle(reason: Cycle, finding: Finding, snapshot: Snapshot) -> Passage:
     elif reason.replayed:
         evidence.append("These are the calls that each GPU is stuck in, if run in order.")
     made = (_MAKING_GROUPS.get(link.wait.op or "") for link in reason.links)
+    in_threads = {link.call.thread is not None for link in reason.links if link.call}
+    usual = _THROUGH_A_THREAD if len(in_threads) == 2 else _CYCLE_ADVICE[reason.among]
     return Passage(
         f"the ranks wait for each other: {waits}{rest}",
         evidence,
-        advice.for_divergence(finding) or [next(filter(None, made), _CYCLE_ADVICE[reason.among])],
+        advice.for_divergence(finding) or [next(filter(None, made), usual)],
         _cycle_table(reason),
     )
 
@@ -141,8 +147,12 @@ def _tie_break_lines(tie_break: TieBreak) -> list[str]:
 
 
 def _sides_table(title: str, comparison: CallComparison, with_steps: bool = False) -> CallTable:
+    made = [call for _, calls in comparison.rows for call in calls if call]
+    # A thread that made all the calls is named once, to keep the table narrow.
+    one_thread = len({call.thread for call in made}) == 1
+    title = f"{title.removesuffix(':')}{in_thread(made[0])}:" if one_thread else title
     cells = [
-        [TableCell(f"#{number}"), *(_cell(call, with_steps) for call in calls)]
+        [TableCell(f"#{number}"), *(_cell(call, with_steps, not one_thread) for call in calls)]
         for number, calls in comparison.rows
     ]
     return CallTable(
@@ -159,10 +169,11 @@ def _sides_table(title: str, comparison: CallComparison, with_steps: bool = Fals
     )
 
 
-def _cell(call: Call | None, with_steps: bool) -> TableCell:
+def _cell(call: Call | None, with_steps: bool, with_thread: bool) -> TableCell:
     if call is None:
         return TableCell("?")
-    facts = [*call_origin(call), *([f"step {call.step}"] if with_steps else [])]
+    facts = call_origin(call if with_thread else replace(call, thread=None))
+    facts += [f"step {call.step}"] if with_steps else []
     return TableCell(signature(call), ", ".join(facts))
 
 
