@@ -1,4 +1,4 @@
-"""Tells a race between two threads on one group from ranks that took different branches."""
+"""Recognises a race between two threads, which looks like other branches or a failed link."""
 
 from collections.abc import Collection, Iterator
 
@@ -11,6 +11,7 @@ from hangwatch.diagnosis.reading import place
 from hangwatch.diagnosis.sequences import Sequences
 from hangwatch.model import Call, RankState, Snapshot
 from hangwatch.model.findings import Finding
+from hangwatch.model.gaps import ThreadOrder
 from hangwatch.model.reasons import Mismatch, Race
 from hangwatch.model.suspects import Suspect
 
@@ -18,7 +19,10 @@ _LOOK_BACK = 64  # Calls that are alike pair silently, so the race may lie befor
 
 
 def with_race(snapshot: Snapshot, finding: Finding) -> Finding:
-    """Return the finding restated as a race, if it is about a mismatch that comes from one."""
+    """Return the finding restated as a race on one group, or with a possible race on the GPUs."""
+    if finding.kind in ("communication_stall", "deadlock") and not finding.proven:
+        ranks = tuple(rank for rank, state in snapshot.ranks.items() if _shares_its_gpu(state))
+        return replace(finding, gaps=(ThreadOrder(ranks), *finding.gaps)) if ranks else finding
     mismatch = finding.reason
     if not isinstance(mismatch, Mismatch) or mismatch.comparison.channel.kind != "group":
         return finding
@@ -34,6 +38,20 @@ def with_race(snapshot: Snapshot, finding: Finding) -> Finding:
             reason = Race(mismatch, *racing)
             return replace(finding, reason=reason, suspects=tuple(found), divergence=None)
     return finding
+
+
+def _shares_its_gpu(state: RankState) -> bool:
+    """Return whether several of the rank's threads have enqueued calls that have not finished.
+
+    A call is recorded before it is enqueued, so the journal's order need not be the GPU's.
+    """
+    busy = {key for key, count in state.outstanding.items() if count}
+    busy.update(state.blocked_in[:1] if state.blocked_in else ())
+    if len(busy) < 2:
+        return False
+    queued = {c.channel.key for c in state.beat.counts if c.channel.traits.enqueues} & busy
+    last = {call.channel: call.thread for call in state.calls if call.channel in queued}
+    return len(set(last.values())) > 1
 
 
 def _racing_calls(

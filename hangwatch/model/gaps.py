@@ -50,6 +50,10 @@ class LoopCondition(Gap, frozen=True):
     """Which rank keeps an endless loop of collectives going."""
 
 
+class ThreadOrder(Gap, frozen=True):
+    """In which order these ranks' GPUs got the open calls that several threads have enqueued."""
+
+
 class WhichLink(Gap, frozen=True):
     """Which link or device keeps a call from finishing."""
 

@@ -2,7 +2,7 @@
 
 import pytest
 from msgspec.structs import replace
-from states import C10D, at, blamed, channel, reported, snapshot, state
+from states import C10D, at, blamed, channel, on_gpu, reported, snapshot, state
 
 from hangwatch.diagnosis import diagnose
 from hangwatch.model import Error, Frame, Thread
@@ -173,6 +173,16 @@ def test_two_threads_of_one_pool_can_race():
         for r, made in enumerate((calls, calls[::-1]))
     ]
     assert "two threads race" in reported(snapshot(*ranks, overdue=True)).headline
+
+
+@pytest.mark.parametrize("thread", ["fetch", None])
+def test_two_threads_with_calls_open_on_one_gpu_may_have_raced(thread):
+    world, side = (channel(range(2), name, "nccl") for name in ("default", "side"))
+    calls = [(world, "all_reduce", STEP), by(thread, side)]
+    ranks = (on_gpu(rank, calls, unfinished=(0, 1)) for rank in range(2))
+    incident = reported(snapshot(*ranks, overdue=True))
+    assert incident.kind == "communication_stall"
+    assert ("Two threads" in incident.advice[0]) == (thread is not None)
 
 
 def test_threads_that_take_turns_on_a_group_do_not_race():

@@ -75,7 +75,7 @@ def render(verdict: Verdict, snapshot: Snapshot) -> Incident:
         stacks=describe_stacks(verdict.stacks),
         unknown=describe_gaps((*verdict.findings[0].gaps, *verdict.gaps)),
         advice=[line for fault in faults for line in fault.advice]
-        or [*passage.advice, *hardware.gpu_advice(verdict.gpus)],
+        or [*threads.order_advice(symptom), *passage.advice, *hardware.gpu_advice(verdict.gpus)],
         bad_nodes=verdict.bad_nodes,
     )
     return sampled.with_caveats(incident, snapshot) if snapshot.coverage.samples else incident

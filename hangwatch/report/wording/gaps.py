@@ -15,6 +15,7 @@ _TEXTS: dict[type[Gap], str] = {
     gaps.MayAbort: "whether the job would go on: the code of {} can abort a process group",
     gaps.HiddenWait: "whether one of them holds up the others by other means than a collective",
     gaps.LoopCondition: "which rank keeps the loop's condition from coming true",
+    gaps.ThreadOrder: "the order of the calls that two threads have open on the GPUs of {}",
     gaps.WhichLink: "which link or device is at fault",
     gaps.GpuOrLink: "whether it is the GPU or its link",
     gaps.WhichKernel: "which kernel the GPU is stuck in",

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from hangwatch.diagnosis.reading import place
 from hangwatch.model import Call, Snapshot
 from hangwatch.model.findings import Finding, ThreadWait
+from hangwatch.model.gaps import ThreadOrder
 from hangwatch.model.reasons import Race
 from hangwatch.report.wording.passage import Passage, describe
 from hangwatch.report.wording.phrases import at, group_name, thread_name
@@ -35,6 +36,16 @@ def _called(call: Call) -> str:
 def _parameter(call: Call) -> str:
     saves = any("/torch/distributed/checkpoint/" in frame.file for frame in call.site)
     return "process_group= to the save" if saves else "group= to its calls"
+
+
+def order_advice(finding: Finding) -> list[str]:
+    """Return the advice for a hang in which several threads have calls open on one GPU."""
+    if not any(isinstance(gap, ThreadOrder) for gap in finding.gaps):
+        return []
+    return [
+        "Two threads use NCCL at once, which deadlocks if they race, even on separate groups. "
+        'Give the background thread a group from dist.new_group(backend="gloo").'
+    ]
 
 
 def thread_wait_lines(waits: Iterable[ThreadWait]) -> list[str]:
