@@ -94,7 +94,7 @@ def _first_apart(rows: list[_Row], histories: SiteHistories) -> tuple[int, bool]
     while steps and steps[-1] in shifted:
         since = steps.pop()
     usual = {_sites(row) for row in rows if _step(row) < since}
-    out_of_step = bool(usual) and any(step >= since for step in shifted)
+    out_of_step = any(step >= since for step in shifted)
     for index, row in enumerate(rows):
         if _step(row) >= since:
             # Lines that already differed before the shift may differ in every step.

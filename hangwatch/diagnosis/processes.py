@@ -1,5 +1,6 @@
 """Works out what a rank's process is stuck on: a child, a lock, a pipe or another thread."""
 
+import re
 from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
@@ -18,6 +19,8 @@ from hangwatch.model.stacks import (
     stuck_children,
 )
 from hangwatch.model.suspects import Obstacle, ProcessRole, Standstill
+
+_LOCKING = re.compile(r"^\s*with |acquire|(?<!b)lock|mutex", re.IGNORECASE)
 
 
 def waits_for_workers(process: Process) -> bool:
@@ -95,15 +98,35 @@ def _obstacles(state: RankState) -> list[Obstacle]:
     for awaited in (*own, *map(_own_wait, children)):
         found += _wait_obstacle(awaited, beat.pid) if awaited else ()
     if passes_through(state.process.stack, LOADER_FILE) and state.children:
-        forked = any(len(own_frames(c)) < len(c.stack) and c.stack[0].user for c in children)
+        forked = any(map(_may_have_inherited_a_lock, children))
         found.append(
             Obstacle("forked loader" if forked else "loader", frameworks=tuple(beat.frameworks))
         )
     elif beat.phase == "data" and children:
         found.append(Obstacle("map workers", frameworks=tuple(beat.frameworks)))
-    if state.beat.awaits_gpu and not found:
-        return [Obstacle("gpu", phase=beat.phase)]
-    return found or [Obstacle("unknown" if state.process.python else "no stack", phase=beat.phase)]
+    if found:
+        return found
+    found = [Obstacle("gpu")] if beat.awaits_gpu else []
+    found += [Obstacle("working", phase=beat.phase)] if _is_at_work(state) else []
+    return found or [Obstacle("unknown" if state.process.python else "no stack")]
+
+
+def _is_at_work(state: RankState) -> bool:
+    """Return whether the rank has worked in the later half of its stall, and lost no thread."""
+    beat = state.beat
+    recent = beat.active_age_s is not None and beat.active_age_s <= beat.progress_age_s / 2
+    return recent and state.thread_error is None
+
+
+def _may_have_inherited_a_lock(child: Process) -> bool:
+    """Return whether a worker was forked, and sleeps at a line that takes a lock."""
+    own = own_frames(child)
+    forked = len(own) < len(child.stack) and child.stack[0].user
+    return (
+        forked
+        and child.state == "sleeping"
+        and any(_LOCKING.search(f.code or "") for f in own[-1:])
+    )
 
 
 def _own_wait(process: Process) -> Awaited | None:

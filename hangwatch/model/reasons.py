@@ -74,6 +74,7 @@ class FirstCollective(Struct, frozen=True):
     nccl: bool
     sharing_gpu: Ranks = ()  # ranks that use one and the same GPU
     several_hosts: bool = False  # also True if the hosts are unknown
+    own_gpus: bool = False  # each rank is known to use a GPU of its own
 
 
 class Mismatch(Reason, frozen=True):

@@ -248,6 +248,7 @@ class Obstacle(Struct, frozen=True, gc=False):
         "forked loader",
         "map workers",
         "no stack",
+        "working",  # nothing: it computes, reads or writes, and may only be slow
         "unknown",
     ]
     pid: int | None = None  # of the stopped process

@@ -148,7 +148,9 @@ def test_no_timeout_is_advised_for_a_job_that_nothing_watches():
     def advises_timeout(one):
         return any("--timeout" in line for line in report.render(diagnose(one), one).advice)
 
-    assert advises_timeout(snapshot(state(0), overdue=True))
+    working = state(0)
+    working.beat.progress_age_s, working.beat.active_age_s = 31.0, 0.5
+    assert advises_timeout(snapshot(working, overdue=True))
     assert not advises_timeout(job(stuck()))
 
 

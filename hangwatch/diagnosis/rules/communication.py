@@ -97,7 +97,8 @@ def first_collective(snapshot: Snapshot, states: Collection[RankState]) -> First
             users.setdefault(gpu.uuid, []).append(state.beat.rank)
     sharing = next((ranks for ranks in users.values() if len(ranks) > 1), [])
     hosts = {state.beat.host for state in states}
-    return FirstCollective(True, tuple(sharing), several_hosts=len(hosts) != 1 or "" in hosts)
+    several_hosts = len(hosts) != 1 or "" in hosts
+    return FirstCollective(True, tuple(sharing), several_hosts, len(users) == len(states) > 1)
 
 
 def _with_fellow_members(snapshot: Snapshot, ranks: set[int]) -> set[int]:

@@ -1,9 +1,9 @@
 """The advice that several reasons share, in the terms of the framework that the job uses."""
 
 import signal
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
-from hangwatch.model import Ending, RankHeartbeat
+from hangwatch.model import Count, Ending, RankState
 from hangwatch.model.findings import Finding
 from hangwatch.model.reasons import FirstCollective
 from hangwatch.model.suspects import Obstacle
@@ -43,7 +43,7 @@ _SETTINGS = {
         "timeout": "init_process_group(timeout=...)",
         "workers": "DataLoader(num_workers=0)",
         "map": "map(num_proc=None)",
-        "uneven": "DistributedSampler(drop_last=True), or `with model.join()`",
+        "uneven": "shard with DistributedSampler(drop_last=True), or use DDP's `with model.join()`",
         "unused": "DistributedDataParallel(find_unused_parameters=True)",
     },
 }
@@ -58,13 +58,13 @@ _OBSTACLES = {
     "stopped": "Resume it with `kill -CONT {pid}`, and find out what stopped it.",
     "disk": "Check the mounts that it uses, and dmesg.",
     "gil": "One call into C does not return. Bound its input, or run it in a child.",
-    "gpu": STUCK_GPU + " If it is only slow, allow it more with --timeout {phase}=DURATION.",
+    "gpu": STUCK_GPU,
     "stale build": "Unless another node is building, delete the lock file.",
     "own lock": "The rank itself holds the lock. Release it before it is needed again.",
     "lock": "Have the holder release the lock. On a shared mount it may be elsewhere.",
     "stdin": "Remove the prompt or the breakpoint: nobody can answer it.",
     "socket": "Check that peer, and give the call a timeout.",
-    "pipe": "Check the pipe's other end. Read a child's output with communicate().",
+    "pipe": "Check the process at the pipe's other end.",
     "own output": (
         "Whatever started this process does not read its output. Read stdout and stderr at the "
         "same time, as communicate() does, or send them to a file."
@@ -95,7 +95,7 @@ _OBSTACLES = {
     ),
     "map workers": "To see if the workers are the cause: {map}.",
     "no stack": "Read that rank's own log, or rerun the job under hangwatch for its stack.",
-    "unknown": "If this is only slow, allow it more time with --timeout {phase}=DURATION.",
+    "working": "It is at work. If it is only slow, allow it more with --timeout {phase}=DURATION.",
 }
 
 
@@ -105,15 +105,15 @@ def setting(frameworks: Collection[str], purpose: str) -> str:
     return next(names[purpose] for names in used if purpose in names)
 
 
-def for_obstacles(obstacles: Iterable[Obstacle], has_timeouts: bool = True) -> list[str]:
-    """Return the advice for stuck ranks. `has_timeouts` is False if nothing watches the job."""
-    lines: dict[str, Obstacle] = {}
-    for one in obstacles:
+def for_obstacles(obstacles: Iterable[Obstacle]) -> list[str]:
+    """Return the advice for stuck ranks. There is none if nothing shows what holds them up."""
+    lines: dict[str, None] = {}
+    for one in (known for known in obstacles if known.kind != "unknown"):
         names = {purpose: setting(one.frameworks, purpose) for purpose in ("workers", "map")}
-        lines[_OBSTACLES[one.kind].format(pid=one.pid, phase=one.phase, **names)] = one
+        lines[_OBSTACLES[one.kind].format(pid=one.pid, phase=one.phase, **names)] = None
         if len(lines) == _MAX_LINES:
             break
-    return [line for line, one in lines.items() if has_timeouts or one.kind != "unknown"]
+    return list(lines)
 
 
 def for_divergence(finding: Finding) -> list[str]:
@@ -123,7 +123,7 @@ def for_divergence(finding: Finding) -> list[str]:
     return [SAME_BRANCH]
 
 
-def for_ending(beat: RankHeartbeat, ending: Ending) -> list[str]:
+def for_ending(state: RankState, ending: Ending) -> list[str]:
     """Return the advice for a rank that crashed or left its script."""
     found = []
     if ending.signal == signal.SIGKILL:
@@ -137,18 +137,24 @@ def for_ending(beat: RankHeartbeat, ending: Ending) -> list[str]:
         )
     elif ending.how == "exception":
         found.append("Mend this error first. What the other ranks report follows from it.")
-    elif ending.how not in ("signal", "unknown") and not beat.failed:
+    elif ending.how not in ("signal", "unknown") and not state.beat.failed:
         found.append(LEAVE_TOGETHER)
-    if beat.left and not beat.dead:
+    if state.beat.left and any(not (t.main or t.daemon) for t in state.process.threads):
         found.append(
             "Start helper threads with daemon=True, so that they cannot keep a rank alive."
         )
     return found
 
 
-def for_communication(first: FirstCollective | None) -> list[str]:
-    """Return the advice for a call that does not finish. `first` is set if no call ever has."""
+def for_communication(first: FirstCollective | None, counts: Sequence[Count] = ()) -> list[str]:
+    """Return the advice for a call that does not finish. `first` is set if no call ever has.
+
+    `counts` are those of a rank that waits, and show its backends.
+    """
     if first is None:
+        backends = {count.channel.backend for count in counts if count.channel.kind == "group"}
+        if backends == {"gloo"}:
+            return ["Check the network between these ranks, and dmesg on their nodes."]
         return ["Check the network and the GPUs (dmesg, nvidia-smi), and set NCCL_DEBUG=WARN."]
     if not first.nccl:
         return [
@@ -161,4 +167,4 @@ def for_communication(first: FirstCollective | None) -> list[str]:
     remedy = "call torch.cuda.set_device(local_rank) before the first collective."
     if first.sharing_gpu:
         return [f"{words.ranks(first.sharing_gpu).capitalize()} use one GPU: {remedy}", *links]
-    return [*links, f"Give each rank its own GPU: {remedy}"]
+    return links if first.own_gpus else [*links, f"Give each rank its own GPU: {remedy}"]

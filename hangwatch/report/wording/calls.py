@@ -28,11 +28,15 @@ _MAKING_GROUPS = {
     "split_group": "Call split_group on every member of the parent group, at the same point.",
     "shrink_group": "Call shrink_group on every rank that stays, with the same ranks to exclude.",
 }
+_ARGUMENTS = {"elements": "size", "dtype": "dtype", "root": "root", "reduce_op": "reduce op"}
 _CYCLE_ADVICE = {
     "messages": "Pair each send with a receive, or issue both with batch_isend_irecv.",
-    "stages": "Give every stage as many micro-batches, also in a short last batch.",
+    "stages": (
+        "Have each send received before either rank goes on to the collective. In a pipeline, give "
+        "every stage as many micro-batches, also in a short last batch."
+    ),
     "new_group": _NEW_GROUP,
-    "groups": "Make every rank issue its calls in one order, across all groups.",
+    "groups": "Make every rank issue the same calls in one order, across all groups.",
 }
 
 
@@ -64,8 +68,8 @@ def _mismatch_advice(reason: Mismatch) -> str:
     if odd.op in ("send", "recv"):
         return "Give the receiver's tensor the size and the dtype of the sender's."
     if odd.op == usual.op and odd.site == usual.site:
-        return "Give this call the same size, dtype, root and reduce op on every rank."
-    if any(map(is_from_backward, (odd, usual))):
+        return _arguments_advice(odd, usual)
+    if is_from_backward(odd) != is_from_backward(usual):
         return (
             "Some ranks are still training while others have gone on. Decide to stop or to skip "
             "on all ranks together."
@@ -73,6 +77,20 @@ def _mismatch_advice(reason: Mismatch) -> str:
     frame = place(usual.site)
     before = f" before {where(frame)}" if frame else ""
     return f"The ranks took different branches{before}. Decide it on all ranks together."
+
+
+def _arguments_advice(odd: Call, usual: Call) -> str:
+    """Return the advice for calls from one place, which differ only in their arguments."""
+    if is_from_backward(odd):
+        return "Give every rank the same model, and train the same parameters of it on each."
+    differ = [
+        name for field, name in _ARGUMENTS.items() if getattr(odd, field) != getattr(usual, field)
+    ]
+    if not differ:
+        return "Give this call tensors whose sizes fit each other and the size of the group."
+    remedy = f"Give this call the same {' and '.join(differ)} on every rank."
+    gathers = differ == ["size"] and odd.op in ("all_gather", "gather")
+    return f"{remedy} Pad the tensors, or use {odd.op}_object." if gathers else remedy
 
 
 @describe.register
@@ -111,9 +129,11 @@ def _misnumbered(reason: GroupMisnumbered, finding: Finding, snapshot: Snapshot)
 def _misjoined(reason: Misjoined, finding: Finding, snapshot: Snapshot) -> Passage:
     said = [words.ranks(ranks, f"went to {address}") for ranks, address in reason.addresses]
     said += [f"rank {rank} gave its rank as {claimed}" for rank, claimed in reason.claims]
+    tries = ["Give every rank the same MASTER_ADDR and MASTER_PORT."] if reason.addresses else []
+    tries += ["Give every rank a RANK of its own, as the launcher does."] if reason.claims else []
     return Passage(
         f"the ranks cannot meet in init_process_group: {', '.join(said)}",
-        advice=["Give every rank the same MASTER_ADDR and MASTER_PORT, and a RANK of its own."],
+        advice=tries,
     )
 
 

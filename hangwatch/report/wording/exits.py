@@ -35,8 +35,8 @@ def _rank_ended(reason: RankEnded, finding: Finding, snapshot: Snapshot) -> Pass
     if reason.failed_later:
         later = words.ranks(reason.failed_later, "failed later, in another way")
         evidence.append(words.sentence(later))
-    beat = snapshot.ranks[reason.ranks[0]].beat
-    tries = advice.for_divergence(finding) or advice.for_ending(beat, reason.ending)
+    state = snapshot.ranks[reason.ranks[0]]
+    tries = advice.for_divergence(finding) or advice.for_ending(state, reason.ending)
     return Passage(headline, evidence, tries)
 
 
@@ -51,7 +51,8 @@ def _errors(reason: CommunicationError, finding: Finding, snapshot: Snapshot) ->
     if reason.aborted:
         headline = f"a call did not finish, and torch's watchdog aborted rank {reason.rank} first"
         evidence.append("The watchdog ends whichever rank times out first, at fault or not.")
-    return Passage(headline, evidence, advice.for_communication(reason.first))
+    counts = snapshot.ranks[reason.rank].beat.counts
+    return Passage(headline, evidence, advice.for_communication(reason.first, counts))
 
 
 @describe.register

@@ -74,7 +74,7 @@ def _text(gap: Gap) -> str:
     match gap:
         case gaps.DivergenceNotRecorded():
             return (
-                f"where the ranks parted: their steps already differ at call #{gap.seq} of "
+                f"where the ranks parted: they are already out of line at call #{gap.seq} of "
                 f"{group_name(gap.channel)}, and earlier calls have left the journal"
             )
         case gaps.NoStartEvents():

@@ -48,7 +48,7 @@ def _stuck(reason: SeenStuck, finding: Finding, snapshot: Snapshot) -> Passage:
     return Passage(
         headline + _who_waits(finding.waiting, len(stuck.ranks), reason.others_wait),
         [words.sentence(_have_exited(reason.exited))] if reason.exited else [],
-        advice.for_obstacles(stuck.obstacles, has_timeouts=snapshot.coverage.timing),
+        advice.for_obstacles(stuck.obstacles),
     )
 
 
@@ -60,7 +60,7 @@ def _left(reason: SeenLeft, finding: Finding, snapshot: Snapshot) -> Passage:
         state = snapshot.ranks[rank]
         assert state.ending is not None
         fates.append(f"rank {rank} {ended(fate)}")
-        tries = advice.for_ending(state.beat, state.ending)  # One rank's advice is enough.
+        tries = advice.for_ending(state, state.ending)  # One rank's advice is enough.
         if state.ending.error is not None:
             evidence.append(f"The error is the last that rank {rank} has in the job's log.")
     waits = _who_waits(finding.waiting, len(finding.suspects), reason.others_wait)
@@ -73,7 +73,7 @@ def _different_calls(reason: SeenInDifferentCalls, finding: Finding, snapshot: S
     remedy = (
         "Pair every send with a receive, in the same order on both ranks."
         if reason.messages
-        else "The ranks took different branches, or had different numbers of batches. "
+        else "The ranks took different branches, or left a loop at different times. "
         "Decide it on all ranks together."
     )
     return Passage(f"the ranks are in different calls: {_sides(reason.sides)}", advice=[remedy])

@@ -39,7 +39,7 @@ _LAUNCHES = {"replays": "replays of CUDA graphs", "direct_calls": "direct calls 
 @describe.register
 def _lagging(reason: Lagging, finding: Finding, snapshot: Snapshot) -> Passage:
     headline, evidence = are_stuck(reason.stuck), wait_lines(reason.waits)
-    tries = advice.for_divergence(finding) or advice.for_obstacles(reason.stuck.obstacles)
+    tries = advice.for_obstacles(reason.stuck.obstacles) + advice.for_divergence(finding)
     passed_init = any(wait.channel.kind != "init" for wait in reason.waits.calls)
     if finding.kind == "missing_rank" and reason.stuck.ranks and passed_init:
         late = words.ranks(reason.stuck.ranks, "has", "have")
@@ -132,7 +132,9 @@ def _call_stalled(reason: CallStalled, finding: Finding, snapshot: Snapshot) -> 
         evidence.append("No watched member is behind, and no calls differ.")
     if reason.all_started:
         evidence.append("By the start events, each of these GPUs has reached its call.")
-    return Passage(headline, evidence, advice.for_communication(reason.first))
+    state = snapshot.ranks.get(reason.ranks[0]) if reason.ranks else None
+    counts = state.beat.counts if state and not reason.on_gpus else ()
+    return Passage(headline, evidence, advice.for_communication(reason.first, counts))
 
 
 def _stall_headline(reason: CallStalled, finding: Finding) -> str:
