@@ -9,6 +9,7 @@ from __future__ import annotations
 import sys
 
 from . import layout
+from .places import AGENT_DIR
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -50,6 +51,8 @@ def given_timeout(frame: FrameType | None) -> float | None:
     `monitored_barrier` and `new_group` take one that is not their channel's.
     """
     timedelta = getattr(sys.modules.get("datetime"), "timedelta", None)
+    while frame is not None and frame.f_code.co_filename.startswith(AGENT_DIR):
+        frame = frame.f_back  # monitored_barrier blocks inside the hook.
     while frame is not None and frame.f_code.co_filename.endswith(_C10D):
         timeout = frame.f_locals.get("timeout") if "timeout" in frame.f_code.co_varnames else None
         if timeout is not None and type(timeout) is timedelta:

@@ -4,12 +4,21 @@ An asynchronous call may stay open for long, or for ever, as does a receive for 
 the counts its rank waits all that time. Where calls block their caller, the stack can clear it.
 """
 
+from collections.abc import Iterable
+
 from hangwatch.agent import frameworks
 from hangwatch.diagnosis.reading import in_last_call, is_blocked
-from hangwatch.model import Channel, RankState, Thread
+from hangwatch.model import Call, Channel, RankState, Thread
 from hangwatch.model.stacks import passes_through
 
 _C10D = frameworks.waiting_paths()
+_LONGEST_PROBE_S = 480.0
+_STEPS_PAST = 20
+
+
+def is_probing(timeout_s: float | None) -> bool:
+    """Return whether a job may mean to outlive this timeout. A longer one is a last resort."""
+    return timeout_s is not None and timeout_s < _LONGEST_PROBE_S
 
 
 def is_in_collective(thread: Thread) -> bool:
@@ -23,10 +32,22 @@ def waits_elsewhere(state: RankState, channel: Channel) -> bool:
     own = next((call for call in reversed(calls) if call.channel == channel.key), None)
     if channel.traits.enqueues or main is None or own is None or own.thread is not None:
         return False
-    if own is calls[-1] or not in_last_call(state):
+    if own is calls[-1]:
         return False
+    if not in_last_call(state):  # It may be in `wait()`, but hardly for a call that has expired.
+        return is_probing(channel.timeout_s) and own.step + _STEPS_PAST <= state.beat.step
     # A backward pass waits for all the calls that it has made, on whichever channels.
     return is_in_collective(main) or own.step < state.beat.step
+
+
+def may_have_timed_out(channel: Channel, calls: Iterable[Call], issued: Iterable[int]) -> bool:
+    """Return whether these calls with one number may never have met, since one had timed out.
+
+    The agent does not see the error of an asynchronous call. But its rank then stays a call ahead,
+    and the next call of its peers is from another step.
+    """
+    apart = len({call.step for call in calls}) > 1 and len(set(issued)) > 1
+    return apart and is_probing(channel.timeout_s)
 
 
 def is_left_open(state: RankState, channel: Channel) -> bool:

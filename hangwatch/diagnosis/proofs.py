@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from hangwatch.diagnosis.context import RuleContext
-from hangwatch.diagnosis.leftovers import is_in_collective, waits_elsewhere
+from hangwatch.diagnosis.leftovers import is_in_collective, is_probing, waits_elsewhere
 from hangwatch.diagnosis.reading import in_last_call
 from hangwatch.model import Channel, RankState, Thread, gaps
 from hangwatch.model.findings import Finding
@@ -19,8 +19,6 @@ from hangwatch.model.reasons import Mismatch
 
 # A timeout that is this near is awaited even if no handler is seen, since a library may have one.
 _SOON_S = 20.0
-# A longer timeout than this is a last resort, and not a way to probe the other ranks.
-_LONGEST_PROBE_S = 480.0
 _LATE_S = 10.0  # A timeout that is this long overdue does not apply to the wait.
 _WAIT_WITH_ARGUMENTS = re.compile(r"(?<!\bos)\.wait\((?!\s*\))")
 
@@ -66,9 +64,11 @@ def _has_unknown_timeout(thread: Thread) -> bool:
     """Return whether the thread is in `work.wait(timeout)` or in a store's `wait`.
 
     These are native methods, whose arguments cannot be read. A wait that is written in Python, such
-    as an event's, has a frame of its own.
+    as an event's, has a frame of its own. Only the agent can read that of `monitored_barrier`.
     """
     top = thread.stack[-1] if thread.stack else None
+    if top and top.function == "monitored_barrier":
+        return thread.escapes is None or thread.escapes.timeout_s is None
     return bool(top and top.user and _WAIT_WITH_ARGUMENTS.search(top.code or ""))
 
 
@@ -82,7 +82,7 @@ def _times_out(state: RankState, thread: Thread, channels: list[Channel]) -> boo
         limits = [(escapes.timeout_s, True)]
     return any(
         -_LATE_S < limit_s - state.beat.quiet_s < _SOON_S
-        or (raises and escapes.catches and limit_s < _LONGEST_PROBE_S)
+        or (raises and escapes.catches and is_probing(limit_s))
         for limit_s, raises in limits
         if limit_s is not None
     )

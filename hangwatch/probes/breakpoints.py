@@ -16,7 +16,10 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 def moved_back(stack: list[FrameRow]) -> list[FrameRow]:
     """Return the stack, with the frame that a debugger has stopped put at its breakpoint."""
-    for index, (file, line, function) in enumerate(stack[:-1] if debuggers.find(stack) else ()):
+    has_quit = bool(stack) and stack[-1][2].startswith("dispatch_")  # as at the end of its input
+    if not (has_quit or debuggers.find(stack)):
+        return stack
+    for index, (file, line, function) in enumerate(stack[:-1]):
         if stack[index + 1][2] == "trace_dispatch" and line is not None:
             row = (file, _breakpoint_before(file, line) or line, function)
             return [*stack[:index], row, *stack[index + 1 :]]

@@ -3,7 +3,7 @@
 import os
 import time
 
-from jobs import KILL, WORLD, forked, summary, torchrun
+from jobs import KILL, WORLD, summary, torchrun
 
 STOPS = """\
 train()
@@ -26,6 +26,6 @@ def test_a_person_at_a_terminal_may_take_longer_than_the_timeout(job):
 
 
 def test_a_breakpoint_that_nobody_can_answer_is_a_hang(job):
-    incident = job.write(WORLD, STOPS).start(forked(2)).verdict()
+    incident = job.write(WORLD, STOPS).start(torchrun(2)).verdict()
     assert summary(incident) == ("lagging_rank", "train", [(1, job.line())])
     assert "forgotten breakpoint" in incident["headline"]
