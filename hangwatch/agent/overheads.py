@@ -27,7 +27,7 @@ _LEAST_COLLECTION_S = 0.001
 _JUST_NOW_S = 0.01  # The agent's thread gets the GIL within this time after a collection.
 _MAX_THREADS = 256
 _LEAST_RIVAL_CPU = 0.05  # of a core
-_NAP_S, _OVERSLEPT_S = 0.0002, 0.001
+_NAP_S, _OVERSLEPT_S = 0.001, 0.001
 _MAX_DETAIL = 200
 _RUSAGE_THREAD, _RUSAGE_NUMBERS, _VOLUNTARY_SWITCHES = 1, 18, 16
 
@@ -120,7 +120,8 @@ def _cpu_s(thread: object) -> float:
 
 
 def _recompile_reason() -> str:
-    """Return why Dynamo has made its last compilation, if that was not a frame's first."""
+    """Return why Dynamo has last compiled a function again, or nothing if that is unknown."""
     metrics = module_attribute("torch._dynamo.utils", "_compilation_metrics")
-    reason = getattr(metrics[-1], "recompile_reason", None) if metrics else None
-    return reason.partition("\n")[0] if type(reason) is str else ""
+    # A backward pass has a record too, without a reason.
+    reasons = (getattr(one, "recompile_reason", None) for one in list(metrics or ())[:-5:-1])
+    return next((text.partition("\n")[0] for text in reasons if type(text) is str), "")

@@ -15,7 +15,7 @@ from hangwatch.model.steps import Loss, Overhead, OverheadKind
 from hangwatch.model.suspects import Fact, InLibrary, InThread, Suspect
 
 _UNSEEN = Overhead(0.0, (), "")
-_LEAST_GIL_SHARE = 0.2
+_LEAST_GIL_SHARE = 0.15
 _STANDS_OUT = 3  # times the share that the rank had before, or that its peers have
 _COLLECT = re.compile(r"\bcollect\(")
 
@@ -39,7 +39,8 @@ def by_rivals(finding: Finding, states: list[RankState], size: int) -> Finding |
         return None
     shares = {state.beat.rank: _seen(state, "gil").share for state in states}
     peers = median([share for rank, share in shares.items() if rank not in blamed] or [1.0])
-    least = max(_LEAST_GIL_SHARE, cost_s / trend.now.length_s / 2)
+    # The samples understate the share on a busy machine, so a third of the cost is enough.
+    least = max(_LEAST_GIL_SHARE, cost_s / trend.now.length_s / 3)
 
     def stands_out(state: RankState) -> bool:
         usual = _seen(state, "gil", period=0).share if trend.before else peers

@@ -56,7 +56,9 @@ class _Totals(NamedTuple):
 class LongStepDetector:
     """Takes one rank's steps in order. `trend` is set for as long as long steps are frequent."""
 
-    def __init__(self) -> None:
+    def __init__(self, usual_s: float) -> None:
+        """`usual_s` is the length of the job's early steps."""
+        self.usual_s = usual_s
         self.trend: Trend | None = None
         self._totals = _Totals()
         self._first_step = 0
@@ -65,9 +67,8 @@ class LongStepDetector:
         self._onset: _Totals | None = None
         self._in_pause = False
 
-    def add(self, step: Step, usual_s: float) -> None:
-        """Take the next step. `usual_s` is the length of the job's early steps."""
-        is_long = step.length_s >= max(_LONG * usual_s, usual_s + _LEAST_EXCESS_S)
+    def add(self, step: Step) -> None:
+        is_long = step.length_s >= max(_LONG * self.usual_s, self.usual_s + _LEAST_EXCESS_S)
         begins, self._in_pause = is_long and not self._in_pause, is_long
         was = self._totals
         self._first_step = self._first_step if was.steps else step.number

@@ -1,11 +1,12 @@
 """Passes one series of steps to everything that looks for lost time in it."""
 
 from collections import deque
+from math import isclose
 
 from hangwatch.coordinator.core.long_steps import LongStepDetector
 from hangwatch.coordinator.core.losses import WARM_UP, LossTracker
 from hangwatch.coordinator.core.slowdown import LEAST_STEPS, Rise, SlowdownDetector, typical
-from hangwatch.model import Step
+from hangwatch.model import Step, Trend
 from hangwatch.model.notices import StepTimes
 
 
@@ -15,12 +16,11 @@ class StepSeries:
     def __init__(self) -> None:
         self.slowdown = SlowdownDetector()
         self.rise: Rise | None = None
-        self.long_steps = LongStepDetector()
+        self._long_steps: LongStepDetector | None = None
         self.losses = LossTracker()
         self._last: deque[Step] = deque(maxlen=LEAST_STEPS)
         self._count = 0
         self._total_s = 0.0  # after the warm-up
-        self._settled = False
 
     @property
     def is_warming_up(self) -> bool:
@@ -36,10 +36,22 @@ class StepSeries:
             return  # A warm-up would spoil the baseline, and `losses` reports the rest by name.
         self.rise = self.slowdown.add(step)
         if (usual_s := self.slowdown.usual_s) is not None:
-            recent = self.slowdown.recent
-            for one in [recent[-1]] if self._settled else recent:
-                self.long_steps.add(one, usual_s)
-            self._settled = True
+            self._look_for_long_steps(usual_s)
+
+    def _look_for_long_steps(self, usual_s: float) -> None:
+        """Judge the last step, or all of them again if the usual length has been corrected."""
+        known, recent = self._long_steps, self.slowdown.recent
+        if known is not None and (known.trend or isclose(usual_s, known.usual_s, rel_tol=0.1)):
+            known.add(recent[-1])
+        else:
+            self._long_steps = LongStepDetector(usual_s)
+            for step in recent:
+                self._long_steps.add(step)
+
+    @property
+    def long_steps(self) -> Trend | None:
+        """The trend of frequent long steps, if there is one."""
+        return self._long_steps.trend if self._long_steps else None
 
     def latest(self) -> list[Step]:
         """Return the last steps, including any that have compiled after the warm-up."""

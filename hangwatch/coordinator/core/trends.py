@@ -124,7 +124,7 @@ class TrendMonitor:
         return Trend(loss.steps, trend.before, trend.since, None, loss=loss)
 
     def _long_steps(self, series: StepSeries) -> Trend | None:
-        trend = series.long_steps.trend
+        trend = series.long_steps
         if trend is None or trend.before is None or trend.long_steps is None:
             return None
         excess_s = trend.long_steps.length_s - trend.long_steps.others_s
