@@ -10,7 +10,7 @@ import os
 import sys
 from time import clock_gettime, monotonic, sleep
 
-from . import places
+from . import phases, places
 from .safety import module_attribute
 
 TYPE_CHECKING = False
@@ -58,21 +58,21 @@ class OverheadSampler:
         found = []
         if compiling:
             self._clock.compile_s += elapsed_s
-            found.append(("compile", elapsed_s, main, _recompile_reason()))
+            found.append(("compile", elapsed_s, _caller(stacks[main]), _recompile_reason()))
         ended_at, length_s = self._clock.collector.latest()
         if length_s >= _LEAST_COLLECTION_S and now - ended_at <= _JUST_NOW_S:
             # It has kept this thread waiting, so its own thread is still at the line that began it.
             elsewhere = used.get(busiest, 0.0) > max(own_s, length_s / 2)
-            found.append(("gc", length_s, busiest if elsewhere else main, ""))
+            found.append(("gc", length_s, stacks[busiest if elsewhere else main], ""))
         if sum(used.values()) > _LEAST_RIVAL_CPU * elapsed_s and not _awaits_thread(stacks[main]):
             # Rivals have held the GIL whenever it was taken and the main thread did not run. One
             # sample is a rough estimate of that, and may be negative. Only their sum counts.
             held_s = elapsed_s * self._gil_is_taken() - (0.0 if on_gpu else own_s)
             name = vars(threads[busiest]).get("_name")
-            found.append(("gil", held_s, busiest, name if type(name) is str else ""))
+            found.append(("gil", held_s, stacks[busiest], name if type(name) is str else ""))
         return elapsed_s, [
-            (kind, seconds, places.brief(stacks[thread], code), detail[:_MAX_DETAIL])
-            for kind, seconds, thread, detail in found
+            (kind, seconds, places.brief(stack, code), detail[:_MAX_DETAIL])
+            for kind, seconds, stack, detail in found
         ]
 
     def _cpu_used(self, threads: dict[int, object]) -> dict[int, float]:
@@ -98,6 +98,12 @@ class OverheadSampler:
         usage = (ctypes.c_long * (2 * _RUSAGE_NUMBERS))()  # Some C libraries pad the struct.
         self._getrusage(_RUSAGE_THREAD, usage)
         return int(usage[_VOLUNTARY_SWITCHES])
+
+
+def _caller(stack: list[FrameRow]) -> list[FrameRow]:
+    """Cut a stack off where the compiler begins, since that may call the user's code in turn."""
+    inside = (i for i, row in enumerate(stack) if phases.COMPILING in phases.read([row])[1])
+    return stack[: next(inside, len(stack))]
 
 
 def _awaits_thread(stack: list[FrameRow]) -> bool:

@@ -159,6 +159,12 @@ class Trend(Struct, frozen=True):
     long_steps: LongSteps | None = None  # With this or `loss`, the step times are averages.
 
     @property
+    def ranks(self) -> list[int]:
+        """The ranks that stand out so far."""
+        found = self.loss or self.lag
+        return (found.ranks or []) if found else []
+
+    @property
     def periods(self) -> list[tuple[int, int]]:
         """The first and last step of the healthy period, then those of the present one."""
         now = (

@@ -5,6 +5,7 @@ import signal
 import time
 from itertools import pairwise
 from pathlib import Path
+from zlib import crc32
 
 from msgspec.structs import replace
 
@@ -277,12 +278,12 @@ class RankTracker:
         """Return the steps made since the last call.
 
         If there are very many, they are thinned out by step number, so that all ranks keep the same
-        ones.
+        ones. The numbers are hashed, or a pause in every 100th step could seem to be in every 25th.
         """
         self._read_steps()
         steps, self._steps = self._steps, []
         stride = 1 << (len(steps) // _MAX_STEPS).bit_length()
-        return [step for step in steps if not step.number % stride]
+        return [step for step in steps if step.gpu or not crc32(b"%d" % step.number) % stride]
 
     def _is_background_script(self) -> bool:
         """Return whether a shell runs this in the background of other work, as with tensorboard.

@@ -46,15 +46,15 @@ class Rank:
             self._sample_at += self._dice.uniform(0.1, 0.3)
 
 
-def play(dice, size, work_s, delay, stride=1, trailing=False, wait=COLLECTIVE):
-    """Run steps until a trend is due, and return its verdict, or None after 2000 steps.
+def play(dice, size, work_s, delay, stride=1, trailing=False, wait=COLLECTIVE, steps=2000):
+    """Run steps until a trend is due, and return its verdict, or None after `steps` of them.
 
     `delay(rank, step)` returns a line and the seconds lost there. A `trailing` delay comes after
     the step's collective. `work_s` holds the seconds spent at lines 1, 2 and so on, and may be a
     function of the step. The step counter advances by `stride`.
     """
     ranks, trends = [Rank(dice) for _ in range(size)], TrendMonitor()
-    for step in range(2000):
+    for step in range(steps):
         done, number = step * stride, (step + 1) * stride
         began = [rank.now for rank in ranks]
         work = list(enumerate(work_s(step) if callable(work_s) else work_s, 1))
@@ -66,9 +66,9 @@ def play(dice, size, work_s, delay, stride=1, trailing=False, wait=COLLECTIVE):
             rank.stay(wait, max(arrivals), done)
             if trailing:
                 rank.work(*delay(index, step), done)
-            steps = [Step(number, 0, rank.now - began[index], arrivals=[(1, arrivals[index])])]
-            rank.history.by_step.note_steps(steps)
-            trends.note(index, steps, 0, True, max(arrivals))
+            made = [Step(number, 0, rank.now - began[index], arrivals=[(1, arrivals[index])])]
+            rank.history.by_step.note_steps(made)
+            trends.note(index, made, 0, True, max(arrivals))
         if trend := trends.check(max(arrivals), closing=False):
             return _judge(ranks, trend)
     return None

@@ -4,10 +4,14 @@ from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from heapq import nlargest
+from itertools import pairwise
+from math import gcd
 from statistics import fmean, median, median_low
 
+from hangwatch.coordinator.core.long_steps import LEAST_EXCESS_S, SELDOM
 from hangwatch.coordinator.core.slowdown import LEAST_S, LEAST_STEPS, round_of
-from hangwatch.model import Lag, Step
+from hangwatch.model import Lag, Parts, Step, Trend
+from hangwatch.model.steps import LongSteps
 
 SETTLE_S = 2.5  # how long a step waits for every node's heartbeat
 _AHEAD_S = 30.0  # and how long for a host that is behind, since with NCCL the others run ahead
@@ -16,6 +20,7 @@ _FIXED_SHARE, _ROTATING_SHARE = 0.2, 0.5
 _ALWAYS = 0.8
 _STREAK = 5  # steps
 _KEPT_ROWS = 512
+_LEAST_FITS, _FIT_SHARE = 12, 0.6  # A fit is a delay of this share of its step.
 _MAX_PENDING, _MAX_LATE = 4096, 1024
 
 
@@ -152,6 +157,32 @@ class LatenessTracker:
         share = cost_s / fmean(row.length_s for row in rows)
         return Lag(fixed or sorted(times_late), bool(fixed), cost_s, share, len(rows), turns)
 
+    def fitful_lag(self) -> Trend | None:
+        """Return the trend of ranks that make steps long, often and at irregular intervals.
+
+        No schedule does that, so it is a fault even if it has been so from the start.
+        """
+        rows = list(self._rows)
+        held = [row for row in rows if row.cost_s >= max(LEAST_EXCESS_S, _FIT_SHARE * row.length_s)]
+        steps = {row.step for row in held}
+        gaps = [b - a for a, b in pairwise(sorted(s for s in steps if s - 1 not in steps))]
+        if len(gaps) < _LEAST_FITS or _may_be_scheduled(gaps):
+            return None
+        rows = [row for row in rows if row.step >= held[0].step]
+        others = [row.length_s for row in rows if row.step not in steps]
+        if len(others) <= len(held) or rows[-1].step - held[-1].step > 2 * max(gaps):
+            return None
+        long = LongSteps(len(held), median(row.length_s for row in held), fmean(others))
+        now = Parts(rows[0].step, rows[-1].step, fmean(row.length_s for row in rows), 0.0)
+        excess_s = long.length_s - long.others_s
+        lag = self.lag_in_long_steps(now.first_step, excess_s, now.length_s - long.others_s)
+        lasting = len(rows) * now.length_s >= LEAST_S
+        if lag is None or not (lag.fixed and lasting and lag.share >= _FIXED_SHARE):
+            return None
+        # Where each rank draws batches of its own, one may by chance have most of the long ones.
+        own = sum(not row.late_now.isdisjoint(lag.ranks) for row in held)
+        return Trend(now, None, None, lag, long_steps=long) if own >= 0.95 * len(held) else None
+
     def late_s(self, ranks: list[int], first_step: int) -> float | None:
         """Return the mean delay that these ranks' hosts have caused since a step, if known."""
         rows = [row for row in self._rows if row.step >= first_step and row.complete]
@@ -162,6 +193,15 @@ class LatenessTracker:
     def _earlier_cost_s(self, before: int) -> float:
         costs = [row.cost_s for row in self._rows if row.step < before][:LEAST_STEPS]
         return min(median(costs), costs[0]) if costs else 0.0
+
+
+def _may_be_scheduled(gaps: list[int]) -> bool:
+    """Return whether pauses this many steps apart may come from one schedule or two.
+
+    Two that overlap leave no gap of twice the average. Steps that were left out make longer gaps,
+    but those are multiples of the period.
+    """
+    return fmean(gaps) >= SELDOM or max(gaps) <= 2 * fmean(gaps) or gcd(*gaps) > 1
 
 
 def _cost_and_late(lags: dict[int, float], length_s: float) -> tuple[float, frozenset[int]]:

@@ -15,15 +15,15 @@ from hangwatch.coordinator.core.slowdown import LEAST_RATIO, LEAST_S, LEAST_STEP
 from hangwatch.model import Parts, Step, Trend
 from hangwatch.model.steps import LongSteps
 
-_LONG, _LEAST_EXCESS_S = 2.5, 0.05  # how much longer than usual a long step is
+_LONG, LEAST_EXCESS_S = 2.5, 0.05  # how much longer than usual a long step is
 _LEAST_PAUSES = 8  # A pause is one long step, or several in a row.
-_SELDOM = 10  # Pauses that are this many steps apart may well be on a schedule.
+SELDOM = 10  # Pauses that are this many steps apart may well be on a schedule.
 _MORE_OFTEN = 4
 _LEAST_BEFORE = 20  # steps
 _CHANCE = (
     1e-3  # It is lowered in a job of more than `_SHORT_JOB` steps, which is tested more often.
 )
-_SHORT_JOB = 150
+_SHORT_JOB = 250
 _OVER = 100  # steps without a pause
 _KEPT = 256
 
@@ -68,7 +68,7 @@ class LongStepDetector:
         self._in_pause = False
 
     def add(self, step: Step) -> None:
-        is_long = step.length_s >= max(_LONG * self.usual_s, self.usual_s + _LEAST_EXCESS_S)
+        is_long = step.length_s >= max(_LONG * self.usual_s, self.usual_s + LEAST_EXCESS_S)
         begins, self._in_pause = is_long and not self._in_pause, is_long
         was = self._totals
         self._first_step = self._first_step if was.steps else step.number
@@ -118,7 +118,7 @@ class LongStepDetector:
         candidates = [
             (_log_chance(start, end), index)
             for index, start in enumerate(pauses[:-_LEAST_PAUSES])
-            if (count := end.pauses - start.pauses) * _SELDOM > end.number - start.number > 0
+            if (count := end.pauses - start.pauses) * SELDOM > end.number - start.number > 0
             and count * start.steps >= _MORE_OFTEN * start.pauses * (end.steps - start.steps)
             and start.steps >= _LEAST_BEFORE
         ]

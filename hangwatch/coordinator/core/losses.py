@@ -34,6 +34,7 @@ class LossTracker:
     """Keeps one rank's recent steps, and every rank's pauses in them."""
 
     def __init__(self) -> None:
+        self.stride = 1  # Every rank reports the steps whose number is a multiple of this.
         self._rows: deque[_Row] = deque(maxlen=_KEPT_STEPS)
         # By kind, step and rank.
         self._pauses: dict[OverheadKind, dict[int, dict[int, float]]] = {"compile": {}, "gc": {}}
@@ -111,7 +112,12 @@ class LossTracker:
         rate, earlier_rate = len(inside) / (len(rows) - start), (len(paused) - len(inside)) / start
         if kind == "compile" and rate < _DYING_DOWN * earlier_rate:
             return None
-        loss = _loss(kind, [pauses[rows[index].number] for index in inside], rows[start:])
+        numbers = [rows[index].number for index in inside]
+        longest = [max(pauses[number].values()) for number in numbers]
+        blamed = _blame([pauses[number] for number in numbers if not number % self.stride])
+        steps = _average(rows[start:])
+        cost_s = min(sum(longest) / (len(rows) - start), steps.length_s)
+        loss = Loss(kind, *blamed, cost_s, len(inside), median(longest), steps)
         onset = start
         for index in reversed(paused):
             onset = index if 0 < onset - index <= 4 / rate else onset
@@ -134,27 +140,20 @@ def _start_of_stretch(rows: list[_Row], paused: list[int], least: int) -> int | 
     return None
 
 
-def _loss(kind: OverheadKind, pauses: list[dict[int, float]], rows: list[_Row]) -> Loss:
-    """Sum up these pauses, each given by rank, and find the ranks that have a real part in them."""
-    longest = [max(by_rank.values()) for by_rank in pauses]
+def _blame(pauses: list[dict[int, float]]) -> tuple[list[int] | None, bool]:
+    """Return the ranks that have a real part in these pauses, and whether they take turns.
+
+    None stands for all ranks, where none can be singled out.
+    """
+    if not pauses or any(len(by_rank) == _MAX_RANKS for by_rank in pauses):
+        return None, False
     totals: Counter[int] = Counter()
     for by_rank in pauses:
         totals.update(by_rank)
     least_s = max(totals.values()) / 4
     ranks = sorted(rank for rank, total in totals.items() if total >= least_s)
-    in_turns = fmean(totals[rank] for rank in ranks) < _TOGETHER * sum(longest)
-    too_many = any(len(by_rank) == _MAX_RANKS for by_rank in pauses)
-    steps = _average(rows)
-    cost_s = min(sum(longest) / len(rows), steps.length_s)
-    return Loss(
-        kind,
-        None if too_many else ranks,
-        in_turns and not too_many,
-        cost_s,
-        len(pauses),
-        median(longest),
-        steps,
-    )
+    lost_s = sum(max(by_rank.values()) for by_rank in pauses)
+    return ranks, fmean(totals[rank] for rank in ranks) < _TOGETHER * lost_s
 
 
 def _average(rows: list[_Row]) -> Parts:

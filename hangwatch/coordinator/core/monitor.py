@@ -145,8 +145,8 @@ class WorldMonitor:
         """In a large world, limit the request to the ranks that a verdict may need in full."""
         if self.schedule.large:
             graph = self.schedule.reusable_graph or Graph(self.world.beats(now))
-            lag = request.trend.lag if request.trend else None
-            request.focus = focus.choose(graph.beats, graph, lag.ranks if lag else [])
+            late = request.trend.ranks if request.trend else []
+            request.focus = focus.choose(graph.beats, graph, late)
             request.focus |= self._also_in_full & graph.beats.keys()
 
     def _check_ranks(self, beats: Beats, now: float) -> None:

@@ -79,7 +79,7 @@ class TrendMonitor:
             if (series := self._series.get(step.series)) is None:
                 continue
             if rank == self._reference:
-                self._main = series
+                self._main, series.losses.stride = series, self.stride
                 series.add(step)
                 if not (step.compile_s and series.is_warming_up):
                     self.history.add(step)
@@ -125,7 +125,9 @@ class TrendMonitor:
 
     def _long_steps(self, series: StepSeries) -> Trend | None:
         trend = series.long_steps
-        if trend is None or trend.before is None or trend.long_steps is None:
+        if trend is None:
+            return self._fitful_lag()
+        if trend.before is None or trend.long_steps is None:
             return None
         excess_s = trend.long_steps.length_s - trend.long_steps.others_s
         growth_s = trend.now.length_s - trend.before.length_s
@@ -133,6 +135,10 @@ class TrendMonitor:
         if lag is not None and lag.fixed and self._gpus.doubts(lag.ranks):
             lag = None
         return replace(trend, lag=lag, gpus_timed=self._gpus.active)
+
+    def _fitful_lag(self) -> Trend | None:
+        trend = self.lateness.fitful_lag()
+        return None if trend and trend.lag and self._gpus.doubts(trend.lag.ranks) else trend
 
     def _slower_steps(self, main: SlowdownDetector, rise: Rise | None) -> Trend | None:
         if not main.recent:

@@ -74,6 +74,8 @@ def _straggler(reason: Straggler, finding: Finding, snapshot: Snapshot) -> Passa
         "gpu clock": "Only its GPU has slowed down, so the steps' growth is put down to it.",
         "stacks": "By their stacks, the others have gained their time in waiting.",
     }[reason.shown_by]
+    if reason.trend.long_steps:
+        who = f"in frequent long steps, {who}"
     there = f"; it is slow{at(reason.place)}" if reason.place else ""
     return _passage(reason, finding, f"{who} the others back {_cost(lag)}{there}", [shown], advice)
 
@@ -115,11 +117,9 @@ def _passage(
     if trend.before is not None:
         evidence = [_step_parts(trend.before, trend.now, trend.lag), *evidence]
     if long := trend.long_steps:
-        evidence.insert(
-            1,
-            f"Those are means: {long.count} of the later steps took about {_time(long.length_s)}, "
-            f"and the others {_time(long.others_s)}.",
-        )
+        of = f"Of steps {trend.now.first_step}-{trend.now.last_step}, {long.count}"
+        took = f"took about {_time(long.length_s)}, and the others {_time(long.others_s)}"
+        evidence = [*evidence, f"{of} {took}."]
     moved = []
     for change in reason.changes:
         text, factor = _MEASURES[change.what]
