@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import os
 
 from . import syscalls
@@ -43,6 +44,13 @@ def find(stack: Sequence[FrameRow]) -> tuple[str, str] | None:
             if file.endswith(path):
                 return name, answered_by
     return None
+
+
+def spare_this_thread() -> None:
+    """Keep pydevd from stopping the calling thread, once it has made an object for it."""
+    thread = (module_attribute("threading", "_active") or {}).get(_thread.get_ident())
+    if thread is not None:
+        thread.pydev_do_not_trace = True
 
 
 def attended(stacks: Mapping[int, Sequence[FrameRow]]) -> str | None:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 AGENT_DIR = os.path.dirname(os.path.abspath(__file__)) + "/"
 MAX_FRAMES = 200
 _INSTALLED = ("/site-packages/", "/dist-packages/")
+_EDITORS = ("/debugpy/", "/helpers/pydev/")  # An editor brings its own copy of its debugger.
 _LIBRARIES = frameworks.libraries()
 
 
@@ -37,7 +38,7 @@ class CodeMap:
         if known is None:
             known = file.startswith(self.user) or not (
                 file.startswith(("<", *self.library))
-                or any(part in file for part in (*_INSTALLED, "/torchinductor_"))
+                or any(part in file for part in (*_INSTALLED, "/torchinductor_", *_EDITORS))
             )
             # The agent is never the user's code, even when the demo makes hangwatch the user's
             # package.

@@ -40,6 +40,7 @@ class RankSampler:
     def tick(self) -> None:
         """Take one sample and write it to the journal."""
         rank = self._rank
+        debuggers.spare_this_thread()
         if len(sys.modules) > self._modules:
             self._modules = len(sys.modules)
             rank.tracker.progress()

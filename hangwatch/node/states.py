@@ -12,7 +12,7 @@ from pathlib import Path
 from signal import SIGABRT
 from typing import Literal
 
-from hangwatch.agent import layout
+from hangwatch.agent import debuggers, layout
 from hangwatch.agent.places import AGENT_DIR
 from hangwatch.model import (
     Call,
@@ -27,7 +27,7 @@ from hangwatch.model.ranks import PastError, Training
 from hangwatch.node import queues
 from hangwatch.node.journal import CallRecord, Site
 from hangwatch.node.tracker import RankTracker
-from hangwatch.probes import breakpoints, escapes, loops, parties, procfs, records, stacks
+from hangwatch.probes import escapes, loops, parties, procfs, records, stacks
 from hangwatch.probes.awaited import WaitResolver
 from hangwatch.probes.frames import FrameBuilder
 from hangwatch.runtime.errors import HangwatchError
@@ -138,7 +138,7 @@ class _LiveProcesses:
     def _thread(
         self, pid: int, thread: records.ThreadRecord, frames: FrameBuilder, setup: dict[str, str]
     ) -> Thread:
-        stack = frames.stack(breakpoints.moved_back(thread.stack))
+        stack = frames.stack(thread.stack)
         return Thread(
             thread.name,
             stack,
@@ -190,6 +190,7 @@ def _state(
         replays=tracker.counters.replays,
         direct_calls=tracker.counters.direct_calls,
     )
+    beat.debugger = beat.debugger or _debugger([process, *state.children])
     _add_open_calls(run_dir, state, reading, captured.record.queues if captured else None)
     if (failed := reading.thread_error) is not None:
         state.thread_error = (failed.thread, frames.error(failed.error))
@@ -205,6 +206,15 @@ def _state(
         state.calls += _flight_recorder_calls(run_dir, beat)
     state.oldest_open = queues.oldest_open(state, [*reading.open_calls, *state.calls])
     return state
+
+
+def _debugger(processes: list[Process]) -> str | None:
+    """Return a debugger that a person is at, which the samples miss if it has stopped the agent."""
+    for process in processes:
+        if process.awaits and process.awaits.kind == "debugger":
+            found = debuggers.find([(f.file, f.line, f.function) for f in process.stack])
+            return found[0] if found else None
+    return None
 
 
 def _add_open_calls(

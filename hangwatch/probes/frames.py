@@ -25,7 +25,7 @@ class FrameBuilder:
     def stack(self, rows: Iterable[records.FrameRow]) -> Stack:
         return tuple(
             Frame(file, line, function, self._code.is_user(file), _source(self._root + file, line))
-            for file, line, function in rows
+            for file, line, function in breakpoints.moved_back(list(rows))
         )
 
     def error(self, error: records.ErrorRecord) -> Error:

@@ -252,6 +252,7 @@ class Worlds:
                 if member.heard_at <= read_at and member.beat.key == beat.key:
                     self._of[beat.id].changed |= _differ(member.beat, beat)
                     member.beat, member.heard_at = beat, read_at
+                    self.pause.note(member)
 
     def keep_final_states(self, states: list[RankState], now: float) -> None:
         """Keep the states of ranks that have just ended, in case their relay ends too."""

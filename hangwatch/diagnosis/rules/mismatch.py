@@ -12,7 +12,7 @@ from hangwatch.diagnosis import suspects
 from hangwatch.diagnosis.blame import Blame, blame
 from hangwatch.diagnosis.context import RuleContext
 from hangwatch.diagnosis.divergence import with_divergence
-from hangwatch.diagnosis.leftovers import waits_elsewhere
+from hangwatch.diagnosis.leftovers import may_have_timed_out, waits_elsewhere
 from hangwatch.diagnosis.reading import (
     in_last_call,
     is_blocked,
@@ -169,8 +169,11 @@ def calls_differ(context: RuleContext) -> Finding | None:
 
 def passed(snapshot: Snapshot) -> Iterator[Finding]:
     """Yield the mismatches that the job has got past, only the first at each place in the code."""
-    seen = set()
-    for mismatch in find_all(snapshot, Graph(snapshot.beats)):
+    seen, graph = set(), Graph(snapshot.beats)
+    for mismatch in find_all(snapshot, graph):
+        issued = (count.issued for count in graph.counts[mismatch.channel].values())
+        if may_have_timed_out(mismatch.channel, mismatch.calls.values(), issued):
+            continue
         sites = frozenset(call.site for call in mismatch.calls.values())
         if mismatch.paired_by_tag or mismatch.never_ends or mismatch.absent or sites in seen:
             continue
