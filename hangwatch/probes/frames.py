@@ -8,7 +8,7 @@ from typing import Literal
 
 from hangwatch.agent.places import CodeMap
 from hangwatch.model import Error, Frame, Stack
-from hangwatch.probes import handlers, records
+from hangwatch.probes import breakpoints, handlers, records
 
 _MAX_SOURCE_BYTES = 4 * 2**20
 _MAX_LINE = 200

@@ -27,6 +27,7 @@ class DebuggerPause:
         self.active = False
         self._last_at = -math.inf
         self._members: dict[str, _Member] = {}  # those last heard to be at a debugger, by id
+        self._in_answer: RankHeartbeat | None = None
 
     def note(self, member: _Member) -> None:
         """Take note of a member's new heartbeat."""
@@ -35,6 +36,10 @@ class DebuggerPause:
         elif self._members:
             self.forget(member.beat.id)
 
+    def note_answer(self, beat: RankHeartbeat) -> None:
+        """Take note of a snapshot's heartbeat, which knows of a debugger from the stacks too."""
+        self._in_answer = beat if beat.debugger else self._in_answer
+
     def forget(self, member: str) -> None:
         self._members.pop(member, None)
 
@@ -42,6 +47,7 @@ class DebuggerPause:
         """Begin, continue or end the pause. Return the notice about it, if one is due."""
         beats = (member.beat for member in self._members.values() if not member.lost)
         attended = next((beat for beat in beats if beat.debugger and not beat.dead), None)
+        attended, self._in_answer = attended or self._in_answer, None
         self.active = attended is not None
         if attended is None:
             return None

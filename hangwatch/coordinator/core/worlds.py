@@ -248,11 +248,11 @@ class Worlds:
     def refresh(self, beats: list[RankHeartbeat], read_at: float) -> None:
         """Store the heartbeats that came with a snapshot, unless newer ones have arrived since."""
         for beat in beats:
+            self.pause.note_answer(beat)
             for member in self._members([beat.id]):
                 if member.heard_at <= read_at and member.beat.key == beat.key:
                     self._of[beat.id].changed |= _differ(member.beat, beat)
                     member.beat, member.heard_at = beat, read_at
-                    self.pause.note(member)
 
     def keep_final_states(self, states: list[RankState], now: float) -> None:
         """Keep the states of ranks that have just ended, in case their relay ends too."""
