@@ -52,6 +52,26 @@ def test_a_crash_that_is_examined_post_mortem_is_ended_only_after_that():
     assert job.run(30).killed_at == pytest.approx(FAULT_AT + 70, abs=1.5)
 
 
+def test_a_debugger_that_quits_for_lack_of_input_is_called_a_forgotten_breakpoint():
+    job = training()
+    job.crash(1, text="BdbQuit")
+    assert "forgotten breakpoint" in job.run(20).incidents[0].advice[0]
+
+
+def test_a_debugger_that_only_the_stacks_show_restarts_the_timeout():
+    job = training(timeout=5, on_hang="kill")
+    job.stick(1)
+    state_of = job.state_of
+
+    def with_debugger(one, stacks):
+        state = state_of(one, stacks)
+        state.beat.debugger = "pdb" if stacks and one.rank == 1 else None
+        return state
+
+    job.state_of = with_debugger
+    assert (job.run(60).incidents, len(job.warnings)) == ([], 1)
+
+
 def test_a_debugger_on_a_lost_node_does_not_pause_the_job_for_ever():
     job = training(nodes=3, timeout=10)
     job.ranks[2].fields["debugger"] = "pdb"

@@ -10,7 +10,7 @@ from hangwatch.agent import layout
 from hangwatch.agent.journal import Journal
 from hangwatch.agent.progress import ProgressTracker
 from hangwatch.agent.timeouts import FailedCalls
-from hangwatch.diagnosis import diagnose
+from hangwatch.diagnosis import diagnose, wrong_data
 from hangwatch.model import Ending, Error, Frame, Thread
 from hangwatch.model.ranks import Escapes
 from hangwatch.probes import escapes
@@ -91,6 +91,16 @@ def test_calls_that_were_left_open_do_not_explain_a_wait_in_another_group():
     assert diagnose(snapshot(*ranks)) is None
     verdict = diagnose(snapshot(*ranks, overdue=True))
     assert (verdict.kind, blamed(verdict)) == ("lagging_rank", [(1, 25)])
+
+
+@pytest.mark.parametrize(("timeout_s", "wrong"), [(5.0, False), (1800.0, True)])
+def test_a_call_that_may_have_expired_gives_no_wrong_data(timeout_s, wrong):
+    side = replace(channel([0, 1], "side"), timeout_s=timeout_s)
+    first, later = (side, "all_reduce", 10, {"step": 1}), (side, "all_reduce", 20, {"elements": 9})
+    ranks = state(0, [first, later], blocked=False), state(1, [later], blocked=False)
+    for rank in ranks:
+        rank.beat.step = 50
+    assert bool(wrong_data(snapshot(*ranks))) == wrong
 
 
 RETURNED = Ending("return", 30.0, "train", 0)

@@ -135,6 +135,10 @@ def for_ending(state: RankState, ending: Ending) -> list[str]:
             "A C++ thread aborted, as NCCL's watchdog does after a CUDA error: see this rank's "
             "log. For such an error's own line, rerun with CUDA_LAUNCH_BLOCKING=1."
         )
+    elif ending.error is not None and ending.error.type_name == "BdbQuit":
+        found.append(
+            "The debugger quit, as it does when it has no input. Remove the forgotten breakpoint."
+        )
     elif ending.how == "exception":
         found.append("Mend this error first. What the other ranks report follows from it.")
     elif ending.how not in ("signal", "unknown") and not state.beat.failed:
