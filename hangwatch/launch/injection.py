@@ -22,8 +22,9 @@ _SHELL = Path(__file__).with_name("shell")
 _MAX_SCRIPT_BYTES = 2**20
 _OPEN_MPI = ("orterun", "mpirun.openmpi", "mpiexec.openmpi", "prterun", "prte")
 _MPI_LIST = "OMPI_MCA_mca_base_env_list"
-_SHELLS = re.compile(rb"(\S*/)?(ba|da|a|k|z)?sh")
-_DEFAULT = re.compile(rb"""\$\{PYTHONPATH:?[-=]["']*[^"'}]""")  # as in ${PYTHONPATH:-lib}
+_HOOKLESS_SHELLS = re.compile(rb"(\S*/)?(a|da|k|z)?sh")
+# This matches the default in `PYTHONPATH=${PYTHONPATH:-lib}` and in `${PYTHONPATH:=lib}`.
+_DEFAULT = re.compile(rb"(?:PYTHONPATH=\S*\$\{PYTHONPATH:?-|\$\{PYTHONPATH:?=)([^}]*)")
 
 
 def prepare(
@@ -35,9 +36,8 @@ def prepare(
     """
     environment = _environment(run_dir, plan)
     _add_shell_hooks(command, environment, plan.settings.shell_hooks)
-    if "PYTHONPATH" not in os.environ and _gives_pythonpath_a_default(command):
-        # The default would not apply. The agent must then come by a shell hook or the .pth file.
-        del environment["PYTHONPATH"]
+    if "PYTHONPATH" not in os.environ:
+        _heed_default(command, environment)
     program, *args = command
     if Path(program).name == "srun":
         args, changes = srun.adapt(args, environment)
@@ -92,11 +92,21 @@ def _add_shell_hooks(command: Sequence[str], environment: dict[str, str], choice
         environment["BASH_ENV"] = hook
 
 
-def _gives_pythonpath_a_default(command: Sequence[str]) -> bool:
-    """Return whether the command is a shell or a shell script that has a default for PYTHONPATH."""
+def _heed_default(command: Sequence[str], environment: dict[str, str]) -> None:
+    """Keep the agent's folder from displacing a shell script's default for PYTHONPATH.
+
+    bash's hook sees to that by itself. For another shell, a plain default is put on the variable
+    in advance. Any other needs the variable unset, so that only the .pth file loads the agent.
+    """
     first_line = _text(command[0]).partition(b"\n")[0].removeprefix(b"#!")
-    is_shell = any(map(_SHELLS.fullmatch, (os.fsencode(command[0]), *first_line.split())))
-    return is_shell and any(_DEFAULT.search(_code(word)) for word in command)
+    if not any(map(_HOOKLESS_SHELLS.fullmatch, (os.fsencode(command[0]), *first_line.split()))):
+        return
+    found = (text.strip(b"\"'") for word in command for text in _DEFAULT.findall(_code(word)))
+    defaults = [os.fsdecode(text) for text in found if text]
+    if len(defaults) == 1 and re.fullmatch(r"[\w./:-]+", defaults[0]):
+        environment["PYTHONPATH"] = discovery.with_agent(defaults[0])
+    elif defaults:
+        del environment["PYTHONPATH"]
 
 
 def _text(word: str) -> bytes:

@@ -35,6 +35,7 @@ def outcome(folder, prefix, script, programs):
     finally:
         job.end()
     assert "Traceback" not in job.stderr
+    assert "python" not in script or "nothing was watched" not in job.stderr
     return status, job.stdout.replace(str(folder), "FOLDER").splitlines()
 
 

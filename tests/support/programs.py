@@ -102,7 +102,7 @@ SHELL = {
     """,
     "a deleted working folder": """
         mkdir gone; cd gone; rmdir ../gone
-        $PREFIX python -c 'print("ran")'
+        $PREFIX python -c 'print("ran")' 2>&1
     """,
     "modules with the names of hangwatch's own": """
         mkdir own

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from hangwatch.agent import layout
+from hangwatch.agent.discovery import with_agent
 from hangwatch.launch import injection, nesting
 from hangwatch.launch.slurm import sbatch
 from hangwatch.model.plan import JobPlan
@@ -102,20 +102,19 @@ def test_another_slurm_job_has_no_outer_prefix_and_a_submission_has(prepare, cap
 
 
 @pytest.mark.parametrize(
-    ("script", "left_unset"),
+    ("script", "expected"),
     [
-        ("#!/bin/sh\nexport PYTHONPATH=${PYTHONPATH:-lib}", True),
-        ('#!/usr/bin/env zsh\n: "${PYTHONPATH:="$PWD"}"', True),
-        ('#!/bin/sh\nexport PYTHONPATH="lib:${PYTHONPATH:-}:${PYTHONPATH-""}"', False),
-        ("#!/bin/sh\n# export PYTHONPATH=${PYTHONPATH:-lib}", False),
-        ("#!/usr/bin/python\nprint('${PYTHONPATH:-lib}')", False),
+        ("#!/bin/sh\nexport PYTHONPATH=${PYTHONPATH:-lib}", with_agent("lib")),
+        ('#!/usr/bin/env zsh\n: "${PYTHONPATH:="$PWD"}"', None),
+        ('#!/bin/sh\nexport PYTHONPATH="lib:${PYTHONPATH:-}:${PYTHONPATH-""}"', with_agent("")),
+        ("#!/bin/sh\necho ${PYTHONPATH:-unset} # PYTHONPATH=${PYTHONPATH:-lib}", with_agent("")),
+        ("#!/usr/bin/python\nprint('PYTHONPATH=${PYTHONPATH:-$PWD}')", with_agent("")),
     ],
+    ids=["plain", "computed", "empty", "only printed", "no shell"],
 )
-def test_pythonpath_is_left_unset_for_a_shell_with_a_default(prepare, tmp_path, script, left_unset):
+def test_a_shell_scripts_default_for_pythonpath(prepare, tmp_path, script, expected):
     (file := tmp_path / "job").write_text(script)
-    environment = prepare([str(file)])
-    assert ("PYTHONPATH" not in environment) == left_unset
-    assert layout.SITE_VARIABLE in environment
+    assert prepare([str(file)]).get("PYTHONPATH") == expected
 
 
 def test_the_jobs_folders_go_last_unless_hangwatch_is_installed_there(monkeypatch, tmp_path):

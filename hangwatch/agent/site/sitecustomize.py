@@ -38,7 +38,7 @@ def _run_hidden():
         sys.modules.setdefault("sitecustomize", ours)
 
 
-sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
+sys.path[:] = [entry for entry in sys.path if os.path.normpath(entry) != _HERE]
 # An entry that ends in "/." means that PYTHONPATH was empty without hangwatch. A script's
 # `PYTHONPATH=$PYTHONPATH:DIR` would then have left an empty entry, which means the working
 # directory, so add that. It goes last, because the script may have taken care to avoid it.
