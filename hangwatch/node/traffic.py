@@ -1,5 +1,6 @@
 """Measures work that takes no CPU and no disk: a transfer on a socket, or a child's output."""
 
+import functools
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -72,22 +73,25 @@ class TrafficMeter:
 
     def _prints(self, children: Collection[int]) -> bool:
         """Return whether one of the children has written more than wake-ups and keep-alives."""
-        before = self._writes
-        fresh = {pid: self._read_writes(pid) for pid in children}
-        self._writes = {pid: old for pid, old in before.items() if procfs.alive(pid)} | fresh
-        for pid in fresh.keys() & before.keys():
-            size, calls, sent = (a - b for a, b in zip(fresh[pid], before[pid], strict=True))
-            if size > 0 and size not in (_WAKE_UP_BYTES * calls, sent):
-                return True
-        return False
+        self._writes = {pid: old for pid, old in self._writes.items() if procfs.alive(pid)}
+        sent = functools.cache(self._transfers.sent)
+        prints = False
+        for pid in children:
+            old, (size, calls) = self._writes.get(pid), self._read_writes(pid)
+            if old is None or size != old.size:
+                on_sockets = sum(sent().get(inode, 0) for inode in tcp.socket_inodes(pid))
+                self._writes[pid] = _Writes(size, calls, on_sockets)
+                if old is not None and size > old.size:
+                    wake_ups = _WAKE_UP_BYTES * (calls - old.calls)
+                    prints |= size - old.size not in (wake_ups, on_sockets - old.sent)
+        return prints
 
-    def _read_writes(self, pid: int) -> _Writes:
+    def _read_writes(self, pid: int) -> tuple[int, int]:
+        """Return the bytes and the calls that a process has written, without its agent's."""
         size, calls = _written(procfs.read(pid, "io"))
         endpoint = records.read_endpoint(self._run_dir, pid)
-        if endpoint is not None:  # The agent's own thread writes too.
-            own_size, own_calls = _written(procfs.read(pid, f"task/{endpoint.thread_id}/io"))
-            size, calls = size - own_size, calls - own_calls
-        return _Writes(size, calls, self._transfers.sent_on(tcp.socket_inodes(pid)))
+        own = _written(procfs.read(pid, f"task/{endpoint.thread_id}/io") if endpoint else "")
+        return size - own[0], calls - own[1]
 
 
 def _written(io: str) -> tuple[int, int]:

@@ -43,7 +43,9 @@ class TransferWatch:
 
     def since(self, then: float, now: float, but_ports: Collection[int]) -> dict[int, Transfer]:
         """Return the transfers that were seen after `then`, by their socket's inode."""
-        if now - self._tried_at >= INTERVAL_S:
+        # A reading takes time for each connection, and a head node has thousands.
+        interval_s = min(max(INTERVAL_S, len(self._known) / 1000), _STALE_S / 2)
+        if now - self._tried_at >= interval_s:
             self._renew(now)
         return {
             inode: transfer
@@ -51,10 +53,9 @@ class TransferWatch:
             if transfer.at > then and not any(port in but_ports for port in transfer.ports)
         }
 
-    def sent_on(self, inodes: Collection[int]) -> int:
-        """Return the bytes that these sockets have sent until this moment."""
-        found = (self._try_reading() or {}) if inodes else {}
-        return sum(found[inode].sent for inode in inodes if inode in found)
+    def sent(self) -> dict[int, int]:
+        """Return the bytes that each socket has sent until this moment, by inode."""
+        return {inode: found.sent for inode, found in (self._try_reading() or {}).items()}
 
     def _try_reading(self) -> dict[int, tcp.Connection] | None:
         try:

@@ -43,6 +43,10 @@ def ready():
     os.dup2(os.open("log", os.O_WRONLY | os.O_CREAT), 1)
 """
 UPLOADER = [sys.executable, "-c", TOOLS + "send(2**16)"]
+PINGER = [
+    *(sys.executable, "-c"),
+    TOOLS + "link = connect()\nwhile os.write(link.fileno(), b'ping'): time.sleep(0.3)",
+]
 WORK = {
     "an upload": "send(2**16)",
     "an upload by a thread": "background(send, 2**16).join()",
@@ -65,7 +69,7 @@ HANGS = {
     "a sleep beside an upload": "background(send, 2**16)\ntime.sleep(999)",
     "polling": "while True: time.sleep(0.05)",
     "a lock": "subprocess.Popen(TICKER, shell=True)\nthreading.Event().wait()",
-    "a silent child": "subprocess.run(['sleep', '999'])",
+    "a child that only sends keep-alives": f"subprocess.run({PINGER})",
 }
 
 

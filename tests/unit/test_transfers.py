@@ -65,5 +65,5 @@ def test_without_sock_diag_nothing_counts_and_the_log_says_so_once(caplog):
 
     watch = TransferWatch(refuse)
     with caplog.at_level("INFO", "hangwatch.node.transfers"):
-        assert (watch.since(0, 1, ()), watch.since(1, 2, ()), watch.sent_on({7})) == ({}, {}, 0)
+        assert (watch.since(0, 1, ()), watch.since(1, 2, ()), watch.sent()) == ({}, {}, {})
     assert ["sock_diag" in message for message in caplog.messages] == [True]
