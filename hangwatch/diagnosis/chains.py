@@ -83,7 +83,6 @@ def _enter(processes: dict[int, Process], process: Process, index: int) -> tuple
         return (process.pid, index), party
     return (child.pid, 0), replace(
         party,
-        name=party.name or child.name,
         stack=own_frames(child),
         awaited=child.awaits,
         wait=child.parties[0].wait if child.parties else None,
@@ -137,13 +136,13 @@ def placed(part: Chain) -> Party:
     is then as likely to lie with the party that should have given it work.
     """
     for before, party in zip(part[-2::-1], part[::-1], strict=False):
-        unsure = before.wait and before.wait.inferred and party is part[-1] and lacks_input(party)
+        unsure = before.wait and before.wait.inferred and party is part[-1] and _lacks_input(party)
         if place(party.last_stack) is not None and not unsure:
             return party
     return part[0]
 
 
-def lacks_input(party: Party) -> bool:
+def _lacks_input(party: Party) -> bool:
     """Return whether a party waits for input that nobody is known to owe it, as if idle."""
     return party.wait is not None and party.wait.on in ("item", "pipe") and not party.wait.parties
 
@@ -189,7 +188,7 @@ def obstacles(chain: Chain) -> Iterator[Obstacle]:
         last.name == "QueueFeederThread" or (last.wait and last.wait.on == "room")
     ):
         yield Obstacle("unread queue")
-    elif links[-1:] == ["end"] and lacks_input(last):
+    elif links[-1:] == ["end"] and _lacks_input(last):
         yield Obstacle("never told to stop")
     elif "loop" in links:
         yield Obstacle("blocked loop")

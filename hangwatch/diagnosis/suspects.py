@@ -68,21 +68,11 @@ def _along(state: RankState, chain: chains.Chain) -> list[Suspect]:
     failed = map(ChildFailed, chains.failed_children(state, chain))
     told = {party.name for party in chain if party.ended}
     errors = [f for f in _exceptions(state) if not (isinstance(f, ThreadDied) and f.name in told)]
-    # The library's frames add nothing where the next step says what they wait for.
-    inside = _in_library(stack) if end.wait is None or end is own[0] else []
-    found = [
-        at(
-            state,
-            stack,
-            "raised" if end.error else "current",
-            [*inside, *_steps(chain), *errors, *failed],
-        )
-    ]
+    facts = [*_in_library(stack), *_steps(chain), *errors, *failed]
+    found = [at(state, stack, "raised" if end.error else "current", facts)]
     stacks = {part[0].pid: chains.placed(part).last_stack for part in beyond}
     for child in stuck_children(state):
-        idle = child.parties and chains.lacks_input(child.parties[0])
-        if child.pid in stacks or not idle:
-            found.append(_child(state, child, stacks.get(child.pid) or own_frames(child)))
+        found.append(_child(state, child, stacks.get(child.pid) or own_frames(child)))
     if (last := chain[-1]).kind == "process" and last.error is not None:
         found.append(replace(at(state, last.error.stack, "raised"), pid=last.pid, role="worker"))
     return found
@@ -141,7 +131,7 @@ def _in_library(stack: Stack) -> list[Fact]:
 def _exceptions(state: RankState) -> list[Fact]:
     found: list[Fact] = []
     main = state.process.main
-    if main is not None and main.handling is not None:
+    if main is not None and main.handling is not None and main.handling.caught != "in library":
         found.append(Handling(main.handling))
     if state.thread_error is not None and state.thread_error[0] != "MainThread":
         found.append(ThreadDied(*state.thread_error))

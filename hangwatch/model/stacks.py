@@ -17,6 +17,7 @@ LOADER_FILE = "/torch/utils/data/dataloader.py"
 LOADER_WORKER_FILE = "/torch/utils/data/_utils/worker.py"
 POOL_PATHS = ("/multiprocessing/", "/multiprocess/", "/concurrent/futures/", "/joblib/")
 _WAITS_FOR_CHILDREN = (*POOL_PATHS, "/subprocess.py", "/datasets/utils/py_utils.py")
+_WORKER_LOOPS = ("worker", "_process_worker", "_worker_loop")  # of a pool and of a loader
 _IDLE = (*POOL_PATHS, LOADER_WORKER_FILE, "/selectors.py", "/threading.py", "/queue.py", "<string>")
 
 
@@ -81,4 +82,16 @@ def _is_stuck(child: Process, parent: Stack) -> bool:
         return not passes_through(parent, *_WAITS_FOR_CHILDREN) or passes_through(
             parent, "/subprocess.py"
         )
-    return any(frame.user or not passes_through((frame,), *_IDLE) for frame in own_frames(child))
+    frames = own_frames(child)
+    if _awaits_orders(frames):
+        return False
+    return any(frame.user or not passes_through((frame,), *_IDLE) for frame in frames)
+
+
+def _awaits_orders(frames: Stack) -> bool:
+    """Return whether a child that runs the user's own loop of work waits for its next message."""
+    call = library_frames(frames)[:1]
+    outer = frames[: next((i for i, frame in enumerate(frames) if frame.user), 0)]
+    in_job = any(frame.function in _WORKER_LOOPS for frame in outer)
+    receives = any(frame.function in ("get", "recv", "recv_bytes") for frame in call)
+    return receives and passes_through(call, *POOL_PATHS) and not in_job

@@ -26,4 +26,5 @@ def swallows(file: str, line: int) -> bool:
 def _gives_up(node: ast.AST) -> bool:
     if isinstance(node, ast.Call):
         return getattr(node.func, "attr", getattr(node.func, "id", "")) in _EXITS
-    return isinstance(node, ast.Raise)
+    # `raise ... from None` drops the exception, as a pool's iterator does while it waits.
+    return isinstance(node, ast.Raise) and not isinstance(node.cause, ast.Constant)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hangwatch.agent import child_errors
 from hangwatch.model import Party
-from hangwatch.probes import records
+from hangwatch.probes import procfs, records
 from hangwatch.probes.awaited import WaitResolver
 from hangwatch.probes.frames import FrameBuilder
 
@@ -21,7 +21,7 @@ def build(
     return tuple(
         Party(
             party.kind,
-            party.name,
+            party.name or _command(party.pid),
             frames.stack(party.stack),
             party.wait,
             None if party.wait else resolver.of_thread(pid, party),
@@ -32,6 +32,11 @@ def build(
         )
         for party in recorded
     )
+
+
+def _command(pid: int | None) -> str:
+    found = None if pid is None else procfs.stat(pid)
+    return found.name if found else ""
 
 
 def _error(run_dir: Path, parent: int, party: records.PartyRecord) -> records.ErrorRecord | None:

@@ -24,7 +24,7 @@ def decode(index):
     os.kill(os.getpid(), signal.SIGKILL)
 
 def killed_worker():
-    multiprocessing.Pool(2).map(decode, [0])  # maps
+    next(multiprocessing.Pool(2).imap(decode, [0]))  # maps
 
 def dead_child():
     ready = multiprocessing.Queue()

@@ -18,7 +18,7 @@ from states import at, channel, reported, snapshot, state
 from hangwatch.agent import chains as agent
 from hangwatch.agent import hooks, layout, origins, places, process
 from hangwatch.diagnosis import chains
-from hangwatch.model import LocalWait, Party, Process, Thread
+from hangwatch.model import Frame, LocalWait, Party, Process, Thread
 from hangwatch.probes import parties, records
 from hangwatch.probes.awaited import WaitResolver
 from hangwatch.probes.frames import FrameBuilder
@@ -303,6 +303,21 @@ def test_a_loop_leads_to_the_await_that_gets_no_answer(scene, run, collect):
     assert scene.expect(lambda: run(collect()), *steps).suspects[0].function == "call_tool"
 
 
+def test_the_one_stuck_task_is_found_among_many_that_queue_behind_it(scene, run):
+    async def limited(slots):
+        async with slots:
+            await call_tool(False)
+
+    async def collect():
+        slots = asyncio.Semaphore(1)
+        await asyncio.gather(*[limited(slots) for _ in range(300)][::-1])
+
+    incident = scene.expect(
+        lambda: run(collect()), "run result", "collect result", "call_tool future"
+    )
+    assert "one of 300" in "".join(incident.suspects[0].details)
+
+
 def test_a_chain_runs_through_a_loop_in_another_thread_and_on_to_a_third(scene, run):
     async def reward():
         await run.loop.run_in_executor(pool, scene.block)
@@ -320,9 +335,6 @@ def test_a_task_waits_for_whatever_blocks_its_loop(scene, run):
     async def blocks():
         await asyncio.sleep(0)
         scene.block()
-
-    def train():
-        concurrent.futures.wait([pending])
 
     pending = asyncio.run_coroutine_threadsafe(by_shield(), run.loop)
     scene.cleanup.callback(pending.cancel)
@@ -417,6 +429,16 @@ def test_only_the_child_that_is_joined_is_a_suspect():
     found = (waiting("MainThread", 1, "end", 1), Party("process", "Process-2", pid=8))
     incident = report(with_parties(*found, children=children))
     assert [(suspect.pid, suspect.line) for suspect in incident.suspects] == [(101, 1), (8, 8)]
+
+
+@pytest.mark.parametrize(("loop", "blamed"), [("run", [101]), ("worker", [101, 7])])
+def test_a_child_that_waits_for_a_message_is_idle_unless_it_is_in_a_pools_job(loop, blamed):
+    receive = Frame("/lib/multiprocessing/connection.py", 1, "recv")
+    stack = (Frame("/lib/multiprocessing/pool.py", 1, loop), at(7), receive)
+    child = Process(7, parent=101, source="agent", threads=[Thread("MainThread", stack, True)])
+    main = Party("thread", "MainThread", (at(1), receive), LocalWait("pipe"))
+    incident = report(with_parties(main, children=[child]))
+    assert [suspect.pid for suspect in incident.suspects] == blamed
 
 
 def test_a_dead_child_that_no_wait_leads_to_is_told_without_advice():

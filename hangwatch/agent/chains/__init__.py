@@ -37,7 +37,7 @@ def _describe_all(walk: _Walk) -> list[dict[str, object]]:
         record = _describe(party)
         if (wait := walk.wait_of(party)) is not None:
             if not wait.parties and wait.subject is not None:
-                wait.parties, wait.inferred = walk.answering(party, wait), True
+                wait.parties, wait.inferred = walk.answering(wait), True
             new = [other for other in _sample(wait) if other not in order]
             order += new[: MAX_PARTIES - len(order)]
             record["wait"] = {
@@ -56,6 +56,7 @@ class _Walk:
 
     def __init__(self, census: Census) -> None:
         self.census = census
+        self._searches: dict[tuple[str, int], list[Party]] = {}
         self._waits: dict[Party, Wait | None] = {}
 
     def wait_of(self, party: Party) -> Wait | None:
@@ -64,8 +65,14 @@ class _Walk:
             self._waits[party] = read(self.census, party)
         return self._waits.get(party)
 
-    def answering(self, waiter: Party, wait: Wait) -> list[Party]:
+    def answering(self, wait: Wait) -> list[Party]:
         """Return the parties whose code can end the wait, and that do not share it."""
+        key = wait.on, id(wait.subject)
+        if key not in self._searches:
+            self._searches[key] = self._search(wait)
+        return self._searches[key]
+
+    def _search(self, wait: Wait) -> list[Party]:
         census, found = self.census, []
         if wait.on not in ANSWERS:
             return []
@@ -73,7 +80,7 @@ class _Walk:
         for party in chain(alive, census.remembered, map(census.task, loops.all_tasks())):
             if census.is_out_of_time():
                 return []  # Half a search could name the wrong one.
-            if party is not waiter and self._can_answer(party, wait):
+            if self._can_answer(party, wait):
                 own = self.wait_of(party)
                 if not (own and own.on == wait.on and own.subject is wait.subject):
                     found.append(party)

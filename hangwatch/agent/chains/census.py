@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _thread
 import gc
+import os
 import sys
 import time
 
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from typing import Any
 
 _MAX_AWAITS = 100
-_MAX_CHILDREN = 256
 _NO_FAILURE = (None, 0, -15)  # A pool or a loader ends its workers with SIGTERM.
 _SEARCH_S = 0.1  # of CPU time
 
@@ -34,6 +34,7 @@ class Census:
         self._deadline = time.thread_time() + _SEARCH_S
         self.jobs: dict[int, Party] = {}  # The thread that works on each future, by its id.
         self._made: dict[object, Party] = {}
+        self._zombie = _unreaped(os.P_ALL, 0)
         self._reaches: dict[Party, Reach] = {}
         running = dict(field(sys.modules.get("threading"), "_active") or {})
         self.threads = {i: self._thread(i, running.get(i), top) for i, top in frames.items()}
@@ -89,23 +90,15 @@ class Census:
     def child(self, pid: Any, status: int | None) -> Party:
         """Return the party of a child. `status` is known to the job once it has reaped it."""
         if ("process", pid) not in self._made:
+            if status is None and self._zombie is not None:
+                status = (_unreaped(os.P_PID, pid) or (pid, None))[1]
             party = self._made["process", pid] = Party("process", "")
-            party.pid, party.status = pid, _zombie_status(pid) if status is None else status
-            party.ended = party.status is not None
+            party.pid, party.status, party.ended = pid, status, status is not None
         return self._made["process", pid]
 
     def failed_children(self) -> list[Party]:
-        """Return the failed children: those of `multiprocessing`, and any not yet reaped."""
-        pids = []
-        for thread in self.threads.values():
-            try:
-                with open(
-                    f"/proc/self/task/{field(thread.subject, '_native_id')}/children"
-                ) as file:
-                    pids += map(int, file.read().split())
-            except OSError:
-                pass
-        children = [*self.remembered, *(self.child(pid, None) for pid in pids[:_MAX_CHILDREN])]
+        """Return the failed children of `multiprocessing`, and any other that is not yet reaped."""
+        children = [*self.remembered, *([self.child(*self._zombie)] if self._zombie else ())]
         return [child for child in dict.fromkeys(children) if child.status not in _NO_FAILURE]
 
     def task(self, task: Any) -> Party:
@@ -148,14 +141,12 @@ def _call_of_job(item: object) -> tuple[object, list[Any]]:
     return parts[0], [value for part in parts[1:] for value in items(part)]
 
 
-def _zombie_status(pid: int) -> int | None:
-    """Return the status of a child that has ended, without reaping it."""
+def _unreaped(which: int, pid: int) -> tuple[int, int] | None:
+    """Return the pid and status of a child that has ended. It is left for the job to reap."""
     try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            fields = file.read().rpartition(b") ")[2].split()
-        status = int(fields[49])
-    except (OSError, IndexError, ValueError):
+        found = os.waitid(which, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except OSError:
         return None
-    if fields[0] != b"Z" or int(fields[17]) > 1:
+    if found is None:
         return None
-    return -(status & 0x7F) or status >> 8
+    return found.si_pid, found.si_status if found.si_code == os.CLD_EXITED else -found.si_status

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import gc
 import sys
+from types import CoroutineType
 
 from ..objects import closure, field, is_a, items
+from ..safety import module_attribute
 from .parties import Wait
 
 TYPE_CHECKING = False
@@ -15,7 +17,8 @@ if TYPE_CHECKING:
     from .census import Census
     from .parties import Party
 
-MAX_FUTURES = 256  # of those that one party waits for
+MAX_TASKS = 32  # that are examined, of those that one party waits for
+MAX_FUTURES = 20_000
 _MAX_NESTING = 8
 # asyncio's callbacks on a future that only mirrors another, and their variable for that other one.
 _MIRRORS = {"_call_check_cancel": "source", "_outer_done_callback": "inner"}
@@ -30,12 +33,10 @@ def callbacks(future: object) -> list[Any]:
 def wait_for(census: Census, futures: list[Any]) -> Wait:
     """Return the wait for those of the futures that are not done."""
     pending = _sources(futures, _MAX_NESTING)
-    parties: list[Party] = []
-    for future in pending[:MAX_FUTURES]:
-        if field(future, "_coro") is not None:
-            parties.append(census.task(future))
-        elif id(future) in census.jobs:
-            parties.append(census.jobs[id(future)])
+    native = _native_task()
+    tasks = [one for one in pending if type(one) is native or field(one, "_coro") is not None]
+    parties = [census.jobs[id(future)] for future in pending if id(future) in census.jobs]
+    parties += map(census.task, _unlike(tasks))
     if parties:
         wait = Wait("result", parties)
         wait.count = len(pending)
@@ -44,13 +45,38 @@ def wait_for(census: Census, futures: list[Any]) -> Wait:
     return _queued(census, first) or Wait("future", subject=first)
 
 
+def _native_task() -> Any:
+    """Return asyncio's Task class. Its attributes can be read directly, which is much quicker."""
+    return module_attribute("_asyncio", "Task")
+
+
+def _unlike(tasks: list[Any]) -> list[Any]:
+    """Return some of the tasks, beginning with those at the rarest places."""
+    alike: dict[object, list[Any]] = {}
+    native = _native_task()
+    for task in tasks:
+        place, coroutine = [], task._coro if type(task) is native else None
+        while type(coroutine) is CoroutineType and not coroutine.cr_running:
+            place += [id(coroutine.cr_code), getattr(coroutine.cr_frame, "f_lasti", 0)]
+            coroutine = coroutine.cr_await
+        alike.setdefault(tuple(place), []).append(task)
+    return [task for group in sorted(alike.values(), key=len) for task in group][:MAX_TASKS]
+
+
 def _sources(futures: list[Any], depth: int) -> list[Any]:
     """Replace each future that stands for others, as that of `gather` does, by the pending ones."""
-    found = []
+    found, native = [], _native_task()
     for future in futures:
+        if type(future) is native:
+            found += [] if future.done() else [future]
+            continue
         if field(future, "_state") not in ("PENDING", "RUNNING"):
             continue
-        inner = items(field(future, "_children")) if is_a(future, "_GatheringFuture") else []
+        inner = (
+            items(field(future, "_children"), MAX_FUTURES)
+            if is_a(future, "_GatheringFuture")
+            else []
+        )
         for callback in callbacks(future):
             if variable := _MIRRORS.get(field(callback, "__name__")):
                 inner.append(closure(callback).get(variable))

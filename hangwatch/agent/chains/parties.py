@@ -25,7 +25,9 @@ ANSWERS = {
     "drain": ("task_done",),
     "event": ("set",),
     "condition": ("notify", "notify_all"),
-    "semaphore": ("release",),
+    # A coroutine that is inside `async with` holds the method that will leave it.
+    "semaphore": ("release", "__aexit__"),
+    "lock": ("release", "__aexit__"),
     "future": ("set_result", "set_exception"),
     "pipe": ("send", "send_bytes"),
 }

@@ -80,8 +80,8 @@ def _in_frame(census: Census, frame: FrameType) -> Wait | None:
         return Wait("time")
     if place[0] == "asyncio.locks":
         subject = local(frame, "self")
-        on = "event" if is_a(subject, "Event") else "lock" if place[1] != "wait" else "condition"
-        return Wait(on, subject=subject)
+        kinds = (kind for kind in ("Event", "Condition", "Semaphore") if is_a(subject, kind))
+        return Wait(next(kinds, "lock").lower(), subject=subject)
     if place[0] == "asyncio.subprocess" and place[1] in ("wait", "communicate"):
         transport = field(local(frame, "self"), "_transport")
         if pid := field(local(frame, "self"), "pid"):
@@ -90,8 +90,9 @@ def _in_frame(census: Census, frame: FrameType) -> Wait | None:
         awaited = field(local(frame, variable), *path)
         if variable == "done" and awaited is not None:
             awaited = _filling(awaited)
-        if pending := [f for f in items(awaited) or [awaited] if field(f, "_state") == "PENDING"]:
-            return futures.wait_for(census, pending)
+        wait = futures.wait_for(census, items(awaited, futures.MAX_FUTURES) or [awaited])
+        if wait.parties or wait.subject is not None:
+            return wait
     return None
 
 
