@@ -107,6 +107,7 @@ FRAMEWORKS = (
         "torch",
         library=True,
         hooks={
+            "torch.compiler": ("dynamo", "hide_agent"),
             "torch": ("training", "watch_torch"),
             "torch.multiprocessing.spawn": ("spawn", "watch_spawn"),
             "torch.distributed.distributed_c10d": ("groups", "watch_groups"),

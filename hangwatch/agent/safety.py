@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+PACKAGE = __name__.rpartition(".")[0]  # the name under which the agent was loaded
 _warned: set[str] = set()
 
 
@@ -17,11 +18,12 @@ class _Compiler:
     """What the agent knows of Dynamo, which traces into whatever a compiled function calls.
 
     While it is being traced, a hook must do nothing but call what it wraps. Anything else would
-    break the job's graph. `hooks.dynamo` supplies the real `is_tracing`.
+    break the job's graph. `hooks.dynamo` fills this in once torch is imported.
     """
 
     def __init__(self) -> None:
         self.is_tracing: Callable[[], bool] = bool  # bool() is false.
+        self.skip: Callable[[Any], None] | None = None  # It hides a module's frames from Dynamo.
         # Compiled code sets this in place of counting a step. Dynamo can replay such an assignment.
         self.stepped = False
 

@@ -24,6 +24,11 @@ PLAIN = {
         print(signal.sigwait([signal.SIGUSR1]))
     """,
     "inherited_descriptors": "import os; os.system('ls /proc/self/fd')",
+    "raises_in_a_child": """
+        import multiprocessing
+        child = multiprocessing.get_context("fork").Process(target=lambda: 1 / 0)
+        child.start(), child.join(), print(child.exitcode)
+    """,
     "children": "import os; os.wait()",
     "interpreter": """
         import gc, sys, threading, warnings
@@ -121,7 +126,7 @@ SHELL = {
 
 # This compiles a function around each hook. It prints what Dynamo made of it, and any warning.
 COMPILED = """\
-import io, sys, warnings
+import concurrent.futures, io, os, sys, threading, traceback, warnings
 import torch, torch.distributed as dist, tqdm
 import hangwatch
 
@@ -168,9 +173,18 @@ def leave(x):
         sys.exit(3)
     except SystemExit:
         return x + 1
+def overflow(x):
+    try:
+        raise torch.cuda.OutOfMemoryError("no room")
+    except RuntimeError:
+        traceback.print_exc(file=io.StringIO())
+def thread(x):
+    os.environ.setdefault("SEEN", "1")
+    threading.Thread(target=x.sin).start()
+    concurrent.futures.Future().set_exception(KeyError(x))
 
 for body in (batch, epoch, backward, gradient, optimize, restore, evaluate, reduce, group, update,
-             iterate, step, phase, leave):
+             iterate, step, phase, leave, overflow, thread):
     for fullgraph in (False, True):
         torch._dynamo.reset()
         graphs = []

@@ -16,7 +16,7 @@ import sys
 
 from .. import discovery, identity, process
 from ..frameworks import FRAMEWORKS
-from ..safety import attempt, compiler, copy_metadata, hide_frame, module_attribute, observe
+from ..safety import PACKAGE, attempt, compiler, copy_metadata, hide_frame, observe
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -60,12 +60,7 @@ def _lazy(module: str, function: str) -> Hook:
     def hook(target: Any) -> None:
         # Creating the tracker imports modules, which must not happen in the middle of a job's call.
         process.get_tracker()
-        try:
-            _load(module, function)(target)
-        finally:
-            # This appears late in torch's own import, before which nothing can be compiled.
-            if module_attribute("torch", "compiler") is not None:
-                _load("dynamo", "skip_agent")()
+        _load(module, function)(target)
 
     return hook
 
@@ -102,7 +97,8 @@ class _HookingFinder:
         self._hooks = hooks
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in self._hooks:
+        hook = compiler.skip if name.startswith(PACKAGE + ".") else self._hooks.get(name)
+        if hook is None:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec: Any = (
@@ -110,7 +106,7 @@ class _HookingFinder:
             )
             if spec is not None:
                 if hasattr(spec.loader, "exec_module"):
-                    spec.loader = _HookingLoader(spec.loader, self._hooks[name])
+                    spec.loader = _HookingLoader(spec.loader, hook)
                 return spec
         return None
 

@@ -11,7 +11,7 @@ import sys
 from .. import flight, layout, process
 from ..safety import attempt, hide_frame, note_fault
 from . import c10d as c10d_info
-from . import dynamo, graphs
+from . import graphs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -75,7 +75,6 @@ class CollectiveRecorder:
             return
         torch = sys.modules["torch"]
         self._library = torch.library.Library("c10d", "IMPL")
-        dynamo.skip_agent()
         try:
             for name in _OPS:
                 if hasattr(torch.ops.c10d, name):

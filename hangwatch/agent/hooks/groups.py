@@ -10,7 +10,7 @@ import sys
 
 from .. import callers, discovery, flight, identity, layout, process
 from ..safety import module_attribute, observe, warn
-from . import batches, dynamo, failures, subgroups
+from . import batches, failures, subgroups
 from .collectives import CollectiveRecorder
 from .polling import TorchPoller
 
@@ -68,7 +68,6 @@ class _GroupHooks:
             except Exception as error:
                 cause = f"cannot hook the collectives of torch {torch.__version__} ({error!r})"
         rank.poller = TorchPoller(self._c10d)
-        dynamo.skip_agent()
         if cause is not None and rank.identity is not None and rank.identity.rank == 0:
             warn(f"{cause}, so Flight Recorder is used alone; see --collectives", "torch")
 

@@ -9,8 +9,8 @@ import weakref
 
 from .. import backward, flight, layout, phases, places, process
 from .. import gpu_watch as gpu_watch  # Loaded here for the sampler, which must not import.
-from ..safety import note_fault, observe
-from . import c10d, dynamo, gil, graphs, resuming
+from ..safety import compiler, note_fault, observe
+from . import c10d, gil, graphs, resuming
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,11 +28,9 @@ def _note_error(error: BaseException | None) -> None:
 
 def watch_torch(torch: Any) -> None:
     """Install all the hooks that need only `import torch`."""
-    # Dynamo may trace into a hook from compiled code. There the hook must do nothing.
-    tracing = torch.compiler.is_dynamo_compiling
 
     def stepped(*args: Any) -> None:
-        if not tracing():
+        if not compiler.is_tracing():
             try:
                 process.tracker.optimizer_step()
                 if process.rank is not None:
@@ -43,24 +41,20 @@ def watch_torch(torch: Any) -> None:
     tuner = gil.SwitchIntervalTuner()
 
     def backward_begins(*args: Any, **kwargs: Any) -> None:
-        if not tracing():
-            backward.begins(sys._getframe(2))  # Skip this function and its wrapper.
-            process.tracker.backward()
-            tuner.backward_begins()
+        backward.begins(sys._getframe(2))  # Skip this function and its wrapper.
+        process.tracker.backward()
+        tuner.backward_begins()
 
     def backward_over(*args: Any, **kwargs: Any) -> None:
-        if not tracing():
-            backward.ends()
-            tuner.backward_ends()
+        backward.ends()
+        tuner.backward_ends()
 
     def backward_failed() -> None:
-        if not tracing():
-            backward_over()
-            _note_error(sys.exc_info()[1])
+        backward_over()
+        _note_error(sys.exc_info()[1])
 
     def out_of_memory(error: BaseException, *args: Any) -> None:
-        if not tracing():
-            _note_error(error)
+        _note_error(error)
 
     wanted = [0, 0]  # The id of the last iterator asked for a batch, and its batches until then.
 
@@ -83,7 +77,7 @@ def watch_torch(torch: Any) -> None:
             process.tracker.progress()
 
     def evaluated(model: Any) -> None:
-        if tracing() or not _on_main_thread():
+        if not _on_main_thread():
             return
         # Ignore a frozen model, which can enter eval mode at any time, and a call whose stack
         # already shows a phase.
@@ -105,4 +99,3 @@ def watch_torch(torch: Any) -> None:
     if on_gpu or os.environ.get(layout.COLLECTIVES_VARIABLE) == "recorder":
         flight.turn_on(torch)
     graphs.watch_graphs(torch)
-    dynamo.skip_agent()
