@@ -8,7 +8,15 @@ import series
 from hangwatch.coordinator.core.trends import TrendMonitor
 from hangwatch.model import Step
 
-HEALTHY = ("pauses", "buckets", "sorted", "compiled buckets", "runs ahead", "garbage")
+HEALTHY = (
+    "pauses",
+    "buckets",
+    "rare bucket",
+    "sorted",
+    "compiled buckets",
+    "runs ahead",
+    "garbage",
+)
 FAULTS = ("recompiles", "garbage", "garbage in turns", "long steps")
 
 
@@ -39,6 +47,8 @@ def healthy(dice, kind):
             work_s *= 0.2 + 0.8 * every * (number % every == 0)
         elif kind == "garbage":  # All ranks collect on a schedule, for 5% of the time.
             gc_s = 0.05 * every * min(work_s, 0.2) * (number % every == 0)
+        elif kind == "rare bucket":  # One batch in 5 to 20 is far longer than the rest.
+            work_s *= 8 if dice.random() < 1 / (4 + every / 3) else 1
         elif "buckets" in kind:
             work_s *= size
             if kind == "compiled buckets" and size not in compiled:

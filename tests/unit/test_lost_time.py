@@ -131,6 +131,17 @@ def test_garbage_is_one_incident_that_blames_the_ranks_which_collect(collects, k
     assert found.kind == kind and found.headline.startswith(f"garbage collection {where}")
 
 
+def test_garbage_from_the_first_step_is_named_in_the_first_report():
+    def row(number):
+        late = (0.3 * (rank == number % 2) for rank in range(2))
+        return [
+            replace(step(number, 0.4 - gc_s, gc_s=gc_s), arrivals=[(number, number + gc_s)])
+            for gc_s in late
+        ]
+
+    assert first_trend(row).loss.in_turns
+
+
 def test_ranks_that_report_more_steps_than_others_are_not_blamed_for_that():
     monitor = TrendMonitor()
     monitor.stride = 8
@@ -145,7 +156,7 @@ def test_garbage_costs_nothing_while_the_gpu_has_queued_work(gpu_percent, report
     steps = Parts(20, 60, 1.0, 0.0)
     trend = Trend(steps, None, None, None, loss=Loss("gc", [0], False, 0.3, 40, 0.3, steps))
     found = snapshot(trend, vitals={"gpu": gpu_percent})
-    readings = [GpuReading(rank, Gpu(rank, f"GPU-{rank}")) for rank in range(2)]
+    readings = [GpuReading(rank, Gpu(f"GPU-{rank}", rank)) for rank in range(2)]
     assert bool(incident(replace(found, evidence=readings))) == reported
 
 

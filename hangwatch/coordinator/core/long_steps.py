@@ -18,12 +18,10 @@ from hangwatch.model.steps import LongSteps
 _LONG, LEAST_EXCESS_S = 2.5, 0.05  # how much longer than usual a long step is
 _LEAST_PAUSES = 8  # A pause is one long step, or several in a row.
 SELDOM = 10  # Pauses that are this many steps apart may well be on a schedule.
-_MORE_OFTEN = 4
+_MORE_OFTEN = 10
 _LEAST_BEFORE = 20  # steps
-_CHANCE = (
-    1e-3  # It is lowered in a job of more than `_SHORT_JOB` steps, which is tested more often.
-)
-_SHORT_JOB = 250
+# The test's level. It is lowered after this many steps, since a long job is tested more often.
+_CHANCE, _SHORT_JOB = 0.01, 200
 _OVER = 100  # steps without a pause
 _KEPT = 256
 

@@ -13,15 +13,26 @@ from hangwatch.model import Parts, Step, Trend
 from hangwatch.model.steps import Loss, OverheadKind
 
 WARM_UP = 20  # steps
-_LEAST_STEPS = 20
 _LEAST_PAUSE_S = 0.01
-# Dynamo by default compiles a function up to 8 times, and a model with buckets needs that many.
-_LEAST_PAUSES: dict[OverheadKind, int] = {"compile": 10, "gc": 5}
 _LEAST_SHARE = 0.2
 _DYING_DOWN = 0.8  # Compilations that are this much rarer than before still belong to the warm-up.
 _TOGETHER = 2 / 3
 _LEAST_BEFORE, _UNSETTLED = 10, 5  # steps
 _KEPT_STEPS, _MAX_RANKS = 1024, 1024
+
+
+class _Stretch(NamedTuple):
+    """The least that is needed to measure a loss."""
+
+    pauses: int
+    steps: int = 20
+    seconds: float = LEAST_S
+    after: int = WARM_UP  # steps
+
+
+# Dynamo by default compiles a function up to 8 times, and a model with buckets needs that many.
+_TO_REPORT: dict[OverheadKind, _Stretch] = {"compile": _Stretch(10), "gc": _Stretch(5)}
+_TO_EXPLAIN = _Stretch(5, 10, LEAST_S / 2, _UNSETTLED)  # It is there when the slowness is found.
 
 
 class _Row(NamedTuple):
@@ -78,7 +89,7 @@ class LossTracker:
         """Return a loss that is large enough to be worth a report by itself."""
         found = [
             trend
-            for kind, least in _LEAST_PAUSES.items()
+            for kind, least in _TO_REPORT.items()
             if (trend := self._trend(kind, least)) and trend.loss
             if trend.loss.cost_s >= _LEAST_SHARE * trend.now.length_s
         ]
@@ -87,10 +98,10 @@ class LossTracker:
     def explaining(self, cost_s: float, since: int | None) -> Loss | None:
         """Return a loss that makes up half of a cost. `since` is the step at which that arose."""
         for kind in self._pauses:
-            trend = self._trend(kind, min(_LEAST_PAUSES.values()))
+            trend = self._trend(kind, _TO_EXPLAIN)
             if trend is not None and trend.loss is not None:
                 earlier = [row for row in self._rows if since is not None and row.number < since]
-                was_s = fmean([self._lost_s(kind, row) for row in earlier[WARM_UP:]] or [0.0])
+                was_s = fmean([self._lost_s(kind, row) for row in earlier[_UNSETTLED:]] or [0.0])
                 if trend.loss.cost_s - was_s >= cost_s / 2:
                     return trend.loss
         return None
@@ -98,10 +109,10 @@ class LossTracker:
     def _lost_s(self, kind: OverheadKind, row: _Row) -> float:
         return max(self._pauses[kind].get(row.number, {}).values(), default=0.0)
 
-    def _trend(self, kind: OverheadKind, least: int) -> Trend | None:
-        """Measure the shortest stretch up to now that is long enough and has `least` pauses."""
+    def _trend(self, kind: OverheadKind, least: _Stretch) -> Trend | None:
+        """Measure the shortest stretch up to now that is long enough."""
         pauses = self._pauses[kind]
-        if len(pauses) < least:
+        if len(pauses) < least.pauses:
             return None
         rows = list(self._rows)
         paused = [index for index, row in enumerate(rows) if row.number in pauses]
@@ -128,14 +139,14 @@ class LossTracker:
         return Trend(loss.steps, before, rows[onset].number, None, rows[onset].number, loss=loss)
 
 
-def _start_of_stretch(rows: list[_Row], paused: list[int], least: int) -> int | None:
-    """Return the index of the last pause after the warm-up from which there is enough to judge."""
+def _start_of_stretch(rows: list[_Row], paused: list[int], least: _Stretch) -> int | None:
+    """Return the index of the last pause from which there is enough to judge."""
     seconds, end = 0.0, len(rows)
     for count, start in enumerate(reversed(paused), 1):
-        if start < WARM_UP:
+        if start < least.after:
             break
         seconds, end = seconds + sum(row.length_s for row in rows[start:end]), start
-        if count >= least and seconds >= LEAST_S and len(rows) - start >= _LEAST_STEPS:
+        if count >= least.pauses and seconds >= least.seconds and len(rows) - start >= least.steps:
             return start
     return None
 
