@@ -5,6 +5,7 @@ and call sites may also differ in a correct job, so this explains findings and n
 """
 
 from collections.abc import Iterable
+from itertools import permutations
 
 from msgspec.structs import replace
 
@@ -17,6 +18,7 @@ from hangwatch.model.gaps import DivergenceNotRecorded
 _Row = tuple[int, dict[int, Call]]  # a call's number, and each rank's call with that number
 
 _MAX_CHANNELS = 16
+_MAX_SIDES = 3
 
 
 def with_divergence(
@@ -108,10 +110,9 @@ def _first_apart(rows: list[_Row], histories: SiteHistories) -> tuple[int, bool]
 def _is_slip(row: _Row, histories: SiteHistories, out_of_step: bool) -> bool:
     """Return whether calls from different sites were paired by a slip that has lasted."""
     seq, calls = row
-    one, other, *_ = (side[0] for side in sides({r: call.site for r, call in calls.items()}))
-    if out_of_step or _steps_differ(row):
-        return histories.share_a_site(one, other, seq)
-    return histories.is_late(one, other, seq) or histories.is_late(other, one, seq)
+    ranks = [side[0] for side in sides({r: call.site for r, call in calls.items()})[:_MAX_SIDES]]
+    shows = histories.share_a_site if out_of_step or _steps_differ(row) else histories.is_late
+    return any(shows(one, other, seq) for one, other in permutations(ranks, 2))
 
 
 def _odd_call(

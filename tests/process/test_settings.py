@@ -67,7 +67,7 @@ def test_report_prints_the_saved_verdict_again(job):
     assert job.launch(["hangwatch", "run", *KILL, "python", "train.py"]).wait() == 124
     [file] = job.folder.glob("hangwatch-logs/*/incident-0001.json")
     again = hangwatch(job, "report").stdout
-    assert again.partition("  Try:")[0] in job.stderr and "3 | time.sleep(999)" in again
+    assert again.partition("  Unknown:")[0] in job.stderr and "3 | time.sleep(999)" in again
     full = hangwatch(job, "report", "--full", str(file.parent)).stdout
     assert full.strip() == file.with_suffix(".txt").read_text().strip()
     file.write_text(json.dumps({"format": 2}))

@@ -185,6 +185,11 @@ def test_the_place_is_where_the_ranks_parted_only_if_the_hang_follows(usual, odd
     assert blamed(incident) == [(0, line)] and (incident.parting is None) == (line == 90)
 
 
+def test_a_slip_is_found_in_a_row_where_rank_0_has_a_line_of_its_own():
+    lines = [[3, 1, 3, 1, 90], [4, 1, 4, 1, 90], [4, 1, 5, 4, 1]]
+    assert blamed(reported(snapshot(*map(from_lines, range(3), lines)))) == [(2, 5)]
+
+
 @pytest.mark.parametrize(("active_age_s", "advised"), [(1.0, True), (29.0, False), (None, False)])
 def test_more_time_is_advised_only_for_a_rank_at_work(active_age_s, advised):
     states = rank_2_is_stuck()
