@@ -144,7 +144,7 @@ def _state_obstacle(process: Process) -> Iterator[Obstacle]:
 
 
 def _wait_obstacle(awaits: Awaited, rank_pid: int) -> Iterator[Obstacle]:
-    if awaits.text.startswith("room in its standard"):
+    if awaits.own_output:
         yield Obstacle("own output")
     elif awaits.kind == "build" and not awaits.holders:
         yield Obstacle("stale build")

@@ -138,6 +138,7 @@ class Awaited(Struct, frozen=True):
     holders: tuple[int, ...] = ()  # pids on the same host
     path: str | None = None  # of the lock file, for a lock or a build
     builder: str | None = None  # the name of the first process that runs the build
+    own_output: bool = False  # the pipe is its standard output or error
 
 
 class Escapes(Struct, frozen=True, omit_defaults=True):
@@ -238,12 +239,6 @@ class Process(Struct, omit_defaults=True):
     def stack(self) -> Stack:
         """The main thread's stack, or else its last recorded place."""
         return self.main.stack if self.main else self.last_place
-
-    def awaited_parties(self, thread: Thread) -> list[Party]:
-        """Return the parties that a thread waits for directly, as far as they are known."""
-        own = (p for p in self.parties if p.kind == "thread" and p.name == thread.name)
-        wait = next((party.wait for party in own if not party.ended), None)
-        return [self.parties[i] for i in wait.parties if i < len(self.parties)] if wait else []
 
     @property
     def awaits(self) -> Awaited | None:

@@ -103,7 +103,7 @@ class WaitResolver:
         shared = (
             f"open in {self._list_processes(others)}" if others else "no other process has it open"
         )
-        return Awaited(f"{text} ({shared})", "pipe")
+        return Awaited(f"{text} ({shared})", "pipe", own_output=descriptor in (1, 2))
 
     def _file_lock(self, path: str, inode: int | None) -> Awaited:
         holders = sorted({k.pid for k in self._locks if k.inode == inode and not k.waiting})

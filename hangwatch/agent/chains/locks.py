@@ -36,7 +36,7 @@ def wait_of(census: Census, thread: Party) -> Wait | None:
             break
         for value in census.reach(party).objects.values():
             is_lock = type(value) is _thread.LockType or type(value) is _thread.RLock
-            if (is_lock or is_a(value, "_queue.SimpleQueue")) and _sleeps_on(value, address):
+            if (is_lock or is_a(value, "SimpleQueue")) and _sleeps_on(value, address):
                 if not is_lock:
                     return Wait("item", subject=value)
                 return _holders(census, value, [p for p in everyone if _address(p) != address])
