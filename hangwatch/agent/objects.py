@@ -8,7 +8,7 @@ changing it.
 from __future__ import annotations
 
 import gc
-from _collections import deque
+from _collections import deque  # type: ignore[import-not-found]
 from itertools import islice
 from types import CellType, FunctionType, GetSetDescriptorType, MemberDescriptorType
 

@@ -69,6 +69,7 @@ class Scene:
 def scene(monkeypatch):
     monkeypatch.setattr(process, "endpoint", object())
     monkeypatch.setattr(origins, "_known", [])
+    monkeypatch.setattr(agent.Census, "failed_children", lambda _: [])  # Other tests leave some.
     for owner, name in [
         (threading, "_shutdown"),
         (threading, "excepthook"),

@@ -77,7 +77,8 @@ def _holders(census: Census, lock: Any, others: list[Party]) -> Wait:
 
 def _is_in_with(frame: FrameType, lock: object, census: Census, party: Party) -> bool:
     """Return whether a frame is inside a `with` block on a name that can mean this lock."""
-    name, line, opened = "", None, {}
+    name, line = "", None
+    opened: dict[int | None, str] = {}  # The name after each `with`, by line.
     for step in dis.get_instructions(frame.f_code):
         if step.offset >= frame.f_lasti:
             break

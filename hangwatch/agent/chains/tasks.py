@@ -22,7 +22,7 @@ _ON_SELF = {
     ("asyncio.queues", "join"): "drain",
 }
 # The coroutines that wait for futures, and the path from their local variables to those.
-_ON_FUTURES = {
+_ON_FUTURES: dict[tuple[str, str], list[tuple[str, ...]]] = {
     ("asyncio.tasks", "_wait"): [("fs",)],
     ("asyncio.tasks", "wait_for"): [("fut",)],
     ("asyncio.tasks", "_cancel_and_wait"): [("fut",)],
