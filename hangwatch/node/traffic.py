@@ -82,7 +82,7 @@ class TrafficMeter:
                 on_sockets = sum(sent().get(inode, 0) for inode in tcp.socket_inodes(pid))
                 self._writes[pid] = _Writes(size, calls, on_sockets)
                 if old is not None and size > old.size:
-                    wake_ups = _WAKE_UP_BYTES * (calls - old.calls)
+                    wake_ups = _WAKE_UP_BYTES * (calls - old.calls) if _has_eventfd(pid) else 0
                     prints |= size - old.size not in (wake_ups, on_sockets - old.sent)
         return prints
 
@@ -92,6 +92,10 @@ class TrafficMeter:
         endpoint = records.read_endpoint(self._run_dir, pid)
         own = _written(procfs.read(pid, f"task/{endpoint.thread_id}/io") if endpoint else "")
         return size - own[0], calls - own[1]
+
+
+def _has_eventfd(pid: int) -> bool:
+    return "anon_inode:[eventfd]" in procfs.open_files(pid).values()
 
 
 def _written(io: str) -> tuple[int, int]:

@@ -47,11 +47,16 @@ PINGER = [
     *(sys.executable, "-c"),
     TOOLS + "link = connect()\nwhile os.write(link.fileno(), b'ping'): time.sleep(0.3)",
 ]
+WAKER = [
+    *(sys.executable, "-c"),
+    TOOLS + "loop = os.eventfd(0)\nwhile True: os.eventfd_write(loop, 1); time.sleep(0.3)",
+]
 WORK = {
     "an upload": "send(2**16)",
     "an upload by a thread": "background(send, 2**16).join()",
     "an upload by a child": f"subprocess.run({UPLOADER})",
     "output to a file": "os.system(TICKER)",
+    "lines as long as an event loop's wake-up": "os.system(TICKER.replace('part', 'shard 1'))",
     "output to a terminal": "subprocess.run(TICKER, shell=True, stdout=os.openpty()[1])",
     "output that is read": "[*subprocess.Popen(TICKER, shell=True, stdout=-1).stdout]",
     "a child that is polled": "child = subprocess.Popen(TICKER, shell=True)\n"
@@ -70,6 +75,7 @@ HANGS = {
     "polling": "while True: time.sleep(0.05)",
     "a lock": "subprocess.Popen(TICKER, shell=True)\nthreading.Event().wait()",
     "a child that only sends keep-alives": f"subprocess.run({PINGER})",
+    "a child that only wakes its event loop": f"subprocess.run({WAKER})",
 }
 
 
