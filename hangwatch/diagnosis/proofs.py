@@ -61,10 +61,10 @@ def _is_in_a_wait(thread: Thread) -> bool:
 
 
 def _has_unknown_timeout(thread: Thread) -> bool:
-    """Return whether the thread is in `work.wait(timeout)` or in a store's `wait`.
+    """Return whether the thread is in a wait whose timeout could not be read.
 
-    These are native methods, whose arguments cannot be read. A wait that is written in Python, such
-    as an event's, has a frame of its own. Only the agent can read that of `monitored_barrier`.
+    `work.wait` and a store's `wait` are native, so their arguments never can be. The timeout of
+    `monitored_barrier` is known only if the agent has answered.
     """
     top = thread.stack[-1] if thread.stack else None
     if top and top.function == "monitored_barrier":
