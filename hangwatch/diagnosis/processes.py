@@ -92,8 +92,8 @@ def _obstacles(state: RankState) -> list[Obstacle]:
     chain = chains.follow(state)
     if chain and (found := list(chains.obstacles(chain))):
         return found
-    # What the main thread reads from is no cause, once it is known who should write there.
-    own = [chain[-1].awaited] if chain[1:] else [_own_wait(state.process)]
+    # What the main thread reads from is no cause if it only waits for a thread or a child.
+    own = [chain[-1].awaited] if chain else [_own_wait(state.process)]
     found = [one for p in (state.process, *children) for one in _state_obstacle(p)]
     for awaited in (*own, *map(_own_wait, children)):
         found += _wait_obstacle(awaited, beat.pid) if awaited else ()
