@@ -55,6 +55,8 @@ def may_prove(snapshot: Snapshot) -> bool:
     beats = snapshot.beats
     graph = Graph(beats)
     gone = [rank for rank, beat in beats.items() if beat.dead or beat.failed]
+    # On NCCL a rank that has raised can block in destroy_process_group, before its script is over.
+    gone += [r for r, s in snapshot.ranks.items() if s.thread_error and s.beat.phase == "shutdown"]
     if graph.on(gone) or graph.cycle(beats):
         return True
     creating = [r for r, s in snapshot.ranks.items() if s.calls and s.calls[-1].op == "new_group"]

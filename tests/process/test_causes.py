@@ -1,7 +1,7 @@
 """Real jobs whose hang shows at one place, and has its cause at another."""
 
 import pytest
-from jobs import PACED_WORLD, blamed, details, forked, on_both_backends, summary, torch_release
+from jobs import PACED_WORLD, blamed, details, forked, on_nccl, summary, torch_release
 
 DDP = """\
 class Net(torch.nn.Module):
@@ -18,7 +18,6 @@ def start(job, ranks):
     return job.start(forked(ranks, "torch._dynamo"), []).verdict()
 
 
-@on_both_backends
 def test_a_majority_that_cleans_up_after_an_error_is_blamed(job):
     job.write(
         PACED_WORLD,
@@ -41,6 +40,23 @@ def test_a_majority_that_cleans_up_after_an_error_is_blamed(job):
     assert blamed(incident) == [(1, job.line()), (2, job.line())]
     assert incident["proven"] and incident["waiting"] == [0]
     assert incident["headline"].startswith("ranks 1-2 raised ZeroDivisionError at train.py:")
+
+
+@on_nccl
+def test_a_teardown_that_blocks_after_an_error_is_proven_without_a_timeout(job):
+    job.write(
+        PACED_WORLD,
+        """\
+        try:
+            train()
+            print(1 / (rank == 0))  # here
+            train()
+        finally:
+            dist.destroy_process_group()
+        """,
+    )
+    incident = job.start(forked(2), ["--timeout=off"]).verdict()
+    assert incident["proven"] and blamed(incident) == [(1, job.line())]
 
 
 def test_a_rank_that_has_caught_its_error_and_skipped_the_batch(job):

@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 from states import at, blamed, channel, reported, snapshot, state
 
+from hangwatch.diagnosis import may_prove
 from hangwatch.model import Ending, Error, Frame
 from hangwatch.model.ranks import PastError, Training
 
@@ -78,6 +79,14 @@ def test_an_error_breaks_the_tie_in_a_cycle():
     states = [state(0, [(one, "all_reduce", 20)]), state(1, [(two, "barrier", 30)])]
     incident = reported(snapshot(*handling(states, 1)))
     assert (incident.kind, blamed(incident), incident.unknown) == ("deadlock", [(1, 7)], [])
+
+
+@pytest.mark.parametrize("raised", [True, False])
+def test_stacks_are_taken_early_for_a_rank_that_tears_down_after_an_error(raised):
+    states = [*ranks_in("all_reduce", "all_reduce"), state(2, blocked=False)]
+    states[2].beat.phase = "shutdown"
+    states[2].thread_error = ("MainThread", error()) if raised else None
+    assert may_prove(snapshot(*states)) == raised
 
 
 def rank_2_is_stuck():

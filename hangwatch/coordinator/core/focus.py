@@ -53,7 +53,7 @@ def worth_a_second_look(verdict: Verdict, snapshot: Snapshot) -> set[int]:
 def may_prove(graph: Graph) -> bool:
     """Return whether the heartbeats show enough to be worth reading a large world's journals."""
     beats = graph.beats
-    gone = [rank for rank, beat in beats.items() if beat.dead or beat.failed]
+    gone = [r for r, beat in beats.items() if beat.dead or beat.failed or beat.phase == "shutdown"]
     creating = (beat.last_call and beat.last_call[1] == "new_group" for beat in beats.values())
     return bool(graph.on(gone) or graph.cycle(beats) or any(creating) or _by_digest(graph)[0])
 
