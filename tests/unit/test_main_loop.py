@@ -145,14 +145,23 @@ def test_the_frames_of_a_wait_for_a_request(ends, expected):
         ({"startup": 600.0}, {"looped_s": 599}, 600),
         ({"startup": 600.0}, {"looped_s": 601}, 60),
         ({"startup": 30.0}, {"looped_s": 1}, 60),
-        ({"startup": "off"}, {"looped_s": UNTIMED_S - 1}, math.inf),
-        ({"startup": "off"}, {"looped_s": UNTIMED_S + 1}, 60),
+        ({"startup": "off"}, {"looped_s": 9999}, math.inf),
+        ({"startup": 1800.0, "eval": "auto"}, {"looped_s": 9999}, 1800),
         ({}, {"looped_s": 999, "idle": True}, math.inf),
     ],
 )
 def test_a_loop_that_may_be_a_warm_up_keeps_the_timeout_of_start_up(timeouts, fields, expected):
     settings = Settings(timeout={"default": 60.0, **timeouts})
     assert timeout_of(beat(0, phase="eval", step=0, **fields), settings, Pace())[0] == expected
+
+
+def test_a_rank_that_only_evaluates_is_not_timed_by_its_peers_steps():
+    pace = Pace()
+    for step in range(1, 5):
+        pace.note(beat(0, phase="train", step=step), step)
+    assert pace.timeout_s("train", compiling=False) < UNTIMED_S
+    evaluator = beat(1, phase="train", step=0, looped_s=9999)
+    assert timeout_of(evaluator, Settings(), pace)[0] == UNTIMED_S
 
 
 def test_a_warm_up_does_not_shorten_the_first_real_evaluation():

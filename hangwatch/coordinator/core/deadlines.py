@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 
 from msgspec.structs import replace
 
-from hangwatch.coordinator.core.pace import UNTIMED_S, Pace
+from hangwatch.coordinator.core.pace import Pace
 from hangwatch.coordinator.core.worlds import World, Worlds
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import RankHeartbeat, Stall
@@ -18,8 +18,9 @@ _MAX_WORK = 2**18
 def timeout_of(beat: RankHeartbeat, settings: Settings, pace: Pace) -> tuple[float, bool]:
     """Return a rank's timeout in seconds, and whether the user has set it.
 
-    A young loop without steps may be a warm-up. So it gets at least the timeout of start-up, until
-    it has run for that long.
+    A loop without steps may be a warm-up. So it gets at least the timeout of start-up, until it has
+    run for that long. Even then only a timeout that the user has set replaces that one, since
+    `auto` has learned nothing about this loop's pauses.
     """
     if beat.idle:
         return math.inf, False
@@ -27,8 +28,7 @@ def timeout_of(beat: RankHeartbeat, settings: Settings, pace: Pace) -> tuple[flo
     if beat.looped_s is None:
         return own
     startup = _phase_timeout("startup", beat, settings, pace)
-    young = beat.looped_s < (UNTIMED_S if startup[0] == math.inf else startup[0])
-    return max(own, startup) if young else own
+    return own if own[1] and beat.looped_s >= startup[0] else max(own, startup)
 
 
 def _phase_timeout(
