@@ -10,6 +10,7 @@ from .safety import module_attribute
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from types import FrameType
 
     from .places import FrameRow
 
@@ -41,15 +42,16 @@ def name_of(ident: int, main_thread: int) -> str | None:
 
 def note_start(thread: object, is_user: Callable[[str], bool]) -> None:
     """Remember the innermost line of the user's code from which `thread` is being started."""
-    frame, name = sys._getframe(), _name(thread)
+    frame: FrameType | None = sys._getframe(1)  # Its own frame would make a cycle.
+    name = _name(thread)
     origins.pop(name, None)
-    while frame.f_back is not None and name != UNNAMED:
-        frame = frame.f_back
+    while frame is not None and name != UNNAMED:
         if is_user(frame.f_code.co_filename):
             if len(origins) >= _MAX_ORIGINS:
                 origins.clear()
             origins[name] = (frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
             return
+        frame = frame.f_back
 
 
 def _name(thread: object) -> str:

@@ -5,12 +5,11 @@ Unlike reading a process from the outside, this needs no permission to ptrace. I
 
 from __future__ import annotations
 
-import _thread
 import os
 import sys
 
 from . import backward, handling, places, syscalls, timeouts
-from .safety import module_attribute
+from .safety import module_attribute, thread_ident
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,7 +23,7 @@ def describe_threads(main_thread: int) -> list[dict[str, object]]:
     # The hooks for torch load that module, and only then are there calls to tell apart.
     current_call = module_attribute(f"{__package__}.instructions", "current_call")
     frames = places.current_frames()
-    del frames[_thread.get_ident()]
+    del frames[thread_ident()]
     worker = backward.take_worker(frames, main_thread)
     known = dict(getattr(sys.modules.get("threading"), "_active", {}))
     handled: dict[int, object] = getattr(sys, "_current_exceptions", dict)()

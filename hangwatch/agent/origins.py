@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 MAX_ORIGINS = 256
 _MAX_VALUES = 32
 _MAX_TEXT = 400
+# torch refuses to swap a tensor that has a weak reference, and NumPy to resize such an array.
+_NEVER_HELD = ("torch.Tensor", "ndarray")
 
 
 class Origin:
@@ -40,11 +42,10 @@ class Origin:
         self.parent = os.getpid()
         values = values[:_MAX_VALUES]
         values += [item for value in values for item in items(value, 8)]
-        # torch refuses to swap a tensor that has a weak reference.
         self._values = [
             ref(value)
             for value in values[:_MAX_VALUES]
-            if field(type(value), "__weakrefoffset__") and not is_a(value, "torch.Tensor")
+            if field(type(value), "__weakrefoffset__") and not is_a(value, *_NEVER_HELD)
         ]
 
     def values(self) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import os
 import sys
 
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 PACKAGE = __name__.rpartition(".")[0]  # the name under which the agent was loaded
+thread_ident = _thread.get_ident  # Bound now, since gevent replaces it with a greenlet's number.
 _warned: set[str] = set()
 
 

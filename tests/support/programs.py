@@ -71,6 +71,21 @@ PLAIN = {
         import threading
         threading.Thread(target=lambda: 1 / 0, name="worker").start()
     """,
+    "starts_a_thread_inside_an_import": """
+        import sys, threading
+        class Finder:
+            def find_spec(self, name, *rest):
+                threading.Thread(target=len, args=(name,)).start()
+        sys.meta_path.append(Finder())
+        import absent
+    """,
+    "resizes_a_threads_array": """
+        import numpy, threading
+        array = numpy.zeros(4)
+        thread = threading.Thread(target=len, args=(array,))
+        thread.start(), thread.join(), array.resize(8)
+        print(array)
+    """,
     "exits_with_text": "import atexit, sys; atexit.register(print, 'last'); sys.exit('why')",
     "exits_wrongly": "import os; os._exit('text')",
     "interrupted": "raise KeyboardInterrupt",

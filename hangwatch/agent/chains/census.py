@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _thread
 import gc
 import os
 import sys
@@ -10,6 +9,7 @@ import time
 
 from .. import origins, places
 from ..objects import field, is_a, items, local_values, traceback_frames, unwrap
+from ..safety import thread_ident
 from . import loops
 from .parties import Party, is_machinery, local, where
 from .reach import Reach
@@ -29,7 +29,7 @@ class Census:
 
     def __init__(self, main_thread: int) -> None:
         frames = places.current_frames()
-        del frames[_thread.get_ident()]
+        del frames[thread_ident()]
         self.is_user = places.current_code_map().is_user
         self._deadline = time.thread_time() + _SEARCH_S
         self.jobs: dict[int, Party] = {}  # The thread that works on each future, by its id.

@@ -7,11 +7,11 @@ the thread sleeps on, and up to Python 3.12 that address is the first field of t
 from __future__ import annotations
 
 import _thread
-import dis
 import sys
 
 from .. import syscalls
 from ..objects import field, is_a
+from ..safety import module_attribute
 from .parties import Wait
 
 TYPE_CHECKING = False
@@ -45,8 +45,8 @@ def wait_of(census: Census, thread: Party) -> Wait | None:
 
 def _may_wait_in_c(frame: FrameType) -> bool:
     """Rule out most other frames cheaply, such as those that wait in a collective."""
-    code = frame.f_code
-    enters = "WITH" in dis.opname[code.co_code[frame.f_lasti]]
+    code, names = frame.f_code, module_attribute("dis", "opname")
+    enters = names is None or "WITH" in names[code.co_code[frame.f_lasti]]
     return enters or not {"acquire", "get", "__enter__"}.isdisjoint(code.co_names)
 
 
@@ -76,10 +76,15 @@ def _holders(census: Census, lock: Any, others: list[Party]) -> Wait:
 
 
 def _is_in_with(frame: FrameType, lock: object, census: Census, party: Party) -> bool:
-    """Return whether a frame is inside a `with` block on a name that can mean this lock."""
+    """Return whether a frame is inside a `with` block on a name that can mean this lock.
+
+    This needs the job to have loaded `dis`, as torch does. Importing it could run a `dis.py` of the
+    job's own.
+    """
+    instructions = module_attribute("dis", "get_instructions")
     name, line = "", None
     opened: dict[int | None, str] = {}  # The name after each `with`, by line.
-    for step in dis.get_instructions(frame.f_code):
+    for step in instructions(frame.f_code) if instructions else ():
         if step.offset >= frame.f_lasti:
             break
         if step.starts_line:

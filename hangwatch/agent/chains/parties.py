@@ -80,7 +80,11 @@ class Wait:
 
 
 def local(frame: FrameType, name: str) -> Any:
-    """Return a local variable of a frame of the standard library that ends with its wait."""
+    """Return a local variable of a frame of the standard library that ends with its wait.
+
+    Before Python 3.13 the frame keeps a copy of its variables. If a future then fails, that copy
+    keeps its exception until the next garbage collection. Clearing it is unsafe under a tracer.
+    """
     return frame.f_locals.get(name)
 
 

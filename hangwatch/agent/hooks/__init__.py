@@ -157,30 +157,37 @@ def _script_over() -> None:
 
 
 def _noting(function: str) -> Callable[..., None]:
-    """Return an observer that calls a function of `origins`, which it imports only then."""
+    """Return an observer that calls a function of `origins`.
+
+    The observer itself must not import: it runs in a new thread, whose parent waits for it and may
+    hold the import lock.
+    """
+    from .. import origins
+
+    noted = getattr(origins, function)
 
     def note(*args: Any, **kwargs: Any) -> None:
         if process.endpoint is not None:
-            getattr(__import__("origins", globals(), None, [function], 2), function)(
-                *args, **kwargs
-            )
+            noted(*args, **kwargs)
 
     return note
 
 
-def _thread_died(args: Any) -> None:
-    if isinstance(args.exc_value, Exception):
-        _noting("thread_died")(args.thread, args.exc_value)
-    if process.rank is not None and isinstance(args.exc_value, Exception):
-        process.rank.exits.thread_died(str(getattr(args.thread, "name", "?")), args.exc_value)
-
-
 def _watch_threads(threading: Any) -> None:
     """Hook the end of the script, and the start and the uncaught exceptions of threads."""
+    note_death = _noting("thread_died")
+
+    def died(args: Any) -> None:
+        if isinstance(args.exc_value, Exception):
+            note_death(args.thread, args.exc_value)
+            if process.rank is not None:
+                name = str(getattr(args.thread, "name", "?"))
+                process.rank.exits.thread_died(name, args.exc_value)
+
     # The interpreter calls this as soon as the script is over, before it joins any thread.
     observe(threading, "_shutdown", _script_over)
     is_default = threading.excepthook is getattr(threading, "__excepthook__", None)
-    observe(threading, "excepthook", _thread_died)
+    observe(threading, "excepthook", died)
     if is_default:  # Libraries compare the two, to learn whether the job has a hook of its own.
         threading.__excepthook__ = threading.excepthook
     # A new thread calls this before it runs, so the hook is in none of the job's stacks.
