@@ -14,6 +14,7 @@ import _signal  # type: ignore[import-not-found]
 import _thread
 import faulthandler
 import os
+import sys
 import time
 
 from . import layout
@@ -61,6 +62,7 @@ class StackEndpoint:
         self.read_queues: Callable[[], object] = lambda: None
         self.main_thread = _thread.get_ident()
         self.agent_thread: int | None = None
+        self.own_imports = 0  # The modules that answering has loaded. They are no progress.
         # When the GIL is held and ptrace is forbidden, only faulthandler can still get a stack.
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
         with StandardStreamsReserved():
@@ -120,9 +122,11 @@ class StackEndpoint:
                 attempt(self._answer)
 
     def _answer(self) -> None:
+        loaded = len(sys.modules)
         from .chains import describe_parties
         from .introspection import describe_threads
 
+        self.own_imports += len(sys.modules) - loaded
         for index, dump in enumerate(self._traces()):
             self._write(f".{index}.trace", dump)
         answer = {"threads": describe_threads(self.main_thread), "queues": self.read_queues()}

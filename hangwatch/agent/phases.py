@@ -19,7 +19,7 @@ from .frameworks import (
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
+    from collections.abc import Callable, Iterable, Sequence
 
     from .places import FrameRow
 
@@ -99,3 +99,9 @@ def request_wait(stack: Sequence[FrameRow]) -> str | None:
         return ACCEPTING
     selects = ends[1:] == [("selectors.py", "select")]
     return SERVING if selects and ends[0][0] == "socketserver.py" else None
+
+
+def is_at_work(stack: Sequence[FrameRow], is_user: Callable[[str], bool]) -> bool:
+    """Return whether a server's thread is in the user's code, in a model or in a collective."""
+    in_torch = not read(stack)[1].isdisjoint((IN_MODEL, COMMUNICATING))
+    return in_torch or any(is_user(file) for file, _, _ in stack)

@@ -41,8 +41,8 @@ class RankSampler:
         """Take one sample and write it to the journal."""
         rank = self._rank
         debuggers.spare_this_thread()
-        if len(sys.modules) > self._modules:
-            self._modules = len(sys.modules)
+        if (modules := len(sys.modules) - rank.endpoint.own_imports) > self._modules:
+            self._modules = modules
             rank.tracker.progress()
             rank.publish()
             self._allow_ptrace()
@@ -66,7 +66,7 @@ class RankSampler:
         transferring = any(phases.TRANSFERRING in phases.read(other)[1] for other in others)
         # A server is not idle while another thread may be handling a request.
         wait = phases.request_wait(stack)
-        if wait and not any(rank.code.is_user(row[0]) for other in others for row in other):
+        if wait and not any(phases.is_at_work(other, rank.code.is_user) for other in others):
             flags.add(wait)
         del frames, main, worker  # Frames keep the job's local variables alive.
         if phase is not None or phases.IN_JOIN in flags:

@@ -140,6 +140,19 @@ def test_the_frames_of_a_wait_for_a_request(ends, expected):
 
 
 @pytest.mark.parametrize(
+    ("file", "function", "expected"),
+    [
+        ("/lib/threading.py", "wait", False),
+        ("app.py", "handle", True),
+        ("/lib/torch/nn/modules/module.py", "_call_impl", True),
+        ("/lib/torch/distributed/distributed_c10d.py", "all_reduce", True),
+    ],
+)
+def test_the_frames_of_a_thread_that_handles_a_request(file, function, expected):
+    assert phases.is_at_work([(file, 1, function)], "app.py".__eq__) == expected
+
+
+@pytest.mark.parametrize(
     ("timeouts", "fields", "expected"),
     [
         ({"startup": 600.0}, {"looped_s": 599}, 600),
