@@ -35,7 +35,8 @@ def test_what_ails_a_suspects_gpu_is_in_the_verdict(job, driver, trouble, facts,
     incident = verdict(job, driver, trouble)
     [line] = [line for line in incident["evidence"] if line.startswith("GPU 1 of ")]
     assert f"rank 0's: {facts}" in line
-    assert ("not the code" in incident["advice"][0], bool(incident["bad_nodes"])) == (hardware,) * 2
+    advised = any("not the code" in advice for advice in incident["advice"])
+    assert (advised, bool(incident["bad_nodes"])) == (hardware, hardware)
 
 
 READS = """\
