@@ -112,10 +112,10 @@ def _obstacles(state: RankState) -> list[Obstacle]:
 
 
 def _is_at_work(state: RankState) -> bool:
-    """Return whether the rank has worked in the later half of its stall, and lost no thread."""
+    """Return whether the rank has worked late in its stall, and has not just lost a thread."""
     beat = state.beat
     recent = beat.active_age_s is not None and beat.active_age_s <= beat.progress_age_s / 2
-    return recent and state.thread_error is None
+    return recent and (state.thread_error is None or state.outlived_thread_s is not None)
 
 
 def _may_have_inherited_a_lock(child: Process) -> bool:

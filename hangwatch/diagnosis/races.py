@@ -70,10 +70,15 @@ def _racing_calls(
     # The call of a main thread may be still to come. But one that waits for the other takes turns
     # with it, and a group that only one thread of each rank uses has no race either.
     rival = next((call for call in met.values() if call.thread is None), None)
-    for rank, call in row.items() if rival else ():
-        calls = (c for c in snapshot.ranks[rank].calls if c.channel == call.channel)
-        shared = call.thread is not None and any(c.thread is None for c in calls)
-        if rival and shared and rank not in awaited:
+    if rival is None:
+        return
+    for rank, call in row.items():
+        if call.thread is None or rank in awaited:
+            continue
+        calls = snapshot.ranks[rank].calls
+        sites = {c.site for c in calls if c.channel == call.channel and c.thread is None}
+        # One rank's thread may be meant to meet the main threads of the others, as in a server.
+        if rival.site in sites or (sites and rival.op != call.op):
             yield call, rival
 
 

@@ -20,6 +20,7 @@ from hangwatch.model.suspects import (
     LeftAfter,
     PlaceMeaning,
     Raised,
+    Runs,
     StillAlive,
     Suspect,
     ThreadAt,
@@ -84,8 +85,9 @@ def _steps(chain: chains.Chain) -> list[Fact]:
 
 def _child(state: RankState, child: Process, stack: Stack) -> Suspect:
     role, name = child_role(child)
-    facts = [*_in_library(stack), *_condition(child)]
-    suspect = at(state, stack, "current" if child.main else "last seen", facts)
+    command = [Runs(child.command)] if child.command else []
+    meaning: PlaceMeaning = "current" if child.main else "last seen" if child.python else "running"
+    suspect = at(state, stack, meaning, [*command, *_in_library(stack), *_condition(child)])
     return replace(suspect, pid=child.pid, role=role, name=name)
 
 
@@ -134,7 +136,7 @@ def _exceptions(state: RankState) -> list[Fact]:
     if main is not None and main.handling is not None and main.handling.caught != "in library":
         found.append(Handling(main.handling))
     if state.thread_error is not None and state.thread_error[0] != "MainThread":
-        found.append(ThreadDied(*state.thread_error))
+        found.append(ThreadDied(*state.thread_error, state.outlived_thread_s))
     return found
 
 

@@ -72,15 +72,21 @@ class RankHeartbeat(Struct, omit_defaults=True, kw_only=True):
         return self.phase == "train" and not self.shadowing and self.looped_s is None
 
 
+# Which kind of `except` block handles an exception, if that block does not raise again.
+Caught = Literal[
+    "by user",  # one that takes any failure
+    "as foreseen",  # one for a narrow class, such as a fallback or another try
+    "in library",  # the exception has passed none of the user's frames
+]
+
+
 class Error(Struct, frozen=True):
     """An exception: its last line, where it was raised, and the exceptions behind it."""
 
     text: str
     stack: Stack = ()
     causes: tuple[str, ...] = ()
-    # Set while an `except` block that does not raise again handles it. in library: the exception
-    # has passed none of the user's frames.
-    caught: Literal["by user", "in library"] | None = None
+    caught: Caught | None = None
 
     @property
     def type_name(self) -> str:
@@ -95,6 +101,11 @@ class PastError(Struct, frozen=True):
     step: int
     calls_since: int
     in_handler: bool = False  # the first of those calls was made while handling it
+
+    @property
+    def is_recent(self) -> bool:
+        """Whether the rank has made too few calls since to be known to have got over it."""
+        return self.calls_since <= 64
 
 
 class Training(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -230,6 +241,7 @@ class Process(Struct, omit_defaults=True):
     awaited: Awaited | None = None  # as far as /proc tells without a stack
     # The main thread and all that it waits for, if it waits for a thread, a task or a child.
     parties: tuple[Party, ...] = ()
+    command: str = ""  # of a child that is not Python, without what may be a secret
 
     @property
     def main(self) -> Thread | None:
@@ -270,6 +282,12 @@ class RankState(Struct, omit_defaults=True):
     last_error: PastError | None = None  # the last that one of the agent's hooks saw
     training: Training | None = None
     abridged: bool = False  # in a large world: only its last call was fetched
+
+    @property
+    def outlived_thread_s(self) -> float | None:
+        """How long it made progress after `thread_error`, if that was more than a minute."""
+        went_on_s = self.thread_error_age_s - self.beat.progress_age_s
+        return went_on_s if went_on_s > 60 else None
 
     @property
     def in_flight(self) -> bool | None:

@@ -16,6 +16,7 @@ PlaceMeaning = Literal[
     "earlier",  # it made the call in question there, and has moved on
     "last seen",  # it has no stack, and this is its last recorded line
     "last call",  # only its calls are known
+    "running",  # it is no Python process, and so has no place
     "raised",
     "died",
     "left",
@@ -59,6 +60,12 @@ class WaitsFor(Fact, frozen=True):
     awaited: Awaited
 
 
+class Runs(Fact, frozen=True):
+    """It is a child that runs this command."""
+
+    command: str
+
+
 class Handling(Fact, frozen=True):
     """It is in an `except` or `finally` block for this exception."""
 
@@ -70,6 +77,7 @@ class ThreadDied(Fact, frozen=True):
 
     name: str
     error: Error
+    outlived_s: float | None = None  # how long the rank made progress without it, if that was long
 
 
 class ThreadAt(Fact, frozen=True):

@@ -33,10 +33,11 @@ def abridge(
         elif beat.rank in faulty or _is_unusual(state):
             kept.append(replace(state, children=stuck_children(state), abridged=True))
         else:
-            call = state.calls[-1] if state.calls else None
+            call, past = state.calls[-1] if state.calls else None, state.last_error
             shared = wire.SharedState(
                 _anonymous(state.process),
                 call and replace(call, channel="", seq=0),
+                last_error=past if past and past.is_recent else None,
             )
             changed = None if last_sent.get(beat.id) == stable_part(beat) else beat
             delta = wire.RankDelta(

@@ -27,7 +27,7 @@ from hangwatch.model.ranks import PastError, Training
 from hangwatch.node import queues
 from hangwatch.node.journal import CallRecord, Site
 from hangwatch.node.tracker import RankTracker
-from hangwatch.probes import escapes, loops, parties, procfs, records, stacks
+from hangwatch.probes import commands, escapes, loops, parties, procfs, records, stacks
 from hangwatch.probes.awaited import WaitResolver
 from hangwatch.probes.frames import FrameBuilder
 from hangwatch.runtime.errors import HangwatchError
@@ -133,6 +133,7 @@ class _LiveProcesses:
             last_place=frames.stack(endpoint.place if endpoint else ()),
             awaited=self._resolver.of_process(pid),
             parties=parties.build(self._run_dir, pid, waits, frames, self._resolver),
+            command="" if endpoint else commands.of_process(pid),
         )
 
     def _thread(

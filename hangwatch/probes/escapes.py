@@ -12,7 +12,7 @@ from hangwatch.probes.loops import parse
 # The classes by which a handler can catch the error of a call that has timed out.
 _ERRORS = ("BaseException", "Exception", "RuntimeError", "TimeoutError")
 _TORCH_ERRORS = ("DistError", "DistBackendError", "DistNetworkError", "DistStoreError")
-_EXITS = ("exit", "_exit", "quit")
+EXITS = ("exit", "_exit", "quit")
 _ABORTS = ("_abort_process_group", "shrink_group")
 
 
@@ -81,9 +81,14 @@ def _goes_on(statement: ast.Try) -> bool:
 
 
 def _takes_timeouts(handler: ast.ExceptHandler) -> bool:
+    return not caught_classes(handler).isdisjoint((None, *_ERRORS, *_TORCH_ERRORS))
+
+
+def caught_classes(handler: ast.ExceptHandler) -> set[str | None]:
+    """Return the names of the classes that a handler takes. None stands for any class."""
     caught = handler.type
     classes = caught.elts if isinstance(caught, ast.Tuple) else [caught]
-    return any(one is None or last_name(one) in (*_ERRORS, *_TORCH_ERRORS) for one in classes)
+    return {None if one is None else last_name(one) for one in classes}
 
 
 def _ends(handler: ast.ExceptHandler) -> bool:
@@ -92,7 +97,7 @@ def _ends(handler: ast.ExceptHandler) -> bool:
         return False
     last = handler.body[-1]
     return isinstance(last, ast.Raise) or (
-        isinstance(last, ast.Expr) and last_name(last.value) in _EXITS
+        isinstance(last, ast.Expr) and last_name(last.value) in EXITS
     )
 
 

@@ -4,7 +4,6 @@ import os
 import tokenize
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Literal
 
 from hangwatch.agent.places import CodeMap
 from hangwatch.model import Error, Frame, Stack
@@ -30,9 +29,10 @@ class FrameBuilder:
 
     def error(self, error: records.ErrorRecord) -> Error:
         stack, handler = self.stack(error.stack), self.stack(error.handler)
-        caught: Literal["by user", "in library"] | None = None
-        if handler and handlers.swallows(self._root + handler[-1].file, handler[-1].line or 0):
-            caught = "by user" if any(frame.user for frame in stack) else "in library"
+        block = handler[-1] if handler else None
+        caught = handlers.how_caught(self._root + block.file, block.line or 0) if block else None
+        if caught and not any(frame.user for frame in stack):
+            caught = "in library"
         # A traceback begins at its handler, which may lie beneath all of the user's frames.
         return Error(error.text, (*handler[:-1], *stack), error.causes, caught)
 

@@ -3,16 +3,19 @@
 import ast
 from functools import lru_cache
 
+from hangwatch.model.ranks import Caught
 from hangwatch.probes import loops
+from hangwatch.probes.escapes import EXITS, caught_classes, last_name
 
-_EXITS = ("exit", "_exit", "quit")
+# Code that catches one of these copes with a failure, and follows no plan. None is a bare `except`.
+_FAILURES = (None, "BaseException", "Exception", "RuntimeError", "OutOfMemoryError", "MemoryError")
 
 
 @lru_cache(maxsize=256)
-def swallows(file: str, line: int) -> bool:
-    """Return whether the line is in an `except` block that neither raises nor exits.
+def how_caught(file: str, line: int) -> Caught | None:
+    """Return the kind of `except` block that the line is in, if it neither raises nor exits.
 
-    The answer is False for `finally` and `with`, and if the file cannot be read.
+    The answer is None for `finally` and `with`, and if the file cannot be read.
     """
     tree = loops.parse(file)
     around = [
@@ -20,11 +23,13 @@ def swallows(file: str, line: int) -> bool:
         for node in (ast.walk(tree) if tree else ())
         if isinstance(node, ast.ExceptHandler) and node.lineno <= line <= (node.end_lineno or 0)
     ]
-    return bool(around) and not any(map(_gives_up, ast.walk(around[-1])))
+    if not around or any(map(_gives_up, ast.walk(around[-1]))):
+        return None
+    return "as foreseen" if caught_classes(around[-1]).isdisjoint(_FAILURES) else "by user"
 
 
 def _gives_up(node: ast.AST) -> bool:
     if isinstance(node, ast.Call):
-        return getattr(node.func, "attr", getattr(node.func, "id", "")) in _EXITS
+        return last_name(node) in EXITS
     # `raise ... from None` drops the exception, as a pool's iterator does while it waits.
     return isinstance(node, ast.Raise) and not isinstance(node.cause, ast.Constant)

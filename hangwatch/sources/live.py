@@ -56,6 +56,7 @@ class SnapshotBuilder:
                     oldest_open=delta.oldest_open,
                     replays=delta.replays,
                     direct_calls=delta.direct_calls,
+                    last_error=shared.last_error,
                     abridged=True,
                 )
         return fresh

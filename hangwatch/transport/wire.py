@@ -12,6 +12,7 @@ from msgspec import Meta, Struct, field
 
 from hangwatch.model import Call, Process, RankHeartbeat, RankState, Seconds, Size, Step
 from hangwatch.model.plan import Meeting
+from hangwatch.model.ranks import PastError
 from hangwatch.model.record import Record
 from hangwatch.model.status import Dump, Status
 
@@ -130,6 +131,7 @@ class SharedState(Struct, array_like=True):
     process: Process
     call: Call | None  # the last call, with its channel and sequence number blanked
     unused: object = None  # Earlier releases require an item here.
+    last_error: PastError | None = None  # if it is recent
 
 
 class RankDelta(Struct, array_like=True, gc=False):

@@ -7,6 +7,7 @@ import gc
 import os
 import queue
 import threading
+import time
 import weakref
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
@@ -447,3 +448,15 @@ def test_a_dead_child_that_no_wait_leads_to_is_told_without_advice():
     incident = report(with_parties(waiting("MainThread", 1, "event"), dead))
     assert "died of SIGKILL; whether it waits" in incident.suspects[0].details[-1]
     assert "SIGKILL" not in incident.headline + "".join(incident.advice)
+
+
+def test_a_loop_that_polls_a_future_leads_to_its_job(scene):
+    pool = scene.cleanup.enter_context(concurrent.futures.ThreadPoolExecutor(1))
+
+    def train():
+        futures = [pool.submit(scene.block)]
+        while not all(future.done() for future in futures):
+            time.sleep(0.01)
+
+    incident = scene.expect(train, "train result", "block stuck")
+    assert "judging by its code" in incident.suspects[0].details[0]

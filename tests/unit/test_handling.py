@@ -6,7 +6,7 @@ import pytest
 
 from hangwatch.agent import handling
 from hangwatch.agent.introspection import describe_handled
-from hangwatch.probes.handlers import swallows
+from hangwatch.probes.handlers import how_caught
 
 
 def test_an_exception_is_not_reported_once_a_step_was_made_inside_its_handler():
@@ -38,14 +38,16 @@ def test_only_an_exit_that_fails_unasked_is_a_failure(error, failure):
 @pytest.mark.parametrize(
     ("block", "expected"),
     [
-        ("except KeyError:\n    build()", True),
-        ("except Exception:\n    close()\n    raise", False),
-        ("except Exception:\n    close()\n    sys.exit(1)", False),
-        ("finally:\n    close()", False),
-        ("that is no Python", False),
+        ("except KeyError:\n    build()", "as foreseen"),
+        ("except (KeyError, torch.OutOfMemoryError):\n    skip()", "by user"),
+        ("except:\n    skip()", "by user"),
+        ("except Exception:\n    close()\n    raise", None),
+        ("except Exception:\n    close()\n    sys.exit(1)", None),
+        ("finally:\n    close()", None),
+        ("that is no Python", None),
     ],
 )
 def test_a_handler_swallows_an_exception_unless_it_gives_up(tmp_path, block, expected):
     script = tmp_path / "train.py"
     script.write_text(f"try:\n    load()\n{block}\n")
-    assert swallows(str(script), 4) == expected
+    assert how_caught(str(script), 4) == expected

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..objects import field, is_a, items
-from . import futures, locks, tasks
+from . import futures, locks, polls, tasks
 from .parties import Wait, local, where
 
 TYPE_CHECKING = False
@@ -35,7 +35,11 @@ def wait_of(census: Census, thread: Party) -> Wait | None:
         if wait := _in_frame(census, frame):
             wait.endless = local(frame, "timeout") is None
             return wait
-    return tasks.wait_of_loop(census, thread) or locks.wait_of(census, thread)
+    return (
+        tasks.wait_of_loop(census, thread)
+        or locks.wait_of(census, thread)
+        or polls.wait_of(census, thread)
+    )
 
 
 def _in_frame(census: Census, frame: FrameType) -> Wait | None:

@@ -28,8 +28,6 @@ _LOOKUPS = frozenset(
         *("FileNotFoundError", "FileExistsError"),
     )
 )
-# A job that counts no steps has got over an error once it has made this many further calls.
-_CALLS_PAST = 64
 
 
 class _Failure(NamedTuple):
@@ -80,9 +78,10 @@ def _failures(state: RankState, step: int) -> Iterator[_Failure]:
     """
     found = [_Failure(error) for error in _being_handled(state)]
     past = state.last_error
-    if past is not None and step <= past.step and past.calls_since <= _CALLS_PAST:
+    if past is not None and step <= past.step and past.is_recent:
         held = past.in_handler and past.calls_since <= 1 and (state.beat.dead or is_blocked(state))
-        found.append(_Failure(past.error, went_on=not held))
+        if held or past.error.caught != "as foreseen":
+            found.append(_Failure(past.error, went_on=not held))
     return (failure for failure in found if is_own_failure(failure.error))
 
 
@@ -118,7 +117,8 @@ def _explain_stall(
     """Return the failed ranks that are stuck, or else those that have left the others stranded.
 
     A rank that only waits must be in a call of its handler's own. Its error may also follow from
-    the stall, so it does not outrank a rank that something visibly holds up.
+    the stall, so it does not outrank a rank that something visibly holds up. An error that the
+    code has foreseen may move a suspect's place, but never clears another suspect.
     """
     current = [
         rank
@@ -129,6 +129,8 @@ def _explain_stall(
     heard = (snapshot.ranks[rank] for rank in blamed & snapshot.ranks.keys())
     if any(state.process.state in ("stopped", "disk") for state in heard):
         return []
+    if not blamed.issubset(current):
+        current = [rank for rank in current if failures[rank].error.caught != "as foreseen"]
     if stuck := [rank for rank in current if rank in blamed]:
         return stuck
     if finding.kind == "missing_rank" or _is_held_up(finding):

@@ -50,16 +50,24 @@ def unreduced(snapshot: Snapshot, finding: Finding) -> Finding | None:
         wrapper = _wrapper(call)
         if wrapper is None or other.training is None or not is_from_backward(call):
             continue
-        rest = sorted(set(parties.involved(snapshot, finding)).difference(side.ranks))
-        states = [s for rank in rest if _reduced_less(s := snapshot.ranks[rank], other, call)]
-        if states:
+        others = set(parties.involved(snapshot, finding)).difference(side.ranks)
+        rest = [snapshot.ranks[rank] for rank in sorted(others)]
+        if less := [s for s in rest if not s.abridged and _reduced_less(s, other, call)]:
+            # A rank whose journal was not fetched is judged by those that stand where it does.
+            alike = set(map(_position, less))
+            states = less + [s for s in rest if s.abridged and _position(s) in alike]
+            states.sort(key=lambda state: state.beat.rank)
             ranks = tuple(state.beat.rank for state in states)
-            made = len(_reductions(states[0], call.channel, call.step))
+            made = len(_reductions(less[0], call.channel, call.step))
             accumulates = other.training.passes > other.beat.step + 1
             cause = Unreduced(ranks, call, made, wrapper, accumulates)
             found = (suspects.at(state, call.site, "earlier") for state in states)
             return replace(parties.blaming(finding, cause, found), step=call.step)
     return None
+
+
+def _position(state: RankState) -> tuple[object, ...]:
+    return state.beat.step, *((c.channel, c.seq, c.site, c.elements) for c in state.calls[-1:])
 
 
 def _wrapper(call: Call) -> Wrapper | None:

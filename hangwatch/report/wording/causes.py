@@ -56,7 +56,12 @@ def _raised(cause: RaisedFirst, symptom: Passage, frameworks: Collection[str]) -
         state = "caught the error and went on, without finishing that step"
     else:
         state = "made no step after the error, and did not get out of the code that handles it"
-    if cause.stuck:
+    if cause.stuck and error.caught:
+        tries = [
+            "Mend this error first. If its handler tries again, limit the number of tries.",
+            *symptom.advice,
+        ]
+    elif cause.stuck:
         tries = ["Mend this error first. The code that handles it hangs too.", *symptom.advice]
     elif cause.went_on:
         tries = [f"Mend this error, or let it end the job. {_SKIP_TOGETHER}"]

@@ -15,12 +15,14 @@ from hangwatch.report.wording.phrases import (
     signature,
     where,
 )
+from hangwatch.runtime import words
 
 _VERBS: dict[PlaceMeaning, str] = {
     "current": "is at",
     "earlier": "was at",
     "last seen": "was last seen at",
     "last call": "made its last call at",
+    "running": "has not ended",
     "raised": "raised at",
     "died": "died at",
     "left": "left at",
@@ -38,13 +40,13 @@ _PLURAL_VERBS: dict[PlaceMeaning | None, str] = {
     "earlier": "were at",
     "last seen": "were last seen at",
     "last call": "made their last calls at",
+    "running": "have not ended",
     "slow": "were slow at",
     "slow gpu": "have GPUs that are slow before the call at",
     "unheard": "have not been heard from",
     "lost": "have stopped answering",
     "exited": "have exited",
 }
-_NEEDS_NO_PLACE = ("unheard", "lost", "no dump", "exited", None)
 _STATES = {
     "stopped": "stopped by a signal or a debugger",
     "disk": "in an uninterruptible wait for a disk, a mount or a driver",
@@ -89,9 +91,7 @@ def verb_for(alike: list[ReportedSuspect]) -> str:
     """Return the verb for suspects that share it and a place. It says if the place is unknown."""
     first = alike[0]
     verb = _PLURAL_VERBS.get(first.meaning, first.verb) if len(alike) > 1 else first.verb
-    if first.file is None and (first.pid is not None or first.meaning not in _NEEDS_NO_PLACE):
-        return f"{verb} no known line of the user's code"
-    return verb
+    return f"{verb} an unknown line" if first.file is None and verb.endswith(" at") else verb
 
 
 def _detail(fact: Fact) -> str:
@@ -104,8 +104,11 @@ def _detail(fact: Fact) -> str:
             return f"waiting for {awaited.text}"
         case facts.Handling(error):
             return f"while handling {_with_origin(error)}"
-        case facts.ThreadDied(name, error):
-            return f"its thread {name} died of {_with_origin(error)}"
+        case facts.Runs(command):
+            return f"its command is `{command}`"
+        case facts.ThreadDied(name, error, outlived_s):
+            later = outlived_s and f", but the rank went on for {words.duration(outlived_s)}"
+            return f"its thread {name} died of {_with_origin(error)}{later or ''}"
         case facts.ThreadAt(name, frame):
             return f"its thread {name} is at {where(frame)}"
         case facts.WaitStep():
