@@ -3,7 +3,7 @@
 from jobs import KILL, details
 
 SCRIPT = """\
-import asyncio, multiprocessing, os, queue, signal, threading
+import asyncio, multiprocessing, os, queue, signal, threading, time
 import hangwatch
 
 def parse(ready):
@@ -37,13 +37,21 @@ def unread_queue():
     child.start()
     child.join()  # joins
 
+def polled_worker():
+    import dis
+    with multiprocessing.Pool(1) as earlier:
+        earlier.apply(int)
+    pool = multiprocessing.Pool(2)
+    result = pool.apply_async(decode, [0])
+    while not result.ready():
+        time.sleep(0.5)  # polls
+
 multiprocessing.set_start_method("fork")
 hangwatch.step()
-[dead_thread, lambda: asyncio.run(rollouts()), killed_worker, dead_child, unread_queue][
-    int(os.environ["RANK"])
-]()
+ways = [dead_thread, lambda: asyncio.run(rollouts()), killed_worker, dead_child, unread_queue]
+[*ways, polled_worker][int(os.environ["RANK"])]()
 """
-LAUNCH = "for r in 0 1 2 3 4; do RANK=$r WORLD_SIZE=5 MASTER_PORT=1 python train.py & done; wait"
+LAUNCH = "for r in 0 1 2 3 4 5; do RANK=$r WORLD_SIZE=6 MASTER_PORT=1 python train.py & done; wait"
 
 
 def test_each_rank_is_placed_at_the_end_of_its_chain(job):
@@ -58,9 +66,11 @@ def test_each_rank_is_placed_at_the_end_of_its_chain(job):
         (3, "worker", job.line("raises")),
         (4, "rank", job.line("joins")),
         (4, "worker", None),
+        (5, "rank", job.line("polls")),
     ]
     assert "(parse) died of ValueError" in details(incident, 0)
     assert "waits for a result from task call_tool" in details(incident, 1)
     assert "died of SIGKILL" in details(incident, 2)
     assert "died of ValueError" in details(incident, 3)
     assert "QueueFeederThread waits for room in a pipe" in details(incident, 5)
+    assert "waits for a result from its pool's child" in details(incident, 7)

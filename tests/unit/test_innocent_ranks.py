@@ -107,3 +107,12 @@ def test_a_thread_that_died_long_before_the_stall_is_said_to_have(age_s, old):
     incident = reported(snapshot(waiting, stuck, overdue=True))
     assert ("but the rank went on for" in incident.suspects[0].details[-1]) == old
     assert any("--timeout" in line for line in incident.advice) == old
+
+
+def test_lightning_is_advised_on_its_log_only_if_one_side_syncs_one():
+    states = rank_0_is_odd()
+    assert "sync_dist" not in reported(snapshot(*states)).advice[0]
+    syncs = Frame("/venv/site-packages/lightning/fabric/utilities/distributed.py", 1, "_sync_ddp")
+    for one in states[1:]:
+        one.calls[0] = replace(one.calls[0], site=(at(30), syncs))
+    assert "sync_dist" in reported(snapshot(*states)).advice[0]

@@ -10,7 +10,7 @@ from itertools import chain
 
 from .. import syscalls
 from ..introspection import awaited_lock
-from ..objects import field, is_a
+from ..objects import attributes, field, is_a, items
 from . import loops, tasks, threads
 from .census import Census
 from .parties import ANSWERS, Party, Wait
@@ -84,8 +84,22 @@ class _Walk:
                 own = self.wait_of(party)
                 if not (own and own.on == wait.on and own.subject is wait.subject):
                     found.append(party)
+        if not found:
+            found = [party for party in (*alive, *census.remembered) if self._holds(party, wait)]
         begun = [party.origin for party in found if party.origin]
         return [p for p in found if not (p.origin and any(o.replaces(p.origin) for o in begun))]
+
+    def _holds(self, party: Party, wait: Wait) -> bool:
+        """Return whether a thread was given an object that has the awaited one as an attribute.
+
+        A library's wrapper, such as a streamer of text, answers in code that is not searched.
+        """
+        own = self.wait_of(party)
+        if party.kind == "process" or (own and own.subject is wait.subject):
+            return False
+        if not party.error and self.census.reach(party).names.isdisjoint(ANSWERS[wait.on]):
+            return False
+        return any(one is wait.subject for v in party.values for one in items(attributes(v)))
 
     def _can_answer(self, party: Party, wait: Wait) -> bool:
         reach = self.census.reach(party)

@@ -6,10 +6,10 @@ what kind of party it waits for, and each one of that kind is a candidate.
 
 from __future__ import annotations
 
-import sys
 from types import CodeType
 
 from ..instructions import current_call
+from ..safety import module_attribute
 from .parties import Wait, where
 
 TYPE_CHECKING = False
@@ -49,16 +49,14 @@ def _is_worker(party: Party) -> bool:
 
 def _names_in_loop(frame: FrameType) -> set[str]:
     """Return the names in the innermost loop around a frame's place, if it is a short `while`."""
-    dis = sys.modules.get("dis")  # Importing it here could load a file of the job's instead.
-    if dis is None or not hasattr(dis, "get_instructions"):
-        return set()
-    steps = list(dis.get_instructions(frame.f_code))
+    instructions = module_attribute("dis", "get_instructions")
+    steps = list(instructions(frame.f_code)) if instructions else []
     for last in steps:
         if "JUMP" in last.opname and last.argval <= frame.f_lasti < last.offset:
             loop = [step for step in steps if last.argval <= step.offset <= last.offset]
             if len(loop) > _MAX_LOOP or any(step.opname == "FOR_ITER" for step in loop[:2]):
                 break
             inner = (step.argval for step in loop if type(step.argval) is CodeType)
-            names = {step.argval for step in loop if step.opcode in dis.hasname}
+            names = {step.argval for step in loop if type(step.argval) is str}
             return names.union(*(code.co_names for code in inner))
     return set()

@@ -69,14 +69,24 @@ def _mismatch_advice(reason: Mismatch) -> str:
         return "Give the receiver's tensor the size and the dtype of the sender's."
     if odd.op == usual.op and odd.site == usual.site:
         return _arguments_advice(odd, usual)
+    if _syncs_a_log(odd) != _syncs_a_log(usual):
+        return (
+            "Lightning syncs a logged value on only some ranks. Call self.log(sync_dist=True) on "
+            "all of them, or log with rank_zero_only=True and without sync_dist."
+        )
     if is_from_backward(odd) != is_from_backward(usual):
         return (
             "Some ranks are still training while others have gone on. Decide to stop or to skip "
             "on all ranks together."
         )
     frame = place(usual.site)
-    before = f" before {where(frame)}" if frame else ""
+    before = f" before {where(frame)}" if frame and frame != place(odd.site) else ""
     return f"The ranks took different branches{before}. Decide it on all ranks together."
+
+
+def _syncs_a_log(call: Call) -> bool:
+    """Return whether this is the barrier with which Lightning begins to reduce a value."""
+    return call.op == "barrier" and any(f.function == "_sync_ddp" for f in call.site[-1:])
 
 
 def _arguments_advice(odd: Call, usual: Call) -> str:
