@@ -16,6 +16,7 @@ from hangwatch.model import Channel, RankState, Thread, gaps
 from hangwatch.model.findings import Finding
 from hangwatch.model.ranks import Escapes
 from hangwatch.model.reasons import Mismatch
+from hangwatch.model.stacks import library_frames, passes_through
 
 # A timeout that is this near is awaited even if no handler is seen, since a library may have one.
 _SOON_S = 20.0
@@ -78,14 +79,25 @@ def _times_out(state: RankState, thread: Thread, channels: list[Channel]) -> boo
         return True
     escapes = thread.escapes or Escapes()
     limits = [(c.timeout_s, escapes.no_watchdog or not c.traits.has_watchdog) for c in channels]
+    # A library's handlers are not read, and one may probe with a group or a timeout of its own.
+    own_limit = escapes.timeout_s is not None or any(map(_is_side_group, channels))
+    catches = escapes.catches or (own_limit and _is_called_by_a_library(thread))
     if escapes.timeout_s is not None:
         limits = [(escapes.timeout_s, True)]
     return any(
         -_LATE_S < limit_s - state.beat.quiet_s < _SOON_S
-        or (raises and escapes.catches and is_probing(limit_s))
+        or (raises and catches and is_probing(limit_s))
         for limit_s, raises in limits
         if limit_s is not None
     )
+
+
+def _is_side_group(channel: Channel) -> bool:
+    return channel.kind == "group" and channel.label != "default"
+
+
+def _is_called_by_a_library(thread: Thread) -> bool:
+    return any(not passes_through((f,), "/torch/") for f in library_frames(thread.stack))
 
 
 def _may_abort(state: RankState, channels: list[Channel]) -> bool:

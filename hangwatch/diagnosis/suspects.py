@@ -80,7 +80,9 @@ def _along(state: RankState, chain: chains.Chain) -> list[Suspect]:
 
 
 def _steps(chain: chains.Chain) -> list[Fact]:
-    return [WaitStep(party, after) for party, after in zip(chain, (*chain[1:], None), strict=True)]
+    """Return a chain's steps. A last party of which nothing is known needs none of its own."""
+    pairs = zip(chain, (*chain[1:], None), strict=True)
+    return [WaitStep(p, after) for p, after in pairs if p.stack or p.ended or p.wait or p.awaited]
 
 
 def _child(state: RankState, child: Process, stack: Stack) -> Suspect:

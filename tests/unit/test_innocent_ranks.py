@@ -2,7 +2,7 @@
 
 import pytest
 from msgspec.structs import replace
-from states import at, blamed, channel, reported, snapshot, state
+from states import at, blamed, channel, on_gpu, reported, snapshot, state
 
 from hangwatch.model import Error, Frame, Thread
 from hangwatch.model.ranks import PastError, Training
@@ -50,11 +50,26 @@ def rank_0_is_odd():
     ]
 
 
-def test_a_fallback_that_most_ranks_took_earlier_leaves_the_vote_alone():
-    states = rank_0_is_odd()
+@pytest.mark.parametrize(
+    ("calls_since", "expected"), [(3, [(0, 20)]), (2, [(1, RAISED), (2, RAISED)])]
+)
+def test_a_fallback_that_is_over_counts_only_if_it_made_the_odd_call(calls_since, expected):
+    nccl = channel(range(3), backend="nccl")
+    states = []
+    for rank in range(3):
+        odd = (nccl, "broadcast", 30) if rank else (nccl, "all_reduce", 20)
+        states.append(on_gpu(rank, [(nccl, "barrier", 9), odd, (nccl, "all_reduce", 40)], (1, 2)))
     for one in states[1:]:
-        one.last_error = PastError(error("as foreseen"), 5, 9, in_handler=True)
-    assert blamed(reported(snapshot(*states))) == [(0, 20)]
+        one.last_error = PastError(error("as foreseen"), 5, calls_since, in_handler=True)
+    assert blamed(reported(snapshot(*states, overdue=True))) == expected
+
+
+def test_a_rank_that_recovered_and_kept_to_its_pattern_is_not_singled_out():
+    pair = channel(range(2))
+    steps = [(pair, "all_reduce", 20, {"step": step}) for step in range(6)]
+    recovered, odd = state(0, steps), state(1, [*steps[:-1], (pair, "barrier", 30)])
+    recovered.last_error = PastError(error(), 5, 1)
+    assert (1, 30) in blamed(reported(snapshot(recovered, odd)))
 
 
 def as_in_a_large_job(states, full):

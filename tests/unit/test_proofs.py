@@ -55,6 +55,18 @@ def test_a_cycle_is_proven_only_if_nothing_could_end_its_waits(options, proven):
     assert (verdict and (verdict.kind, verdict.proven)) == (("deadlock", True) if proven else None)
 
 
+@pytest.mark.parametrize(("timeout_s", "proven"), [(60.0, False), (1800.0, True)])
+def test_a_library_may_catch_the_short_timeout_of_its_own_group(timeout_s, proven):
+    probing, other = cycle(timeout_s)
+    user, call = probing.process.main.stack
+    site = (user, Frame("/venv/site-packages/health.py", 1, "probe"))
+    probing.process.main.stack, probing.calls[0] = (
+        (*site, call),
+        replace(probing.calls[0], site=site),
+    )
+    assert (diagnose(snapshot(probing, other)) is not None) == proven
+
+
 def test_at_the_deadline_the_fault_is_reported_with_what_is_unknown():
     incident = reported(snapshot(*cycle(60.0, CATCHES), overdue=True))
     assert (incident.kind, incident.proven) == ("deadlock", False)

@@ -16,7 +16,7 @@ from hangwatch.diagnosis.reading import is_blocked, place
 from hangwatch.model import Error, RankState, Snapshot, Stack
 from hangwatch.model.causes import RaisedFirst
 from hangwatch.model.findings import Finding
-from hangwatch.model.reasons import Lagging
+from hangwatch.model.reasons import Cycle, Lagging, Mismatch
 from hangwatch.model.suspects import Handling, Raised, Suspect, WentOnTo
 
 _DISAGREEMENTS = ("collective_mismatch", "deadlock")
@@ -45,10 +45,12 @@ def raised_first(snapshot: Snapshot, finding: Finding) -> Finding | None:
         return None
     states = {rank: snapshot.ranks[rank] for rank in parties.involved(snapshot, finding)}
     steps = {rank: side.call.step for side in parties.at_the_hang(finding) for rank in side.ranks}
+    sides = (*parties.where_it_began(finding), *parties.at_the_hang(finding))
+    odd = {(side.call.channel, side.call.seq) for side in sides}
     failures = {
         rank: failure
         for rank, state in states.items()
-        if (failure := next(_failures(state, steps.get(rank, state.beat.step)), None))
+        if (failure := next(_failures(state, steps.get(rank, state.beat.step), odd), None))
     }
     if not failures:
         return None
@@ -71,16 +73,19 @@ def raised_first(snapshot: Snapshot, finding: Finding) -> Finding | None:
     return replace(parties.blaming(finding, cause, found), divergence=divergence)
 
 
-def _failures(state: RankState, step: int) -> Iterator[_Failure]:
+def _failures(state: RankState, step: int, odd: set[tuple[str, int]]) -> Iterator[_Failure]:
     """Yield the rank's own errors that it has not got over, the surest first.
 
-    `step` is that of its call in the hang. On NCCL its host may have run some steps further.
+    `step` is that of its call in the hang. On NCCL its host may have run some steps further. `odd`
+    has the calls on which the ranks disagree. A foreseen error is over with its handler, unless
+    that made one of them.
     """
     found = [_Failure(error) for error in _being_handled(state)]
     past = state.last_error
     if past is not None and step <= past.step and past.is_recent:
         held = past.in_handler and past.calls_since <= 1 and (state.beat.dead or is_blocked(state))
-        if held or past.error.caught != "as foreseen":
+        first = state.calls[-(past.calls_since or 1) :][:1]
+        if held or past.error.caught != "as foreseen" or {(c.channel, c.seq) for c in first} & odd:
             found.append(_Failure(past.error, went_on=not held))
     return (failure for failure in found if is_own_failure(failure.error))
 
@@ -105,10 +110,19 @@ def _last_site(state: RankState) -> Stack | None:
 def _explain_disagreement(
     snapshot: Snapshot, finding: Finding, failures: dict[int, _Failure], sound: list[RankState]
 ) -> list[int]:
-    """Leave out a rank that has recovered, and now waits where a rank without an error does."""
+    """Leave out a rank that has recovered, and now waits where a rank without an error does.
+
+    So too one that has gone on and kept to the pattern of its steps, while another has left it.
+    """
+    reason = finding.reason
+    changed = reason.tie_break.changed if isinstance(reason, (Mismatch, Cycle)) else ()
+    ranks = [r for r, one in failures.items() if not (one.went_on and changed) or r in changed]
     usual, blamed = set(map(_last_site, sound)) - {None, ()}, parties.blamed(finding)
-    apart = [rank for rank in failures if _last_site(snapshot.ranks[rank]) not in usual]
-    return apart or [rank for rank in failures if rank in blamed]
+    # On NCCL the hosts run on past the calls that differ, and may meet again at a later line.
+    sides = (side.ranks for side in parties.at_the_hang(finding))
+    alone = {rank for side in sides if sound and all(r in failures for r in side) for rank in side}
+    apart = [r for r in ranks if r in alone or _last_site(snapshot.ranks[r]) not in usual]
+    return apart or [rank for rank in ranks if rank in blamed]
 
 
 def _explain_stall(

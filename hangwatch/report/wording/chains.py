@@ -56,9 +56,8 @@ def describe_step(step: WaitStep) -> str:
         return f"{_name(party)}{at(frame)} waits for {_awaited(party.wait, step)}"
     if party.awaited is not None:
         return f"{_name(party)}{at(frame)} waits for {party.awaited.text}"
-    if frame := frame or next(reversed(party.stack), None):
-        return f"{_name(party)} is at {where(frame)} in {frame.function}"
-    return f"{_name(party)} has not ended"
+    frame = frame or party.stack[-1]
+    return f"{_name(party)} is at {where(frame)} in {frame.function}"
 
 
 def describe_failed(child: Party) -> str:
