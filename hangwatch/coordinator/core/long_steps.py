@@ -21,7 +21,7 @@ SELDOM = 10  # Pauses that are this many steps apart may well be on a schedule.
 _MORE_OFTEN = 10
 _LEAST_BEFORE = 20  # steps
 # The test's level. It is lowered after this many steps, since a long job is tested more often.
-_CHANCE, _SHORT_JOB = 0.01, 200
+_CHANCE, _SHORT_JOB = 0.0001, 200
 _OVER = 100  # steps without a pause
 _KEPT = 256
 
