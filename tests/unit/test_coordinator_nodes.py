@@ -160,3 +160,18 @@ def test_nodes_that_cannot_connect_are_not_called_absent(event):
     job.nodes["n1"].fields["launcher"] = waiting
     job.run(1).handle(event)
     assert not job.run(10).incidents
+
+
+def test_a_scan_that_a_node_did_not_answer_is_repeated():
+    job = training(size=4, nodes=2, timeout={"default": "off"})
+    receive = job.receive
+
+    def overloaded(peer, message):
+        if not (peer.identity == b"n2" and job.now < FAULT_AT + 20):
+            receive(peer, message)
+
+    job.receive = overloaded
+    job.mismatch(2)
+    assert not job.run(19).incidents
+    [incident] = job.run(10).incidents
+    assert (incident.kind, incident.proven) == ("collective_mismatch", True)
