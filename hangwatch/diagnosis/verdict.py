@@ -59,8 +59,12 @@ def may_prove(snapshot: Snapshot) -> bool:
     gone += [r for r, s in snapshot.ranks.items() if s.thread_error and s.beat.phase == "shutdown"]
     if graph.on(gone) or graph.cycle(beats):
         return True
-    creating = [r for r, s in snapshot.ranks.items() if s.calls and s.calls[-1].op == "new_group"]
-    if len({snapshot.ranks[rank].calls[-1].elements for rank in creating}) > 1:
+    # Gloo may let a member through a misnumbered group, so that call need not be its last.
+    states = snapshot.ranks.values()
+    latest = (state.calls[-1] for state in states if state.calls)
+    open_calls = {(call.channel, call.seq) for call in latest if call.op == "new_group"}
+    made = (c for s in states if open_calls for c in s.calls if (c.channel, c.seq) in open_calls)
+    if len({call.elements for call in made}) > 1:
         return True
     return any(found.may_hang for found in mismatch.find_all(snapshot, graph))
 

@@ -3,7 +3,7 @@
 import pytest
 from states import at, blamed, channel, dead, reported, snapshot, state
 
-from hangwatch.diagnosis import diagnose
+from hangwatch.diagnosis import diagnose, may_prove
 from hangwatch.model import Count, Ending, Error
 from hangwatch.report import text
 from hangwatch.report.wording.advice import setting
@@ -190,5 +190,6 @@ def test_a_rank_that_was_let_through_and_waits_for_the_others_completes_the_proo
     making, made = channel(range(3), kind="setup"), channel(range(3), "1")
     ranks = [state(r, [(making, "new_group", 5, {"elements": 2})]) for r in range(2)]
     ahead = state(2, [(making, "new_group", 5, {"elements": 1}), (made, "barrier", 6)])
+    assert may_prove(snapshot(*ranks, ahead))
     verdict = diagnose(snapshot(*ranks, ahead))
     assert (verdict.kind, verdict.proven, blamed(verdict)) == ("deadlock", True, [(2, 5)])
