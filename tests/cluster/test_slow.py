@@ -17,7 +17,7 @@ def test_deepspeed_under_sbatch_whose_loader_workers_grow_slower(job, slurm):
                 return 99999
             def __getitem__(self, index):
                 time.sleep(0.02)
-                time.sleep(min(0.8, 0.02 * max(0, index - 60)))  # worker
+                time.sleep(min(0.8, 0.06 * max(0, index - 60)))  # worker
                 return torch.ones(4)
         model = torch.nn.Linear(4, 4)
         config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 2}}

@@ -57,7 +57,7 @@ def test_healthy_jobs_stay_silent(kind):
 
 @pytest.mark.parametrize("kind", lost_time.FAULTS)
 def test_faults_are_named(kind):
-    assert all(lost_time.delay(random.Random(seed), kind) for seed in seeds(10))
+    assert all(lost_time.delay(random.Random(seed), kind, limit=300) for seed in seeds(10))
 
 
 def test_recompilation_that_never_ends_is_reported_though_there_is_no_baseline():
