@@ -16,6 +16,16 @@ from hangwatch.model import (
 from hangwatch.report import render
 
 C10D = "/venv/site-packages/torch/distributed/distributed_c10d.py"
+# A channel's record, as an agent writes it to its journal.
+CHANNEL = {
+    "key": "k",
+    "kind": "group",
+    "label": "default",
+    "backend": "gloo",
+    "runs": [(0, 2, 1)],
+    "epoch": 1,
+    "timeout_s": None,
+}
 
 
 def channel(members, name="default", backend="gloo", kind="group"):

@@ -10,6 +10,7 @@ from zlib import crc32
 import pytest
 from msgspec import msgpack
 from seeds import seeds
+from states import CHANNEL
 
 from hangwatch.agent import layout
 from hangwatch.agent.journal import Journal
@@ -20,16 +21,6 @@ from hangwatch.node.journal import JournalReader
 from hangwatch.node.tracker import RankTracker
 from hangwatch.probes.frames import FrameBuilder
 from hangwatch.transport import wire
-
-CHANNEL = {
-    "key": "k",
-    "kind": "group",
-    "label": "default",
-    "backend": "gloo",
-    "runs": [(0, 2, 1)],
-    "epoch": 1,
-    "timeout_s": None,
-}
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import time
 
 import pytest
 from fake_job import FakeJob
-from states import beat
+from states import CHANNEL, beat
 
 from hangwatch.agent import layout, phases
 from hangwatch.agent.journal import Journal
@@ -30,15 +30,6 @@ IDENTITY = {
     "user": [],
     "library": [],
     "frameworks": [],
-}
-CHANNEL = {
-    "key": "k",
-    "kind": "group",
-    "label": "default",
-    "backend": "gloo",
-    "runs": [(0, 2, 1)],
-    "epoch": 1,
-    "timeout_s": None,
 }
 
 
