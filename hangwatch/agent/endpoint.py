@@ -25,6 +25,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from .core_share import CoreShare
+
+CORE_SHARE = 0.007  # The agent's thread spaces its ticks out so as to take no more than this.
+
 
 def _pass_for_disabled() -> None:
     """Make faulthandler seem off until the job enables it, which many do only if it is off."""
@@ -55,6 +59,7 @@ class StackEndpoint:
         self._listening = False
         self._tick: Callable[[], None] | None = None
         self._interval_s = 1.0
+        self.pause_s = 0.0  # What the cost of the ticks asks for between two of them, on average.
         self._place: object = ()
         self._published_at = 0.0
         self._catches_faults = False
@@ -91,35 +96,43 @@ class StackEndpoint:
     def listen(self, tick: Callable[[], None] | None, interval_s: float) -> None:
         """Start the agent's thread, which calls `tick` regularly and answers the relay.
 
-        Ticks are at most `interval_s` apart. A later call replaces `tick`, and None ends the
-        thread.
+        Ticks are at most `interval_s` apart, unless they would take over `CORE_SHARE`. A later call
+        replaces `tick`, and None ends the thread.
         """
         self._tick, self._interval_s = tick, interval_s
         if not self._listening:
+            from .core_share import CoreShare
+
             self._listening = True
             # Publish first: if the job holds the GIL, the thread may never get to run.
             self.publish()
             # The thread inherits the mask, so no signal of the job's is ever delivered to it.
             mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
             try:
-                _thread.start_new_thread(attempt, (self._serve,))
+                _thread.start_new_thread(attempt, (self._serve, CoreShare(CORE_SHARE)))
             finally:
                 _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
 
-    def _serve(self) -> None:
+    def _serve(self, budget: CoreShare) -> None:
         self.agent_thread = _thread.get_ident()
         self._thread_id = _thread.get_native_id()
         _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [layout.DUMP_SIGNAL])
         self.publish()
+        cpu_s, cost_s = time.thread_time(), 0.0
         while True:
             # Vary the interval, or samples could keep landing on the same point of a regular step.
             share = 0.5 + time.monotonic_ns() // 1000 % 101 / 200
-            asked = _signal.sigtimedwait([layout.ASK_SIGNAL], share * self._interval_s)
+            wait_s = max(share * self._interval_s, (share + 0.25) * self.pause_s)
+            asked = _signal.sigtimedwait([layout.ASK_SIGNAL], wait_s)
             if self._tick is None:
                 return
+            budget.spend(cost_s)  # before the tick, whose sample says how long the pause is
+            self.pause_s = budget.pause_s
             attempt(self._tick)
+            cost_s = time.thread_time() - cpu_s
             if asked is not None:
                 attempt(self._answer)
+            cpu_s = time.thread_time()
 
     def _answer(self) -> None:
         loaded = len(sys.modules)

@@ -15,6 +15,7 @@ from .safety import module_attribute
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from types import FrameType
     from typing import Any
 
     from .places import CodeMap, FrameRow
@@ -43,18 +44,28 @@ class OverheadSampler:
         self._getrusage: Any = None
 
     def sample(
-        self, stacks: dict[int, list[FrameRow]], code: CodeMap, compiling: bool, on_gpu: bool
+        self,
+        stack: list[FrameRow],
+        others: dict[int, FrameType],
+        code: CodeMap,
+        compiling: bool,
+        on_gpu: bool,
     ) -> tuple[float, list[Row]]:
         """Return the time since the last sample, and what it was lost to.
 
-        `on_gpu` says that the main thread waits for the GPU, and so spins without the GIL.
+        `stack` is the main thread's. `others` has the other threads' innermost frames, and is
+        emptied, since they must not be kept while this thread sleeps. `on_gpu` says that the main
+        thread waits for the GPU, and so spins without the GIL.
         """
         now, main = monotonic(), self._main_thread
         elapsed_s, self._at = now - self._at, now
-        threads = dict(module_attribute("threading", "_active") or {})
-        used = self._cpu_used({t: thread for t, thread in threads.items() if t in stacks})
+        active = module_attribute("threading", "_active") or {}
+        threads = dict(active) if len(active) <= _MAX_THREADS else {}
+        used = self._cpu_used({t: one for t, one in threads.items() if t in others or t == main})
         own_s = used.pop(main, 0.0)
         busiest = max(used, key=used.__getitem__, default=main)
+        stacks = {busiest: places.rows(others.get(busiest)), main: stack}
+        others.clear()
         found = []
         if compiling:
             self._clock.compile_s += elapsed_s
@@ -71,13 +82,13 @@ class OverheadSampler:
             name = vars(threads[busiest]).get("_name")
             found.append(("gil", held_s, stacks[busiest], name if type(name) is str else ""))
         return elapsed_s, [
-            (kind, seconds, places.brief(stack, code), detail[:_MAX_DETAIL])
-            for kind, seconds, stack, detail in found
+            (kind, seconds, places.brief(rows, code), detail[:_MAX_DETAIL])
+            for kind, seconds, rows, detail in found
         ]
 
     def _cpu_used(self, threads: dict[int, object]) -> dict[int, float]:
         """Return each thread's CPU time since the last sample, unless there is only one thread."""
-        before, measured = self._cpu_s, 1 < len(threads) <= _MAX_THREADS
+        before, measured = self._cpu_s, len(threads) > 1
         self._cpu_s = {t: _cpu_s(thread) for t, thread in threads.items()} if measured else {}
         return {t: max(0.0, cpu_s - before.get(t, cpu_s)) for t, cpu_s in self._cpu_s.items()}
 

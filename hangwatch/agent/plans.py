@@ -11,10 +11,31 @@ from . import places
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
+
+    # Brings a hot bar's counts up to date, given the step. It returns whether the bar has moved,
+    # and whether it must be called again.
+    CatchUp = Callable[[int], tuple[bool, bool]]
 
 _KEPT_BARS = 16
 _COMPLETE_FRACTION = 0.9  # A bar's total is often an estimate.
+
+hot_bars: list[CatchUp] = []  # A forked child keeps them, along with the bars.
+
+
+def catch_up(step: int) -> bool:
+    """Count the moves that hot bars have made since the last call. Return if there were any."""
+    any_moved = False
+    for one in hot_bars[:]:
+        moved, again = one(step)
+        any_moved |= moved
+        try:
+            if not again:
+                hot_bars.remove(one)
+        except ValueError:
+            pass  # Another thread was quicker.
+    return any_moved
 
 
 class BarCounts:
@@ -27,6 +48,7 @@ class BarCounts:
         self.series = series  # Identifies the line that made the bar; 0 if it counts no steps.
         self.opened_at = self.moved_at = step  # Both are step numbers.
         self.iterated = False  # Whether the job loops over the bar, instead of calling `update`.
+        self.uncounted = False  # Whether it has made moves that neither tqdm nor the agent knows.
         self.moves = 0
         self.done: float = 0
         self.total: float | None = None
@@ -59,6 +81,8 @@ class PlanTracker:
     def stepped(self, step: int) -> None:
         """Note which loader fed this step and, occasionally, where the training loop is."""
         self._step_loader = self._last_loader
+        if hot_bars:
+            catch_up(step - 1)
         # Capturing a stack is slow, so do it only at powers of two. That still finds later loops.
         if step & (step - 1) == 0:
             self._step_stack = places.rows(sys._getframe())
@@ -90,6 +114,7 @@ class PlanTracker:
         """Describe the plan that a script ending at `step` left unfinished, or return None."""
         if self._declared is not None:
             return self._declared or None
+        catch_up(step)
         # Only a bar that moved with every step, up to the last one, can be the plan.
         bars = [
             b for b in self._bars if b.moved_at >= step - 1 and b.moves >= step - b.opened_at - 1
@@ -97,6 +122,7 @@ class PlanTracker:
         short = [
             b for b in bars if b.total and b.moves > 1 and b.done < _COMPLETE_FRACTION * b.total
         ]
+        short = [b for b in short if not b.uncounted]
         if not short or step < 2:
             return None
         return {

@@ -11,7 +11,7 @@ import sys
 
 from . import discovery, identity, layout
 from .endpoint import StackEndpoint
-from .safety import attempt, warn
+from .safety import attempt, module_attribute, warn
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -57,6 +57,19 @@ def _traces() -> list[bytes]:
 def _child_progressed() -> None:
     if endpoint is not None:
         endpoint.note_progress()
+
+
+def follow_hot_bars() -> None:
+    """Count it as progress if a bar has moved that is too quick for the hooks."""
+    catch_up = module_attribute(f"{__package__}.plans", "catch_up")
+    if catch_up and "tracker" in globals() and catch_up(tracker.steps):
+        tracker.progress()
+
+
+def _worker_tick() -> None:
+    if endpoint is not None:
+        endpoint.note_place()
+    follow_hot_bars()
 
 
 def begin() -> bool:
@@ -135,7 +148,7 @@ def _become_child(listening: bool) -> None:
         # Import it here and not in the agent's thread, or a fork could inherit a held import lock.
         from . import places  # noqa: F401
 
-        endpoint.listen(endpoint.note_place, interval_s=0.4)
+        endpoint.listen(_worker_tick, interval_s=0.4)
     else:
         endpoint.publish()
 

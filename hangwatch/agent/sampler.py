@@ -7,7 +7,8 @@ import os
 import sys
 import time
 
-from . import backward, debuggers, layout, phases, places
+from . import backward, debuggers, layout, phases, places, plans
+from .other_threads import OtherThreads
 from .overheads import OverheadSampler
 from .safety import compiler, module_attribute
 
@@ -35,6 +36,7 @@ class RankSampler:
         self._bar: dict[str, object] | None = None
         self._ptracer_set = False
         self._gpu: GpuWatch | None = None
+        self._others = OtherThreads()
         self._overheads = OverheadSampler(rank.tracker.clock, rank.endpoint.main_thread)
 
     def tick(self) -> None:
@@ -60,20 +62,19 @@ class RankSampler:
         gpu_flags = gpu.flags(worker or main) if gpu and main is not None else set()
         flags |= gpu_flags
         self._follow_script(main)
-        stacks = {thread: places.rows(frame) for thread, frame in frames.items()}
-        others = list(stacks.values())
+        others = self._others
+        others.look(frames, rank.code)
         # A checkpoint may be written by another thread, while the main one waits for it.
-        transferring = any(phases.TRANSFERRING in phases.read(other)[1] for other in others)
+        transferring = bool(others.transferring)
         # A server is not idle while another thread may be handling a request.
         wait = phases.request_wait(stack)
-        if wait and not any(phases.is_at_work(other, rank.code.is_user) for other in others):
+        if wait and not others.at_work:
             flags.add(wait)
-        del frames, main, worker  # Frames keep the job's local variables alive.
         if phase is not None or phases.IN_JOIN in flags:
             rank.tracker.clock.disturbed = True
-        stacks[rank.endpoint.main_thread] = stack
+        del main, worker  # Frames keep the job's local variables alive.
         elapsed_s, lost = self._overheads.sample(
-            stacks, rank.code, phases.COMPILING in flags, bool(stand or gpu_flags)
+            stack, frames, rank.code, phases.COMPILING in flags, bool(stand or gpu_flags)
         )
         self._follow_compiler(phases.COMPILING in flags)
         self._follow_bars()
@@ -96,8 +97,11 @@ class RankSampler:
             "queues": queues,
             "uses_gpu": gpu is not None,
             "stand": stand,
-            "debugger": debuggers.attended(stacks),
+            "debugger": debuggers.attended(
+                {**others.at_debugger, rank.endpoint.main_thread: stack}
+            ),
             "elapsed_s": elapsed_s,
+            "pause_s": rank.endpoint.pause_s,
             "overheads": lost,
             "collections": gc.get_stats()[-1]["collections"],
         }
@@ -137,6 +141,8 @@ class RankSampler:
 
         This also sees a bar that is moved by assigning to `n`, which no hook does.
         """
+        if plans.catch_up(self._rank.tracker.steps):
+            self._rank.tracker.progress()
         tqdm = getattr(sys.modules.get("tqdm.std"), "tqdm", None)
         try:
             bars = list(getattr(tqdm, "_instances", ()))

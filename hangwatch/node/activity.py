@@ -7,7 +7,7 @@ from hangwatch.agent import debuggers
 from hangwatch.agent.stands import SYNCHRONISING
 from hangwatch.node import spinning
 from hangwatch.node.threads import ThreadReader
-from hangwatch.probes import procfs, records
+from hangwatch.probes import families, procfs, records
 
 # These thresholds lie above mere polling: a hung `datasets.map` takes 1% of a core, and a
 # rendezvous moves 3 KB/s.
@@ -58,7 +58,7 @@ class ActivityMeter:
         if self._read_at is not None and now - self._read_at < INTERVAL_S:
             return Activity()
         totals, self.child_debugger = {}, None
-        for pid in (*procfs.descendants(self._pid, other_ranks), self._pid):
+        for pid in (*families.descendants(self._pid, other_ranks), self._pid):
             if found := procfs.stat(pid):
                 endpoint = records.read_endpoint(self._run_dir, pid)
                 progress = endpoint.progress if endpoint and pid != self._pid else 0

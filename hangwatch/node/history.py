@@ -16,7 +16,7 @@ from hangwatch.agent.places import CodeMap
 from hangwatch.agent.stands import SYNCHRONISING
 from hangwatch.model import Gpu, LineSamples, Period, Share, Step
 from hangwatch.node.overheads import OverheadTally
-from hangwatch.probes import procfs, records
+from hangwatch.probes import families, procfs, records
 from hangwatch.probes.frames import FrameBuilder
 
 MAX_SPANS = 96
@@ -97,7 +97,7 @@ class SampleHistory:
     def _note_workers(self, span: _Span, code: CodeMap) -> None:
         """Count the line at which each loader worker last said it was."""
         count = 0
-        for pid in procfs.children(self._pid)[:_MAX_WORKERS]:
+        for pid in families.children(self._pid)[:_MAX_WORKERS]:
             endpoint = records.read_endpoint(self._run_dir, pid)
             starts = (
                 [i for i, row in enumerate(endpoint.place) if row[2] == "_worker_loop"]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from hangwatch.agent import syscalls
 from hangwatch.model.stacks import POOL_PATHS
-from hangwatch.probes import procfs, records
+from hangwatch.probes import families, procfs, records
 
 _SOCKET_PATHS = ("/socket.py", "/ssl.py")
 _SLACK_S = 0.5  # The relay notices progress a little late.
@@ -46,7 +46,7 @@ class WaitFinder:
         woke = self._has_woken()
         if _passes(place, _SOCKET_PATHS) or self._file(kind, args).startswith("socket:"):
             return MainWait(socket=True)
-        children = [child for child in procfs.children(self._pid) if child not in other_ranks]
+        children = [child for child in families.children(self._pid) if child not in other_ranks]
         if named := self._named(kind, args, children):
             return MainWait(_families(named), threads=False)
         new = [child for child in children if _age_s(child) <= stalled_s + _SLACK_S]
@@ -91,7 +91,7 @@ def _passes(place: list[records.FrameRow], paths: tuple[str, ...]) -> bool:
 
 
 def _families(children: Collection[int]) -> list[int]:
-    return [pid for child in children for pid in (child, *procfs.descendants(child))]
+    return [pid for child in children for pid in (child, *families.descendants(child))]
 
 
 def _age_s(pid: int) -> float:

@@ -10,7 +10,7 @@ from hangwatch.agent import phases
 from hangwatch.node.activity import Activity
 from hangwatch.node.main_wait import MainWait, WaitFinder
 from hangwatch.node.transfers import TransferWatch
-from hangwatch.probes import procfs, records, tcp
+from hangwatch.probes import families, procfs, records, tcp
 
 _WAKE_UP_BYTES = 8  # An event loop wakes itself by writing this much to an eventfd.
 
@@ -66,7 +66,7 @@ class TrafficMeter:
         if not inodes:
             return False
         # A thread may in turn wait for a child, as a loader's does for its workers.
-        family = (self._pid, *procfs.descendants(self._pid, others))
+        family = (self._pid, *families.descendants(self._pid, others))
         return any(
             inodes & tcp.socket_inodes(p) for p in (family if wait.threads else wait.children)
         )

@@ -5,7 +5,7 @@ These functions run several times a second, which would cost too much CPU throug
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -156,7 +156,9 @@ def children(pid: int) -> list[int]:
     return [int(child) for listed in lists for child in listed.split()]
 
 
-def descendants(pid: int, but: frozenset[int] = frozenset()) -> list[int]:
+def descendants(
+    pid: int, but: frozenset[int] = frozenset(), children: Callable[[int], list[int]] = children
+) -> list[int]:
     """Return all descendants, parents first, leaving out the subtrees of the pids in `but`."""
     found = [pid]
     for parent in found:

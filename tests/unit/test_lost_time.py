@@ -207,9 +207,9 @@ def test_a_thread_that_computes_without_the_gil_is_no_rival():
 
     def samples():
         sampler = OverheadSampler(StepClock(), threading.get_ident())
-        stacks = {threading.get_ident(): [], thread.ident: []}
         while not done.wait(0.01):
-            rows = sampler.sample(stacks, places.CodeMap([], []), False, True)[1]
+            others = {thread.ident: None}
+            rows = sampler.sample([], others, places.CodeMap([], []), False, True)[1]
             yield from (seconds for kind, seconds, *_ in rows if kind == "gil")
 
     thread = threading.Thread(target=digest)

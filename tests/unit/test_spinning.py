@@ -59,7 +59,7 @@ class Rank:
     def _stat(self, pid):
         own = self.ended_cpu + sum(rate.cpu_s for rate in self.rates.values())
         return SimpleNamespace(
-            cpu_s=self.now * (own if pid == MAIN else self.child_cpu), dead=False
+            cpu_s=self.now * (own if pid == MAIN else self.child_cpu), dead=False, threads=1
         )
 
     def _runnable_s(self, pid):

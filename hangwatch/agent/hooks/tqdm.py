@@ -5,14 +5,16 @@ In a framework without hooks of its own, a bar's moves also serve as the trainin
 
 from __future__ import annotations
 
+import os
 import sys
 from time import monotonic
+from types import GeneratorType
 from zlib import crc32
 
-from .. import phases, places, process
+from .. import phases, places, plans, process
 from ..frameworks import FRAMEWORKS
-from ..plans import BarCounts
-from ..safety import attempt, compiler, copy_metadata, hide_frame, observe
+from ..safety import attempt, compiler, copy_metadata, hide_frame, note_fault, observe
+from . import hot_bars
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,9 +36,12 @@ _OTHER_WORK_WORDS = (
     "valid",
 )
 _NAME = "_hangwatch_bar"
-# A bar that moves this often in this time counts items, not steps. Timing each move would slow its
-# loop.
+# A bar that moves this often in this time counts items, not steps, and is hot.
 _QUICK_MOVES, _QUICK_S = 200, 0.1
+# A disabled bar does not count its own updates, so unhooking it loses its position. It gets this
+# many moves first, which lets a resumed job skip ahead and keep its plan.
+_COUNTED_UPDATES = 5000
+_update_hook: Any = None
 
 
 def _series(bar: Any) -> int:
@@ -60,71 +65,101 @@ def _series(bar: Any) -> int:
     return crc32(repr(caller).encode(errors="replace")) or 1
 
 
-class _TrackedBar(BarCounts):
+class _TrackedBar(plans.BarCounts):
     """The counts that the agent stores on each tqdm object."""
 
-    began_at = 0.0
+    lap = (0.0, 0)  # The time and the step at which its latest `_QUICK_MOVES` began.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return int, ()  # Pickle as 0, since the bar may be loaded where there is no agent.
 
 
+def _tracked(bar: Any) -> _TrackedBar | None:
+    # Before Python 3.13, `vars(bar)` would slow each of tqdm's own reads of an attribute.
+    try:
+        tracked = object.__getattribute__(bar, _NAME)
+    except AttributeError:
+        return None
+    return tracked if isinstance(tracked, _TrackedBar) else None
+
+
 def _opened(bar: Any, *args: Any, **kwargs: Any) -> None:
-    tracked = vars(bar)[_NAME] = _TrackedBar(bar, _series(bar), process.tracker.steps)
-    tracked.began_at = monotonic()
+    tracked = _TrackedBar(bar, _series(bar), process.tracker.steps)
+    object.__setattr__(bar, _NAME, tracked)
     if tracked.series:
         process.tracker.clock.restart(tracked.series)
 
 
-def _moved(tracked: _TrackedBar, n: float) -> None:
-    tracker = process.tracker
+def _moved(tracked: _TrackedBar, n: float) -> bool:
+    """Count a move, and return whether the bar is hot and the agent's thread can follow it."""
+    tracker, hot = process.tracker, False
     tracked.done += n
     tracked.moves += 1
-    if tracked.moves == _QUICK_MOVES and monotonic() - tracked.began_at < _QUICK_S:
-        tracker.bar_closed(tracked.series, counted_steps=False)
-        tracked.series = 0
+    if tracked.moves % _QUICK_MOVES == 1:
+        (began_at, step), now = tracked.lap, monotonic()
+        tracked.lap = (now, tracker.steps)
+        quick = tracked.moves > 1 and now - began_at < _QUICK_S
+        if quick and tracked.series and tracked.moves == _QUICK_MOVES + 1:
+            tracker.bar_closed(tracked.series, counted_steps=False)
+            tracked.series, step = 0, tracker.steps
+        hot = quick and not tracked.series and step == tracker.steps
     if tracked.series:
         tracker.bar_step(tracked.series)
     tracked.moved_at = tracker.steps
     if tracked.moves == 2:
         tracker.plans.track(tracked)
     tracker.progress()
+    return hot and process.endpoint is not None and process.endpoint.agent_thread is not None
 
 
 def _updated(bar: Any, n: Any = 1, *args: Any, **kwargs: Any) -> None:
-    tracked = vars(bar).get(_NAME)
+    tracked = _tracked(bar)
     if not isinstance(n, (int, float)):
         process.tracker.progress()  # `n` may be a tensor, and reading it could block.
-    elif n > 0 and isinstance(tracked, _TrackedBar) and not tracked.iterated:
+    elif n > 0 and tracked is not None and not tracked.iterated:
         tracked.read(bar)
-        _moved(tracked, n)
+        if _moved(tracked, n):
+            _unhook(bar, tracked)
     elif n > 0:  # A loop that waits may redraw its bar with update(0).
         process.tracker.progress()
 
 
+def _unhook(bar: Any, tracked: _TrackedBar) -> None:
+    disabled = getattr(bar, "disable", False) is not False
+    if disabled and tracked.moves < _COUNTED_UPDATES:
+        return
+    if catch_up := hot_bars.unhook_update(bar, _update_hook, tracked):
+        tracked.uncounted |= disabled
+
+        def hook_again(step: int) -> tuple[bool, bool]:
+            tracked.lap = (monotonic(), tracked.lap[1])
+            return catch_up(step)
+
+        plans.hot_bars.append(hook_again)
+
+
 def _closed(bar: Any, *args: Any, **kwargs: Any) -> None:
-    tracked = vars(bar).get(_NAME)
-    if isinstance(tracked, _TrackedBar):
+    if (tracked := _tracked(bar)) is not None:
         tracked.read(bar)
         process.tracker.bar_closed(tracked.series)
 
 
-def _counted(items: Iterator[Any], tracked: _TrackedBar) -> Iterator[Any]:
-    """Yield a bar's items, and count each as a move.
+def _counted(items: Iterator[Any], tracked: _TrackedBar, tally: hot_bars.Tally) -> Iterator[Any]:
+    """Yield a bar's items and count each as a move, until the bar is hot.
 
     tqdm's own loop calls `update` only occasionally, and never if the bar is disabled.
     """
     tracked.iterated = True
+    attempt(process.follow_hot_bars)  # The same bar may have been hot in an earlier loop.
     try:
         for item in items:
             yield item
-            if tracked.series or tracked.moves < _QUICK_MOVES:
-                attempt(_moved, tracked, 1)
-            else:
-                tracked.done += 1
-                tracked.moves += 1
-                tracked.moved_at = process.tracker.steps
-                attempt(process.tracker.progress)
+            try:
+                if _moved(tracked, 1):
+                    plans.hot_bars.append(tally.follow(tracked))
+                    return
+            except Exception as error:
+                note_fault(error)
     except Exception as error:
         hide_frame(error)
         raise
@@ -132,15 +167,22 @@ def _counted(items: Iterator[Any], tracked: _TrackedBar) -> Iterator[Any]:
 
 def watch_bars(module: Any) -> None:
     """Hook the creation, update, iteration and closing of tqdm's bars."""
+    global _update_hook
     iterate = module.tqdm.__iter__
 
     def counting(bar: Any) -> Any:
-        if compiler.is_tracing():
+        if compiler.is_tracing() or (tracked := _tracked(bar)) is None:
             return iterate(bar)
-        tracked = vars(bar).get(_NAME)
-        return _counted(iterate(bar), tracked) if isinstance(tracked, _TrackedBar) else iterate(bar)
+        items = iterate(bar)
+        if type(items) is not GeneratorType:
+            return items  # This is no tqdm that the agent knows.
+        tally = hot_bars.Tally(items)
+        return hot_bars.Loop.over(_counted(items, tracked, tally), items, tally)
 
     observe(module.tqdm, "__init__", after=_opened)
     observe(module.tqdm, "update", _updated)
     observe(module.tqdm, "close", _closed)
     module.tqdm.__iter__ = copy_metadata(counting, iterate)
+    _update_hook = module.tqdm.update
+    # A forked child may get no thread, so it needs the hooks back.
+    os.register_at_fork(after_in_child=lambda: attempt(plans.catch_up, 0))
