@@ -19,11 +19,12 @@ def updated(disable):
     with tqdm(total=ITEMS, file=sink, disable=disable) as bar:
         for _ in range(ITEMS):
             bar.update(1)
-def turn():
+for line in sys.stdin:
     began = time.thread_time()
-    {loop}({disable})
-    return (time.thread_time() - began) / ITEMS * 1e9
+    globals()[line.split()[0]](disable="disabled" in line)
+    print((time.thread_time() - began) / ITEMS * 1e9, flush=True)
 """
+LOOPS = ("iterated", "iterated disabled", "updated", "updated disabled")
 TARGET = 1.1
 
 
@@ -32,11 +33,20 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     met = []
-    for loop in ("iterated", "updated"):
-        for disable in (False, True):
-            job = turns.ONE_CORE + JOB.format(loop=loop, disable=disable)
-            _, ratio = turns.compare(*turns.take_turns(job, options.rounds), "ns")
-            met.append(turns.judge(f"{loop}{', disabled' * disable}", ratio, TARGET, "x"))
+    with turns.workplace() as folder:
+        (folder / "train.py").write_text(turns.ONE_CORE + JOB)
+        command = [turns.PYTHON, "train.py"]
+        with (
+            turns.start(command, folder) as alone,
+            turns.start([*turns.WATCH, *command], folder) as watched,
+        ):
+            for loop in LOOPS:
+                results: dict[object, list[float]] = {alone: [], watched: []}
+                for index in range(options.rounds):
+                    for job in (alone, watched) if index % 2 else (watched, alone):
+                        results[job].append(float(turns.ask(job, loop)))
+                _, ratio = turns.compare(results[alone], results[watched], "ns")
+                met.append(turns.judge(loop, ratio, TARGET, "x"))
     sys.exit(not all(met))
 
 
