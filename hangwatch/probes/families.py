@@ -4,13 +4,14 @@ The kernel lists children by thread, so a process with thousands of threads is d
 thread's children are always up to date, and the others' are as recent as the share allows.
 """
 
+import os
 import time
 from dataclasses import dataclass, field
 
 from hangwatch.agent.core_share import CoreShare
 from hangwatch.probes import procfs
 
-_CORE_SHARE = 0.0025  # for each process
+_CORE_SHARE = 0.002  # for each process
 _FEW_THREADS = 64  # Up to this many are read each time.
 _MAX_PROCESSES = 256
 
@@ -22,16 +23,23 @@ class _Listing:
     share: CoreShare = field(default_factory=lambda: CoreShare(_CORE_SHARE))
 
 
-_listings: dict[tuple[int, int], _Listing] = {}  # by pid and start time
+_listings: dict[int, _Listing] = {}  # by pid
+
+
+def _thread_count(pid: int) -> int:
+    try:
+        return os.stat(f"/proc/{pid}/task").st_nlink - 2  # Reading `stat` would visit each thread.
+    except OSError:
+        return 0
 
 
 def children(pid: int) -> list[int]:
-    found = procfs.stat(pid)
-    if found is None or found.threads <= _FEW_THREADS:
+    """Return the process's children. One that another thread has just started may be missing."""
+    if _thread_count(pid) <= _FEW_THREADS:
         return procfs.children(pid)
     if len(_listings) > _MAX_PROCESSES:
         _listings.clear()
-    listing = _listings.setdefault((pid, found.started), _Listing())
+    listing = _listings.setdefault(pid, _Listing())
     if time.monotonic() - listing.at >= listing.share.pause_s:
         began = time.thread_time()
         listing.children, listing.at = procfs.children(pid), time.monotonic()

@@ -40,7 +40,7 @@ _NAME = "_hangwatch_bar"
 _QUICK_MOVES, _QUICK_S = 200, 0.1
 # A disabled bar does not count its own updates, so unhooking it loses its position. It gets this
 # many moves first, which lets a resumed job skip ahead and keep its plan.
-_COUNTED_UPDATES = 5000
+_COUNTED_UPDATES = 2000
 _update_hook: Any = None
 
 
