@@ -27,7 +27,7 @@ class ExitRecorder:
     """Writes a rank's ending, and the errors that end its threads, to the journal.
 
     `is_user` says whether a file is the user's code. `publish` refreshes the rank's identity in the
-    journal.
+    journal, and `count_calls` its counts.
     """
 
     def __init__(
@@ -37,12 +37,13 @@ class ExitRecorder:
         main_thread: int,
         is_user: Callable[[str], bool],
         publish: Callable[[], None],
+        count_calls: Callable[[], None] = lambda: None,
     ) -> None:
         self._journal = journal
         self._tracker = tracker
         self._main_thread = main_thread
         self._is_user = is_user
-        self._publish = publish
+        self._publish, self._count_calls = publish, count_calls
         # The script's module frame. It is kept because it still has its last line after it ends.
         self.script: FrameType | None = None
         self._called: dict[str, object] | None = None  # The ending that an exit call would cause.
@@ -109,6 +110,7 @@ class ExitRecorder:
         if not ending["status"] and ending["how"] == "return":
             ending["plan"] = self._tracker.plans.shortfall(self._tracker.steps)
         self.script, self.status = None, ending["status"]
+        self._count_calls()
         self._publish()
         self._journal.put(layout.ENDING_SLOT, ending)
         # Another thread recorded a crash meanwhile, and that must not be overwritten.
@@ -137,6 +139,7 @@ class ExitRecorder:
             self._put_last_error(described)
 
     def _put_last_error(self, error: dict[str, object]) -> None:
+        self._count_calls()
         counters = self._tracker.counters
         record = {"step": counters[layout.STEP], "calls": counters[layout.CALLS], "error": error}
         self._journal.put(layout.LAST_ERROR_SLOT, record)

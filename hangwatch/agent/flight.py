@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import sys
 
-from .queues import NO_STATUS, CallQueue
+from .queues import CallQueue
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -56,7 +56,6 @@ class NcclGroup:
         self.recorder = recorder_of(backend)
         self.row = getattr(backend, "uid", None) if self.recorder == _LEGACY else options.row
         self._count = getattr(backend, "_get_sequence_number_for_group", lambda: None)
-        self.polled = False  # Whether its calls are counted by torch, and seen by no hook.
 
     def reject(self, channel: int) -> None:
         """Note that torch has rejected the call on `channel` in which the host stands."""
@@ -71,11 +70,7 @@ class NcclGroup:
             return self._hooked_rows(status)
         if status is not None and status[1] > 0:
             self.options.timed = True
-        if self.polled:
-            # torch numbers a call before it connects, and enqueues it afterwards.
-            count, enqueued = queue.issued[queue.channel], max((status or NO_STATUS)[0], 0)
-            held = count == enqueued + 1 and not (queue.captured or queue.lost)
-            queue.inside = (queue.channel, count) if held and (status or count == 1) else None
+        queue.infer_connecting(status)
         return queue.rows(status)
 
     def _hooked_rows(self, status: Status | None) -> list[Row]:
@@ -172,9 +167,9 @@ def read() -> tuple[list[Row], tuple[int, int] | None]:
     statuses = {name: _statuses(name) for name in {group.recorder for group in groups}}
     rows = [row for group in groups for row in group.rows(statuses[group.recorder])]
     for group, mark in zip(groups, before):
-        if not group.polled and mark != (group.queue.inside, *group.queue.issued.values()):
+        if mark != (group.queue.inside, *group.queue.issued.values()):
             raise RuntimeError("the status is older than the queue")
-    return rows, next(filter(None, (group.queue.inside for group in groups)), None)
+    return rows, next(filter(None, (group.queue.blocked_in for group in groups)), None)
 
 
 def _statuses(recorder: str) -> dict[str, Status]:

@@ -160,12 +160,13 @@ class Journal:
         seq = counts[at] = counts[at] + 1
         at += MARKS
         before = self._undo = counts[at]
-        digest = (before + seq * (shape + per_element * elements)) & _LOW
-        mark = counts[at] = (seq & _LOW) << 32 | digest
-        if not seq & 7:
-            for level, period in enumerate(layout.MARK_PERIODS):
-                if not seq % period:
-                    counts[at + level] = mark
+        if before or seq == 1:  # There is no digest once a call has been skipped.
+            digest = (before + seq * (shape + per_element * elements)) & _LOW
+            mark = counts[at] = (seq & _LOW) << 32 | digest
+            if not seq & 7:
+                for level, period in enumerate(layout.MARK_PERIODS):
+                    if not seq % period:
+                        counts[at + level] = mark
         if channel in self.timed:
             call = self.last_call = (channel, seq, monotonic())
             self.first_calls.setdefault((channel, site), call)
@@ -187,11 +188,11 @@ class Journal:
         """Return the number of the channel's last call."""
         return int(self._counts[channel * CHANNEL_NUMBERS])
 
-    def retract(self, channel: int) -> None:
-        """Undo the channel's last call, which the framework rejected."""
+    def retract(self, channel: int, parts: int = 1) -> None:
+        """Undo the channel's last call, which the framework rejected, and which had `parts`."""
         at = channel * CHANNEL_NUMBERS
-        self._counts[at] -= 1
-        self._counts[at + MARKS] = self._undo
+        self._counts[at] -= parts
+        self._counts[at + MARKS] = self._undo if parts == 1 else 0
 
     def settle(self, channel: int) -> None:
         """Mark all of the channel's calls so far as returned."""
@@ -202,11 +203,13 @@ class Journal:
         """Mark the channel's count as no longer comparable with those of the other members."""
         self._counts[channel * CHANNEL_NUMBERS + layout.DISTRUSTED] = 1
 
-    def set_count(self, channel: int, issued: int) -> None:
-        """Set the channel's count, for calls that the framework counted and no hook saw."""
-        if issued != self._counts[channel * CHANNEL_NUMBERS]:
-            self._counts[channel * CHANNEL_NUMBERS] = issued
-            self.counters[layout.CALLS] += 1
+    def skip(self, channel: int, calls: int) -> None:
+        """Count calls that no hook saw. They get no records, and end the channel's digest."""
+        at = channel * CHANNEL_NUMBERS
+        for index in range(at + MARKS, at + CHANNEL_NUMBERS):
+            self._counts[index] = 0
+        self._counts[at] += calls
+        self.counters[CALLS] += calls
 
 
 def replace_file(path: str, data: bytes) -> None:

@@ -95,6 +95,7 @@ class ProgressTracker:
         self.counters: Any = [0] * (layout.COUNTERS_END // 8)
         self.journal: Journal | None = None
         self.on_progress: Callable[[], None] | None = None
+        self.on_step: Callable[[], None] | None = None
         self.advances = 0  # Counts batches, backward passes and steps, but no other progress.
         self.clock = StepClock()
         self.plans = PlanTracker()
@@ -150,6 +151,8 @@ class ProgressTracker:
             self.clock.tick(self.journal, step, series)
             self.plans.stepped(step)
             handling.stepped()
+            if self.on_step is not None:
+                self.on_step()
 
     def bar_step(self, series: int) -> None:
         """Count a bar's move as a step, if its series is the one that counts steps.

@@ -13,6 +13,7 @@ receive. A call is *held* while the host is inside it, or inside the batch that 
 from __future__ import annotations
 
 from _collections import deque  # type: ignore[import-not-found,unused-ignore]
+from itertools import repeat
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -44,6 +45,8 @@ class CallQueue:
         self.channel = channel
         self.timed = timed  # Whether every call has had a start event.
         self.inside: tuple[int, int] | None = None  # The call in which the host stands.
+        self.connecting = False  # Whether it seems to stand in the last call, which is unhooked.
+        self._unhooked = 0  # The number of the last call if no hook saw it, or else 0.
         self.captured = False  # Whether a graph holds calls, whose replays leave no trace.
         self.batched = False  # Whether it has had a batch.
         self.lost = False  # Whether torch has numbered calls in a way that cannot be followed.
@@ -76,7 +79,7 @@ class CallQueue:
             batch.add(series)
             self._numbers[series] += 1
             self.lost |= len(batch) > 1
-        self.issued[channel] = seq
+        self.issued[channel], self._unhooked = seq, 0
         if capturing:
             self.captured = True
         else:
@@ -117,12 +120,35 @@ class CallQueue:
             self._doubtful.append((COLLECTIVES, self._numbers[COLLECTIVES]))
         self._batch = self.inside = None
 
-    def catch_up(self, collectives: int) -> None:
-        """Add the collectives up to this number, where torch counts them and no hook sees them."""
-        first = max(self._numbers[COLLECTIVES], collectives - _REMEMBERED) + 1
-        numbers = range(first, collectives + 1)
-        self._entries.extend((COLLECTIVES, n, SHARED, self.channel, n) for n in numbers)
-        self._numbers[COLLECTIVES] = self.issued[self.channel] = collectives
+    @property
+    def batches_collectives(self) -> bool:
+        """Whether a batch has had collectives."""
+        return bool(self._doubtful)
+
+    def catch_up(self, calls: int) -> None:
+        """Add collectives that torch has numbered and no hook has seen."""
+        number = self._numbers[COLLECTIVES] = self._numbers[COLLECTIVES] + calls
+        seq = self.issued[self.channel] = self._unhooked = self.issued[self.channel] + calls
+        kept = min(calls, _REMEMBERED)
+        numbers, seqs = range(number - kept + 1, number + 1), range(seq - kept + 1, seq + 1)
+        self._entries.extend(
+            zip(repeat(COLLECTIVES), numbers, repeat(SHARED), repeat(self.channel), seqs)
+        )
+        if self._batch is not None:
+            self._batch.add(COLLECTIVES)
+
+    def infer_connecting(self, status: Status | None) -> None:
+        """Set `connecting`. torch numbers a call before it connects, and enqueues it afterwards."""
+        self.connecting = False
+        if self._unhooked and not (self.captured or self.lost):
+            last = self._entries[-1][1]
+            before = self._entries[-2][1] if len(self._entries) > 1 else -1
+            self.connecting = (status or NO_STATUS)[0] == before != last
+
+    @property
+    def blocked_in(self) -> tuple[int, int] | None:
+        """The channel and number of the call in which the host stands."""
+        return (self.channel, self._unhooked) if self.connecting else self.inside
 
     def rows(self, status: Status | None) -> list[Row]:
         """Return how far each channel has come by `status`, which is None if torch keeps none.
@@ -153,7 +179,7 @@ class CallQueue:
     def _held(self) -> tuple[list[_Entry], int]:
         """Return the held calls, newest first, and the number of the work before them."""
         held: list[_Entry] = []
-        holding = self.inside is not None or bool(self._batch)
+        holding = self.blocked_in is not None or bool(self._batch)
         for entry in reversed(self._entries):
             if not holding or (held and entry[:2] != held[0][:2]):
                 return held, entry[1]

@@ -29,11 +29,11 @@ if TYPE_CHECKING:
     from .progress import ProgressTracker
 
     class CallPoller(Protocol):
-        """Reads a framework's own call counts, where its collectives cannot be hooked."""
+        """Reads a framework's own call counts, where its collectives are not hooked."""
 
         def poll(self, rank: RankAgent) -> None: ...
         def dumps(self) -> list[bytes]: ...
-        def forget_groups(self) -> None: ...
+        def anchors(self) -> list[tuple[int, str, str, int]]: ...
 
 
 _MAX_VERSION = 40
@@ -69,6 +69,9 @@ class RankAgent:
         self.inits: dict[str, int] = {}  # Completed rendezvous, by `RankIdentity.key`.
         self.gpu: str | None = None  # The GPU's UUID, or "" if torch does not provide it.
         self.poller: CallPoller | None = None
+        self.unhooked: list[str] = []  # The ops of which some calls have been left to the poller.
+        # The hook's share of the time, and why it stays, if that is more than its budget.
+        self.over_budget: tuple[float, str] | None = None
         self.code = places.current_code_map()
         self._parent = identity.parent()
         self._channels: dict[str, int] = {}
@@ -91,6 +94,7 @@ class RankAgent:
             endpoint.main_thread,
             lambda file: self.code.is_user(file),
             self.publish,
+            self.count_calls,
         )
 
     @property
@@ -115,6 +119,8 @@ class RankAgent:
             "library": self.code.library,
             "frameworks": _imported_frameworks(),
             "versions": _versions(),
+            "unhooked": self.unhooked,
+            "over_budget": self.over_budget,
         }
 
     def publish(self) -> None:
@@ -126,9 +132,15 @@ class RankAgent:
         # A script may set these variables itself, and /proc does not show that.
         self.journal.put(layout.VARIABLES_SLOT, identity.nccl_variables(os.environ))
 
+    def count_calls(self) -> None:
+        """Bring the journal's counts up to date, if some calls are not hooked."""
+        if self.poller is not None:
+            self.poller.poll(self)
+
     def finish(self) -> None:
         """Record the ending and stop the agent's thread, as the interpreter exits."""
         attempt(self.exits.script_over)
+        attempt(self.count_calls)
         self.failed_calls.check(ended_well=not self.exits.status)
         self.journal.restore_file()
         self.endpoint.listen(None, 1.0)

@@ -19,6 +19,10 @@ Size = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
 Seconds = Annotated[float, Meta(ge=-1e12, le=1e12)]
 Runs = tuple[tuple[Rank, Rank, Size], ...]  # a set of ranks, as arguments for `range`
 Location = tuple[str, int | None]  # a file's short name, and a line
+# The share of a rank's time that the hook takes, and why it stays although that is over its budget.
+OverBudget = tuple[
+    Annotated[float, Meta(ge=0, le=1)], Literal["recorder", "numbering", "threads", "kinds"]
+]
 
 
 def as_runs(ranks: Iterable[int]) -> Runs:

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from hangwatch.model import Bar, Frame, Kind
+from hangwatch.model.calls import OverBudget
 from hangwatch.model.steps import OverheadKind
 
 
@@ -118,3 +119,5 @@ class ClosingSummary(Struct, frozen=True):
     # These are shares of the time in steps. None means that nothing was measured.
     data_share: float | None
     waiting_share: float | None
+    unhooked: tuple[str, ...] = ()  # the ops that any rank has left to Flight Recorder
+    over_budget: OverBudget | None = None  # of the rank on which the hook cost most

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
-from hangwatch.model.calls import Call, Count, Frame, Rank, Seconds, Size, Stack
+from hangwatch.model.calls import Call, Count, Frame, OverBudget, Rank, Seconds, Size, Stack
 from hangwatch.model.steps import LineSamples, Period
 
 
@@ -50,6 +50,8 @@ class RankHeartbeat(Struct, omit_defaults=True, kw_only=True):
     gpu_worked: bool = False  # its GPU has computed during its present collective
     shadowing: bool = False  # inside Join, where it only mirrors the others' collectives
     broken: bool = False  # some calls were not recorded, so its counts prove nothing
+    unhooked: list[str] = []  # the ops whose calls it has left to Flight Recorder
+    over_budget: OverBudget | None = None
     recovers: bool = False  # its launcher or framework restarts failed ranks by itself
     aside: bool = False  # a separate script, in the background of a shell that has other work
     short: bool = False  # it has left its script before making its planned steps

@@ -346,6 +346,8 @@ class RankTracker:
             gpu_worked=gpu_worked,
             shadowing=phases.IN_JOIN in flags,
             broken=bool(self.counters.broken),
+            unhooked=identity.unhooked,
+            over_budget=identity.over_budget,
             recovers=identity.recovers,
             aside=identity.key is None and not self.counters.step and self._is_background_script(),
             short=self.ending is not None and self.ending.plan is not None,

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from hangwatch.model import MAX_RANKS, Bar, Channel, LocalWait, Rank, Size
+from hangwatch.model.calls import OverBudget
 from hangwatch.model.steps import OverheadKind
 
 T = TypeVar("T")
@@ -37,6 +38,8 @@ class IdentityRecord(Struct):
     frameworks: list[str]
     gpu: str | None = None  # its UUID
     versions: dict[str, str] = {}
+    unhooked: list[str] = []  # the ops whose calls it has left to Flight Recorder
+    over_budget: OverBudget | None = None
 
 
 class QueueRow(Struct, array_like=True, frozen=True):

@@ -29,6 +29,12 @@ from hangwatch.runtime.secret import HOW_TO_SHARE
 
 _STRETCHED_S = 3.0  # A verdict that comes this long after its timeout was put off by activity.
 _LOSSES = {"compile": "recompilation", "gc": "garbage collection"}
+_WHY_HOOKED = {
+    "recorder": "Flight Recorder could not take over: it must be on, with torch 2.9 or later",
+    "numbering": "Flight Recorder could not take over: it numbers these calls in another way",
+    "threads": "calls from other threads than the main one stay hooked",
+    "kinds": "sends, receives and barriers stay hooked",
+}
 
 
 def warning_line(warning: JobWarning) -> str:
@@ -148,4 +154,14 @@ def summary_text(summary: ClosingSummary) -> str:
         shares = {"data": summary.data_share, "other ranks": summary.waiting_share}
         if waits := [f"{part:.0%} for {what}" for what, part in shares.items() if part is not None]:
             lines.append(f"  waiting, of the time in steps: {', '.join(waits)}")
+    if summary.unhooked:
+        lines += [
+            f"  left to Flight Recorder: {', '.join(summary.unhooked)}",
+            "    not checked in those calls: roots, reduce ops, and mismatches that do not hang",
+            "    (--collectives hook checks them all, at a cost for each call)",
+        ]
+    if summary.over_budget:
+        share, why = summary.over_budget
+        lines.append(f"  recording the calls took about {share:.0%} of a rank's time")
+        lines.append(f"    ({_WHY_HOOKED[why]})")
     return "\n".join(lines) + "\n"

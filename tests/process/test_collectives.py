@@ -257,7 +257,7 @@ flight.dump = slow
 @since(2, 8)
 @on_both_backends
 def test_without_the_hook_flight_recorder_shows_the_mismatch(job):
-    hooked = 'torch._C._dispatch_has_kernel_for_dispatch_key("c10d::barrier", "BackendSelect")'
+    hooked = 'torch._C._dispatch_has_kernel_for_dispatch_key("c10d::reduce_", "BackendSelect")'
     job.write(PACED_WORLD, f"assert not {hooked}\n", ONE_SLOW_ANSWER, ODD_CALL)
     incident = job.start(torchrun(3), ["--timeout=train=3s", "--collectives=recorder"]).verdict()
     assert summary(incident) == ("collective_mismatch", "train", [(1, job.line())])

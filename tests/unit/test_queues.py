@@ -333,8 +333,8 @@ def test_the_newer_recorder_also_numbers_the_groups_calls_on_gloo(watched, compl
 
 def test_without_the_hook_a_number_that_is_not_enqueued_is_a_call_that_blocks(watched):
     rank = watched()
-    rank.group.polled, rank.enqueued, rank.completed = True, 4, 4
-    rank.journal.set_count(GROUP, 5)
+    rank.enqueued, rank.completed = 4, 4
+    rank.journal.skip(GROUP, 5)
     rank.group.queue.catch_up(5)
     reading = rank.tick(4)
     assert (reading.rows[0].finished, reading.blocked_in) == (4, (GROUP, 5))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import _thread
 
-from .. import flight
+from .. import flight, process
 from ..safety import observe
 
 TYPE_CHECKING = False
@@ -16,6 +16,8 @@ _submitting: dict[int, str] = {}  # The name of the group whose batch a thread s
 
 def _opened(handle: Any, *args: Any, **kwargs: Any) -> None:
     name = str(handle.group_name)
+    if process.rank is not None:
+        process.rank.count_calls()
     flight.options_of(name).batching = True  # The group's first call may be in this batch.
     if name in flight.nccl_groups:
         flight.nccl_groups[name].queue.open_batch()
@@ -23,6 +25,8 @@ def _opened(handle: Any, *args: Any, **kwargs: Any) -> None:
 
 def _submitted(handle: Any, *args: Any, **kwargs: Any) -> None:
     name = _submitting[_thread.get_ident()] = str(handle.group_name)
+    if process.rank is not None:
+        process.rank.count_calls()
     if name in flight.nccl_groups:
         flight.nccl_groups[name].queue.submit_batch()
 

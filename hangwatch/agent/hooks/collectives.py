@@ -7,20 +7,23 @@ through the `c10d` operators, so a kernel on the BackendSelect key can record ea
 from __future__ import annotations
 
 import sys
+from _thread import get_ident
+from time import thread_time
 
-from .. import flight, layout, process
+from .. import backward, callers, flight, layout, process
 from ..safety import attempt, hide_frame, note_fault
 from . import c10d as c10d_info
-from . import graphs
+from . import dispatcher, graphs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterable
     from types import FrameType
     from typing import Any
 
     from ..journal import CallKind
     from ..rank import GroupChannels, RankAgent
+    from .polling import TorchPoller
 
     # What similar calls share: their channel, whether their size is compared, and their kind. The
     # kind is None for calls that are not recorded; the flag then says whether to count them.
@@ -51,6 +54,14 @@ _OPS = {
     "recv_": ("recv", 0),
     "recv_any_source_": ("recv", 0),
 }
+# Flight Recorder does not show these calls, or not on every backend. They are always hooked.
+RARE = ("barrier", "monitored_barrier_", "send", "recv_", "recv_any_source_")
+# gloo carries these out as one all_reduce for each tensor, and numbers each. So does the hook.
+_PARTS_ON_GLOO: dict[str, Callable[[Any], int]] = {
+    "reduce_scatter_": lambda args: len(args[1][0]) if args[1] else 1,
+    "reduce_scatter_tensor_coalesced_": lambda args: len(args[0]),
+}
+_TIME_EVERY = 31  # A prime, so that it falls on all calls of a loop.
 _REDUCE_OPS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "premul_sum")
 _MAX_TEMPLATES = 4096
 
@@ -60,7 +71,12 @@ class CollectiveRecorder:
 
     def __init__(self, c10d: Any) -> None:
         self._c10d = c10d
-        self._library: Any = None
+        self._libraries: dict[str, Any] = {}  # One for each hooked operator.
+        self.poller: TorchPoller | None = None
+        self.pinned: set[str] = set()  # The operators that other threads than the main one call.
+        self._calls = dict.fromkeys(_OPS, 0)  # Since the last tally.
+        self._costs_s = [0.0] * 9  # The CPU time that it took to record some recent calls.
+        self._owners: dict[int, GroupChannels] = {}  # By channel.
         self._groups: dict[tuple[str, bool], GroupChannels] = {}
         self._templates: dict[tuple[object, ...], _CallTemplate] = {}
 
@@ -69,19 +85,40 @@ class CollectiveRecorder:
         self._groups.clear()
         self._templates.clear()
 
-    def install(self) -> None:
-        """Register a kernel for every operator, or for none if that fails. Repeats do nothing."""
-        if self._library is not None:
-            return
+    def install(self, names: Iterable[str] = _OPS) -> None:
+        """Register a kernel for each operator that lacks one, or for none if that fails."""
         torch = sys.modules["torch"]
-        self._library = torch.library.Library("c10d", "IMPL")
+        missing = [n for n in names if n not in self._libraries and hasattr(torch.ops.c10d, n)]
         try:
-            for name in _OPS:
-                if hasattr(torch.ops.c10d, name):
-                    self._register(torch, name, getattr(torch.ops.c10d, name).default)
+            for name in missing:
+                self._libraries[name] = torch.library.Library("c10d", "IMPL")
+                self._register(torch, name, getattr(torch.ops.c10d, name).default)
         except Exception:
-            self._library._destroy()  # Recording only some calls would show false mismatches.
+            for name in self._libraries.keys() & missing:
+                self._libraries.pop(name)._destroy()  # Missed calls would show false mismatches.
             raise
+
+    def removable(self) -> list[str]:
+        """Return the hooked operators whose calls can be left to Flight Recorder."""
+        return [name for name in self._libraries if name not in RARE and name not in self.pinned]
+
+    def remove(self, names: list[str], moment: dict[int, FrameType]) -> None:
+        """Unhook these operators, for as long as the quiet `moment` lasts."""
+        for name in names:
+            if dispatcher.remove(name, self._libraries[name], moment):
+                del self._libraries[name]
+
+    def unhooked(self) -> set[str]:
+        """Return the reports' names for the operators that have no kernel."""
+        known = sys.modules["torch"].ops.c10d
+        return {_OPS[n][0] for n in _OPS.keys() - self._libraries.keys() if hasattr(known, n)}
+
+    def take_tally(self) -> tuple[dict[str, int], float]:
+        """Return each operator's calls since the last tally, and the usual time to record one."""
+        calls = dict(self._calls)
+        self._calls.update(dict.fromkeys(calls, 0))
+        costs_s = sorted(filter(None, self._costs_s)) or [0.0]
+        return calls, costs_s[len(costs_s) // 2]
 
     def _register(self, torch: Any, name: str, operator: Any) -> None:
         """Register the kernel that records one operator's calls and passes them on."""
@@ -101,36 +138,58 @@ class CollectiveRecorder:
         bits_of = getattr(torch._C.DispatchKeySet, "raw_repr", repr)
         onward: dict[object, Any] = {}
         nccl_group = flight.by_channel.get
+        tally, costs_s, owners = self._calls, self._costs_s, self._owners
+        parts_of, message = _PARTS_ON_GLOO.get(name), _OPS[name][0] in ("send", "recv")
 
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
             rank, channel, bits = process.rank, 0, bits_of(keys)
-            group = None
+            poller, parts = self.poller, 1
+            group = counter = None
             if rank is not None:
                 try:
+                    number = tally[name] = tally[name] + 1
+                    began = 0.0 if number % _TIME_EVERY else thread_time()
+                    if get_ident() != rank.endpoint.main_thread and _has_own_will(rank):
+                        self.pinned.add(name)
                     try:
                         caller = sys._getframe(1)
                     except ValueError:
                         caller = None  # A C++ thread has no Python caller.
+                    if poller is not None:
+                        poller.poll(rank)
                     channel = record(rank, bits, args, caller)
+                    if parts_of is not None and channel and owners[channel].backend == "gloo":
+                        parts = parts_of(args) or 1
+                        for _ in range(parts - 1):
+                            record(rank, bits, args, caller)
                     group = nccl_group(channel)
                     if group is not None:
                         group.queue.enter(channel, rank.journal.issued(channel), graphs.capturing)
+                    if poller is not None and channel:
+                        counter = poller.enter(owners[channel], message)
+                    if began:
+                        costs_s[number % len(costs_s)] = thread_time() - began
                 except Exception as error:
                     rank.journal.counters[layout.BROKEN] = 1
                     note_fault(error)
+            counted = 0 if message else parts if retractable else None
             try:
                 if bits not in onward:
                     onward[bits] = keys & later
                 work = redispatch(onward[bits], *args, **kwargs)
             except BaseException as error:
                 if rank is not None and channel and retractable:
-                    attempt(rank.journal.retract, channel)
+                    attempt(rank.journal.retract, channel, parts)
                 elif rank is not None and channel:
                     attempt(rank.failed_calls.note, [channel])
                 if group is not None:
                     attempt(group.reject, channel)
+                counted = counted and None
                 hide_frame(error)
                 raise
+            finally:
+                if poller is not None and counter is not None:
+                    attempt(poller.leave, rank, counter, counted)
             if group is not None:
                 group.queue.inside = None
             return work
@@ -141,9 +200,9 @@ class CollectiveRecorder:
             return kernel(torch._C._dispatch_keys(first), *args, **kwargs)
 
         if modern:
-            self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
+            self._libraries[name].impl(name, kernel, "BackendSelect", with_keyset=True)
         else:  # torch 2.3 does not pass the dispatch keys to a kernel.
-            self._library.impl(name, kernel_without_keys, "BackendSelect")
+            self._libraries[name].impl(name, kernel_without_keys, "BackendSelect")
 
     def _recording(self, torch: Any, name: str, args: list[str]) -> Callable[..., int]:
         """Return a function that records one call of an operator and returns its channel.
@@ -185,6 +244,7 @@ class CollectiveRecorder:
                 name(_REDUCE_OPS[how]) if 0 <= how < len(_REDUCE_OPS) else 0,
             )
             channel = group.pair(op, root) if paired else group.channel
+            self._owners[channel] = group
             if paired:
                 flight.add_pair(group.channel, channel, root)
             return channel, sized and not first.is_sparse, kind
@@ -221,6 +281,12 @@ class CollectiveRecorder:
             return channel
 
         return record
+
+
+def _has_own_will(rank: RankAgent) -> bool:
+    """Return whether this thread does anything but run the main thread's backward pass."""
+    main = rank.endpoint.main_thread
+    return backward.asker() != main or callers.name_of(get_ident(), main) is not None
 
 
 def _exposes_reduce_op(torch: Any) -> bool:

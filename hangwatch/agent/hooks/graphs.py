@@ -13,16 +13,19 @@ if TYPE_CHECKING:
     from typing import Any
 
 capturing = False
-has_captured = False
 
 
 def _begin(*args: Any, **kwargs: Any) -> None:
-    global capturing, has_captured
-    capturing = has_captured = True
+    global capturing
+    if process.rank is not None:
+        process.rank.count_calls()
+    capturing = True
 
 
 def _end(*args: Any, **kwargs: Any) -> None:
     global capturing
+    if process.rank is not None:
+        process.rank.count_calls()
     capturing = False
 
 

@@ -11,7 +11,8 @@ import sys
 from .. import callers, discovery, flight, identity, layout, process
 from ..safety import module_attribute, observe, warn
 from . import batches, failures, subgroups
-from .collectives import CollectiveRecorder
+from .budget import Budget
+from .collectives import RARE, CollectiveRecorder
 from .polling import TorchPoller
 
 TYPE_CHECKING = False
@@ -41,6 +42,8 @@ class _GroupHooks:
         self._initialising = 0  # The channel of the rendezvous in progress, or 0.
         self._asked: tuple[str, int, int] | None = None  # Its address, rank and size, until then.
         self._fake_backend = False
+        self._recording: RankAgent | None = None  # The rank whose collectives are recorded.
+        self._budget: Budget | None = None
 
     def _enter(self, key: str, number: int, size: int, timeout_s: float | None) -> None:
         rank = process.become_rank()
@@ -49,26 +52,39 @@ class _GroupHooks:
 
     def forget_groups(self) -> None:
         self._recorder.forget_groups()
-        if process.rank is not None and process.rank.poller is not None:
-            process.rank.poller.forget_groups()
+        if process.rank is not None and self._recorder.poller is not None:
+            self._recorder.poller.forget_groups()
+
+    def group_made(self) -> None:
+        self.forget_groups()
+        if process.rank is not None and self._budget is not None:
+            self._budget.group_made()
 
     def _record_collectives(self, rank: RankAgent) -> None:
-        """Start recording collectives with the kernel, or by polling if it cannot be used."""
-        if rank.poller is not None:
+        """Start recording collectives with the kernel, or by polling if it is not to be used."""
+        if self._recording is rank:
             return
-        torch = sys.modules["torch"]
+        self._recording, self._budget = rank, None
+        torch, hook = sys.modules["torch"], self._recorder
         choice = os.environ.get(layout.COLLECTIVES_VARIABLE, "auto")
-        cause = None
-        if choice == "auto" and not OLDEST <= flight.release(torch) <= NEWEST:
+        cause = hook.poller = None
+        if choice != "hook" and not OLDEST <= flight.release(torch) <= NEWEST:
             cause = f"torch {torch.__version__} is unknown to this hangwatch"
-        elif choice != "recorder":
+        else:
             try:
-                self._recorder.install()
-                return
+                hook.install(RARE) if choice == "recorder" else hook.install()
             except Exception as error:
                 cause = f"cannot hook the collectives of torch {torch.__version__} ({error!r})"
-        rank.poller = TorchPoller(self._c10d)
-        if cause is not None and rank.identity is not None and rank.identity.rank == 0:
+        if cause is not None or choice == "recorder":
+            rank.poller = hook.poller = poller = TorchPoller(self._c10d, alone=True)
+            rank.unhooked = sorted(hook.unhooked())
+            rank.publish()
+            if cause is not None:
+                poller.do_without_hook()
+        elif choice == "auto":
+            self._budget = Budget(self._c10d, rank, hook)
+            rank.tracker.on_step = self._budget.stepped
+        if cause and choice != "recorder" and rank.identity and rank.identity.rank == 0:
             warn(f"{cause}, so Flight Recorder is used alone; see --collectives", "torch")
 
     def init_begins(
@@ -118,7 +134,7 @@ class _GroupHooks:
 
         torch sets the default group even when `init_process_group` was reached without its hook.
         """
-        self.forget_groups()
+        self.forget_groups() if group is None else self.group_made()
         if group is None:
             flight.forget()
         if group is None or self._fake_backend:
@@ -151,8 +167,11 @@ class _GroupHooks:
 
     def destroying(self, group: Any = None) -> None:
         """Record that a group is being destroyed or aborted. None means the default group."""
-        rank = process.rank
-        if rank is not None and (group is None or group is self._c10d.GroupMember.WORLD):
+        rank, poller = process.rank, self._recorder.poller
+        default = group is None or group is self._c10d.GroupMember.WORLD
+        if rank is not None and poller is not None:
+            poller.release(rank, None if default else str(getattr(group, "group_name", "")))
+        if rank is not None and default:
             rank.exits.group_closed(sys._getframe())
             rank.tracker.counters[layout.CLOSED] = 1
             rank.tracker.progress()
@@ -173,7 +192,7 @@ def watch_groups(c10d: Any) -> None:
     observe(c10d, "_check_valid_timeout", groups.timeout_chosen)
     observe(c10d, "_update_default_pg", after=groups.default_changed)
     # A new group may reuse an old group's name.
-    subgroups.watch_subgroups(c10d, groups.forget_groups)
+    subgroups.watch_subgroups(c10d, groups.group_made)
     observe(c10d, "destroy_process_group", groups.destroying)
     observe(c10d, "_abort_process_group", groups.destroying)
     observe(c10d, "_set_pg_timeout", after=lambda *_, **__: groups.forget_groups())
