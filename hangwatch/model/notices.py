@@ -59,8 +59,21 @@ class AtDebugger(Struct, frozen=True):
     place: Frame | None
 
 
+class BusyPastTimeout(Struct, frozen=True):
+    """Ranks have passed their timeout, and only their activity puts off the verdict."""
+
+    ranks: tuple[int, ...]
+    place: Frame | None
+    last_seen: bool  # They may have gone on from `place` since.
+    others: tuple[int, ...]  # further such ranks, which are not known to be at `place`
+    waiters: tuple[int, ...]
+    stalled_for_s: float
+    left_s: float  # until they count as hung, if they stay busy
+
+
 JobWarning = (
     AtDebugger
+    | BusyPastTimeout
     | NodesSilent
     | NodeReturned
     | TooManyNodes

@@ -256,13 +256,16 @@ class RankTracker:
             return self.lifetime.status != 0
         return bool(self.ending.status) if self.ending else self.dead
 
+    def _sample_overdue_s(self) -> float:
+        return time.monotonic() - self.sample.at - 1.25 * self.sample.pause_s
+
     def gil_held(self) -> bool:
         """Return whether the agent's thread has been unable to take a sample for a while."""
-        return self.ending is None and time.monotonic() - self.sample.at > 2
+        return self.ending is None and self._sample_overdue_s() > 2
 
     def _debugger(self) -> str | None:
         """Return the debugger that a person is at. An old sample must not pause the job."""
-        fresh = time.monotonic() - self.sample.at < _DEBUGGER_SAMPLE_S
+        fresh = self._sample_overdue_s() < _DEBUGGER_SAMPLE_S
         own = self.sample.debugger if fresh else None
         return None if self.dead else own or self.meter.child_debugger
 

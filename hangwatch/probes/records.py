@@ -93,6 +93,7 @@ class SampleRecord(Struct):
     stand: StandRecord | None = None
     debugger: str | None = None  # set while a person can answer it
     elapsed_s: _Seconds = 0.0  # since the sample before
+    pause_s: _Seconds = 0.0  # until the next sample, if the cost of sampling spaces them out
     overheads: list[OverheadRow] = []
 
 

@@ -6,6 +6,7 @@ from hangwatch.model import Incident, Stall
 from hangwatch.model.notices import (
     ActionDue,
     AtDebugger,
+    BusyPastTimeout,
     ClosingSummary,
     EndedUnresolved,
     GroupTimeoutAhead,
@@ -68,10 +69,26 @@ def warning_line(warning: JobWarning) -> str:
             )
         case GroupTimeoutAhead():
             return _group_timeout(warning)
+        case BusyPastTimeout():
+            return _busy_past_timeout(warning)
 
 
 def refusal_line(cause: str) -> str:
     return f"messages are being refused: {cause}"
+
+
+def _busy_past_timeout(notice: BusyPastTimeout) -> str:
+    where = at(notice.place)
+    if notice.last_seen and where:
+        where = f" (last seen{where})"
+    if notice.others:
+        where += f", like {words.ranks(notice.others)} elsewhere,"
+    line = f"{words.ranks(notice.ranks, 'is', 'are')} busy{where}"
+    line += f" with no progress for {words.duration(notice.stalled_for_s)}"
+    if notice.waiters:
+        whom = "them" if len(notice.ranks) + len(notice.others) > 1 else "it"
+        line += f"; {words.ranks(notice.waiters, 'waits', 'wait')} for {whom}"
+    return f"{line}. If this goes on, it counts as hung in {words.duration(notice.left_s)}."
 
 
 def _group_timeout(warning: GroupTimeoutAhead) -> str:

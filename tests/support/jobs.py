@@ -211,8 +211,12 @@ class Job:
         return incident
 
     def assert_healthy(self):
-        """Check that the job ends with status 0, no incident and no line from hangwatch."""
-        assert (self.wait(), self.incidents(), self.said) == (0, [], []), self.stderr
+        """Check that the job ends with status 0, no incident and no line from hangwatch.
+
+        Only the notice of a busy rank is allowed, since healthy work may outlast its timeout.
+        """
+        status, said = self.wait(), [line for line in self.said if "counts as hung in" not in line]
+        assert (status, self.incidents(), said) == (0, [], []), self.stderr
 
     def line(self, mark="here"):
         """Return the number of the line in train.py that ends with the comment `# MARK`."""

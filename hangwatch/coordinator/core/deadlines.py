@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -94,6 +95,27 @@ def assess(
         return None, soonest_s
     longest = max(stalls, key=lambda stall: stall.stalled_for_s)
     return replace(longest, ranks=tuple(sorted(stalled))), 0.0
+
+
+class Stretch(NamedTuple):
+    """A wait that has outlasted its timeout. `ends` are the ranks in it that wait for nobody."""
+
+    ends: set[int]
+    timeout_s: float
+    still_s: float
+
+
+def stretched(
+    beats: Mapping[int, RankHeartbeat], graph: Graph, settings: Settings, pace: Pace
+) -> Iterator[Stretch]:
+    """Yield the waits that would be stalls by now, if activity did not count."""
+    for ranks, ends in _waits(graph) if graph.waits else _whole(beats, idle_is_fine=False):
+        live = [beats[rank] for rank in ends if rank in beats and not beats[rank].dead]
+        timeout_s = max((timeout_of(beat, settings, pace)[0] for beat in live), default=math.inf)
+        if timeout_s < math.inf:
+            still_s = min(_still_s(beats[rank], timeout_s) for rank in ranks if rank in beats)
+            if still_s >= timeout_s:
+                yield Stretch({rank for rank in ends if rank not in graph.of}, timeout_s, still_s)
 
 
 def _waits(graph: Graph) -> Iterator[tuple[set[int], set[int]]]:
