@@ -11,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -19,10 +20,20 @@ import hangwatch
 WATCH = (str(Path(sys.executable).with_name("hangwatch")), "run", "--")
 # The ranks may run on another release of torch, as in the tests.
 PYTHON = os.environ.get("TEST_TORCH_PYTHON", sys.executable)
+# The ways to run a job. Alone, it has torch's defaults, so Flight Recorder is on from torch 2.11.
+WAYS = {
+    "alone": (),
+    "watched": WATCH,
+    "hook": (*WATCH[:-1], "--collectives=hook", "--"),
+    "no-recorder": ("env", "TORCH_FR_BUFFER_SIZE=0"),
+    "detail": ("env", "TORCH_DISTRIBUTED_DEBUG=DETAIL"),
+}
+WARM_UP_S = 8  # By then `auto` has settled what it hooks.
 
 WORLD = """\
 import os, sys, threading, time
 import torch, torch.distributed as dist
+import hangwatch
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 def bucketed(count):
     '''A model whose backward pass makes that many all_reduces.'''
@@ -46,6 +57,7 @@ FLOOR_HELP = (
 )
 _FLOOR = """\
 if "_hangwatch_agent" in sys.modules:
+    sys.modules["_hangwatch_agent.process"].tracker.on_step = None
     library = torch._C._dispatch_library("IMPL", "c10d", "")
 """
 FLOORS = {
@@ -96,21 +108,33 @@ def ask(job: "subprocess.Popen[str]", line: str = "") -> str:
     return hear(job)
 
 
+def in_turns(
+    script: str, rounds: int, ways: Sequence[str], warm_up_s: float = 0
+) -> dict[str, list[float]]:
+    """What the script's `turn()` returns in each round, for each way to run it."""
+    with workplace() as folder, contextlib.ExitStack() as stack:
+        (folder / "train.py").write_text(script + _SERVE)
+        jobs = {w: stack.enter_context(start([*WAYS[w], PYTHON, "train.py"], folder)) for w in ways}
+        for way, job in jobs.items():
+            release, loaded = hear(job).split()
+            if (loaded == "True") != (WATCH[0] in WAYS[way]):
+                sys.exit("the agent must be in the watched jobs, and in no other")
+        print(f"torch {release}, {rounds} rounds")
+        # Only the watched job takes turns meanwhile, so that it calls at its natural rate.
+        warm_at = time.monotonic() + warm_up_s
+        while time.monotonic() < warm_at:
+            ask(jobs["watched"])
+        results: dict[str, list[float]] = {way: [] for way in ways}
+        for index in range(rounds):
+            for way in ways if index % 2 else reversed(ways):
+                results[way].append(float(ask(jobs[way])))
+        return results
+
+
 def take_turns(script: str, rounds: int) -> tuple[list[float], list[float]]:
     """What the script's `turn()` returns in each round: alone, and watched."""
-    with workplace() as folder:
-        (folder / "train.py").write_text(script + _SERVE)
-        command = [PYTHON, "train.py"]
-        with start(command, folder) as alone, start([*WATCH, *command], folder) as watched:
-            (release, stray), (_, loaded) = hear(alone).split(), hear(watched).split()
-            if (stray, loaded) != ("False", "True"):
-                sys.exit("the agent must be in the watched job, and in no other")
-            print(f"torch {release}, {rounds} rounds")
-            results: dict[object, list[float]] = {alone: [], watched: []}
-            for index in range(rounds):
-                for job in (alone, watched) if index % 2 else (watched, alone):
-                    results[job].append(float(ask(job)))
-            return results[alone], results[watched]
+    results = in_turns(script, rounds, ["alone", "watched"])
+    return results["alone"], results["watched"]
 
 
 def compare(alone: list[float], watched: list[float], unit: str) -> tuple[float, float]:
@@ -122,14 +146,29 @@ def compare(alone: list[float], watched: list[float], unit: str) -> tuple[float,
     return statistics.median(w - a for a, w in pairs), statistics.median(w / a for a, w in pairs)
 
 
-def on_one_core(description: str, job: str, unit: str) -> tuple[float, float]:
-    """Runs a benchmark as its command line asks, and compares."""
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--rounds", type=int, default=300)
-    parser.add_argument("--floor", choices=FLOORS, help=FLOOR_HELP)
-    options = parser.parse_args()
-    script = ONE_CORE + WORLD + FLOORS.get(options.floor, "") + job
-    return compare(*take_turns(script, options.rounds), unit)
+def parser(description: str, rounds: int) -> argparse.ArgumentParser:
+    """The command line that `on_one_core` expects."""
+    made = argparse.ArgumentParser(description=description)
+    made.add_argument("--rounds", type=int, default=rounds)
+    others = list(WAYS)[2:]
+    made.add_argument("--ways", nargs="*", choices=others, default=others, help="to compare with")
+    made.add_argument("--floor", choices=FLOORS, help=FLOOR_HELP)
+    return made
+
+
+def on_one_core(options: argparse.Namespace, world: str, job: str, unit: str) -> float:
+    """Runs a job in each way, prints the figures, and returns the watched job's median ratio."""
+    script = ONE_CORE + world + FLOORS.get(options.floor, "") + job
+    ways = ["alone", "watched", *options.ways]
+    results = in_turns(script, options.rounds, ways, 0 if options.floor else WARM_UP_S)
+    print(f"{'':12}{'least':>12}{'median':>12}{'over alone':>12}")
+    ratios = {}
+    for way, values in results.items():
+        pairs = zip(values, results["alone"], strict=True)
+        ratios[way] = statistics.median(own / alone for own, alone in pairs)
+        figures = f"{min(values):9.2f} {unit}{statistics.median(values):9.2f} {unit}"
+        print(f"{way:12}{figures}{ratios[way]:11.3f}x")
+    return ratios["watched"]
 
 
 def judge(what: str, value: float, target: float, unit: str) -> bool:
