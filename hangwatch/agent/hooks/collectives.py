@@ -148,7 +148,7 @@ class CollectiveRecorder:
             if rank is not None:
                 try:
                     number = tally[name] = tally[name] + 1
-                    began = 0.0 if number % _TIME_EVERY else thread_time()
+                    began = thread_time() if number % _TIME_EVERY == 1 else 0.0
                     if get_ident() != rank.endpoint.main_thread and _has_own_will(rank):
                         self.pinned.add(name)
                     try:
