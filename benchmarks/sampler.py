@@ -17,8 +17,6 @@ JOBS = {
     "256-threads": "idle(256)",
     "2560-threads": "idle(2560)",
     "deep-stack": "DEPTH = 20_000",
-    "500-groups": turns.WORLD
-    + "for _ in range(500): dist.all_reduce(torch.ones(1), group=dist.new_group([0]))",
 }
 SCRIPT = """\
 import sys, threading, time
