@@ -4,7 +4,7 @@ Fetching every rank's journal would take minutes. The odd ranks are fetched in f
 enough ordinary ones to outvote them, and of the rest only the last call is fetched.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 
 from hangwatch.diagnosis.waits import Graph
@@ -58,16 +58,42 @@ def may_prove(graph: Graph) -> bool:
     return bool(graph.on(gone) or graph.cycle(beats) or any(creating) or _by_digest(graph)[0])
 
 
+def recent_dissenters(graph: Graph) -> list[int]:
+    """Return some ranks whose digest agreed with their group's at an earlier call, but not now.
+
+    A difference lasts for ever, so one that goes further back need not be why the ranks wait.
+    """
+    found: list[int] = []
+    for by_marks in _uneven_marks(graph):
+        usual = max(by_marks, key=lambda marks: len(by_marks[marks]))
+        for marks, ranks in by_marks.items():
+            same_call = marks[0] >> 32 == usual[0] >> 32
+            if same_call and marks[0] != usual[0] and not set(usual).isdisjoint(marks):
+                found += ranks[:_FEW]
+    return found
+
+
+def _uneven_marks(graph: Graph) -> Iterator[dict[tuple[int, ...], list[int]]]:
+    """Yield the ranks by their marks, for each channel on which these are not all alike.
+
+    A rank has no marks if Flight Recorder has its calls. It then takes no side.
+    """
+    for counts in graph.counts.values():
+        if len({count.marks for count in counts.values()} - {()}) > 1:
+            by_marks: dict[tuple[int, ...], list[int]] = {}
+            for rank, count in counts.items():
+                if count.marks:
+                    by_marks.setdefault(count.marks, []).append(rank)
+            yield by_marks
+
+
 def _by_digest(graph: Graph) -> tuple[list[int], list[int]]:
     """Return some ranks whose calls differ from their group's, and more that agree with it."""
     dissenters: list[int] = []
     majority: list[int] = []
-    for counts in graph.counts.values():
-        by_marks: dict[tuple[int, ...], list[int]] = {}
-        for rank, count in counts.items():
-            by_marks.setdefault(count.marks, []).append(rank)
+    for by_marks in _uneven_marks(graph):
         by_call: dict[int, dict[int, list[int]]] = {}
-        for marks, ranks in by_marks.items() if len(by_marks) > 1 else ():
+        for marks, ranks in by_marks.items():
             for mark in marks:
                 by_call.setdefault(mark >> 32, {}).setdefault(mark, []).extend(ranks)
         for digests in by_call.values():

@@ -201,12 +201,16 @@ class WorldMonitor:
         if stall or any(node.coincides and node.beats for node in self._lost(beats, now)):
             start_checking("a deadline has passed" if stall else "ranks stopped with a lost node")
             return self._request("deadline") if now >= retries.unexplained.due_at else None
-        if self.schedule.is_deadline_near(beats, now):
+        quiet = self.schedule.quiet_ranks(beats)
+        differ = not self.interrupted and self.schedule.digests_differ(graph, quiet)
+        if differ and (counts := _counts(beats, quiet)) != search.counts:
+            self._enter(Checking(ProofSearch(counts, Backoff(now)), retries), "digests differ")
+            return self._request("proof")
+        if not isinstance(state, Confirming) and self.schedule.is_deadline_near(beats, now):
             start_checking("a deadline is near")
             return self._request("early")
         retries.unexplained = Backoff()
         self._warnings.check_waits(beats, graph)
-        quiet = self.schedule.quiet_ranks(beats)
         if not quiet or self.interrupted or self.world.size == 1:
             return self._enter(Running(search), "interrupted" if quiet else "no rank is quiet")
         start_checking("ranks are quiet")

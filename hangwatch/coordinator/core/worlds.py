@@ -10,15 +10,16 @@ from hangwatch.agent.layout import runs
 from hangwatch.coordinator.core.audit import AuditMonitor
 from hangwatch.coordinator.core.debugging import DebuggerPause
 from hangwatch.coordinator.core.pace import Pace
+from hangwatch.coordinator.core.sharing import SharedParts
 from hangwatch.coordinator.core.trends import TrendMonitor
-from hangwatch.model import MAX_RANKS, Channel, RankHeartbeat, RankState, Step
+from hangwatch.model import MAX_RANKS, RankHeartbeat, RankState, Step
 from hangwatch.transport import wire
 
 # The fields of a heartbeat on which the wait-for graph and the length of a timeout depend.
 _facts = attrgetter("counts", "phase", "dead", "left", "epoch", "broken", "replaceable", "rank")
 
 MAX_WORLDS = 4096
-_MAX_MOVEMENTS, _MAX_CHANNELS = 1024, 2**17
+_MAX_MOVEMENTS = 1024
 _LONGEST_RETRY_S = 120.0  # of TCP on Linux
 
 
@@ -168,13 +169,13 @@ class Worlds:
         self._of: dict[str, World] = {}
         self._by_node: dict[str, set[str]] = {}
         self._retired: set[str] = set()
-        self._channels: dict[Channel, Channel] = {}
+        self._parts = SharedParts()
         self._movements: dict[str, Movements] = {}
         self._numbered = 0
         self.pause = DebuggerPause()
 
     def update(
-        self, node: str, beats: Iterable[RankHeartbeat], now: float, clock_s: float | None = None
+        self, node: str, beats: list[RankHeartbeat], now: float, clock_s: float | None = None
     ) -> None:
         """Store the heartbeats of all of a node's ranks, and drop any that it no longer reports.
 
@@ -184,12 +185,12 @@ class Worlds:
         heard = set()
         movements = self._movements.setdefault(node, {})
         movements.clear()
+        self._parts.share(beats)
         # Known processes come first, so that a world is over before its successor's ranks arrive.
         for index, beat in sorted(enumerate(beats), key=lambda item: item[1].id not in self._of):
             heard.add(beat.id)
             if beat.id not in self._retired and (beat.id in self._of or self._may_admit()):
                 world = self._place(node, beat)
-                self._share_channels(beat)
                 world.settle_phase(beat)
                 member = world.members.get(beat.id)
                 if member is None or member.beat.rank != beat.rank:
@@ -215,13 +216,6 @@ class Worlds:
             self._retired.discard(gone)
             self._remove(gone)
         self._by_node[node] = heard
-
-    def _share_channels(self, beat: RankHeartbeat) -> None:
-        """Make equal channels one object. A copy per rank would be most of a large job's memory."""
-        if len(self._channels) > _MAX_CHANNELS:
-            self._channels.clear()
-        for count in beat.counts:
-            count.channel = self._channels.setdefault(count.channel, count.channel)
 
     def _may_admit(self) -> bool:
         return len(self._of) < MAX_RANKS and len(self.all) < MAX_WORLDS
