@@ -46,6 +46,7 @@ class RankHeartbeat(Struct, omit_defaults=True, kw_only=True):
     idle: bool = False  # a server that only waits for its next request
     compiling: bool = False
     communicating: bool = False
+    holds_gil: bool = False  # the agent cannot sample it, so `place` may be out of date
     awaits_gpu: bool = False  # its main thread is known to wait for its own GPU
     gpu_worked: bool = False  # its GPU has computed during its present collective
     shadowing: bool = False  # inside Join, where it only mirrors the others' collectives

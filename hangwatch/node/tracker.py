@@ -127,9 +127,13 @@ class RankTracker:
             self._code = CodeMap(identity.user, identity.library)
         self.identity = identity
         self.sample = journal.slot(layout.SAMPLE_SLOT, records.SampleRecord) or self.sample
-        if self.sample.since != (self.identity.epoch, counters.step) and self.sample.phase:
-            # The sample is out of date, and the rank may stop or die before the next one.
+        outdated = self.sample.since != (self.identity.epoch, counters.step)
+        if outdated and self.sample.phase:
+            # The rank may stop or die before the next sample.
             self.sample = replace(self.sample, phase=None, flags=[], place=[])
+        elif outdated and self.gil_held():  # It has left the call in which it was last seen.
+            flags = [flag for flag in self.sample.flags if flag != phases.COMMUNICATING]
+            self.sample = replace(self.sample, flags=flags)
         self.declared = journal.slot(layout.DECLARED_SLOT, records.PhaseRecord) or self.declared
         ending = journal.slot(layout.ENDING_SLOT, records.EndingRecord)
         if ending is not None and self.ending is None:
@@ -345,6 +349,7 @@ class RankTracker:
             frameworks=identity.frameworks,
             compiling=phases.COMPILING in flags,
             communicating=phases.COMMUNICATING in flags,
+            holds_gil=self.gil_held() and not self.dead,
             awaits_gpu=self._awaits_gpu(),
             gpu_worked=gpu_worked,
             shadowing=phases.IN_JOIN in flags,

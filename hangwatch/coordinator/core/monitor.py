@@ -1,7 +1,7 @@
 """The state machine of one world: when to request a snapshot, and what to do with its verdict."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
@@ -10,6 +10,7 @@ from hangwatch.coordinator.core import deadlines, endings, focus, policy
 from hangwatch.coordinator.core.effects import SavePositions, Transition
 from hangwatch.coordinator.core.incidents import OpenIncident, fault_key
 from hangwatch.coordinator.core.job import Job
+from hangwatch.coordinator.core.overtime import OvertimeWatch
 from hangwatch.coordinator.core.requests import Purpose, SnapshotRequest
 from hangwatch.coordinator.core.schedule import CheckSchedule
 from hangwatch.coordinator.core.snapshots import lost_nodes
@@ -27,6 +28,7 @@ from hangwatch.coordinator.core.states import (
     Retries,
     Running,
     WorldState,
+    call_counts,
 )
 from hangwatch.coordinator.core.tracing import WorldLog
 from hangwatch.coordinator.core.warnings import WorldWarnings
@@ -61,6 +63,7 @@ class WorldMonitor:
         self.schedule = CheckSchedule(world, job.nodes)
         self.log = WorldLog(job, world)
         self._warnings = WorldWarnings(job, world)
+        self._overtime = OvertimeWatch(job, world)
         self._positions_saved = False
         self._also_in_full: set[int] = set()  # ranks that a large world's verdict has pointed to
 
@@ -143,7 +146,7 @@ class WorldMonitor:
 
     def choose_focus(self, request: SnapshotRequest, now: float) -> None:
         """In a large world, limit the request to the ranks that a verdict may need in full."""
-        if self.schedule.large:
+        if self.schedule.large and request.purpose != "overtime":
             graph = self.schedule.reusable_graph or Graph(self.world.beats(now))
             late = request.trend.ranks if request.trend else []
             request.focus = focus.choose(graph.beats, graph, late)
@@ -203,7 +206,7 @@ class WorldMonitor:
             return self._request("deadline") if now >= retries.unexplained.due_at else None
         quiet = self.schedule.quiet_ranks(beats)
         differ = not self.interrupted and self.schedule.digests_differ(graph, quiet)
-        if differ and (counts := _counts(beats, quiet)) != search.counts:
+        if differ and (counts := call_counts(beats, quiet)) != search.counts:
             self._enter(Checking(ProofSearch(counts, Backoff(now)), retries), "digests differ")
             return self._request("proof")
         if not isinstance(state, Confirming) and self.schedule.is_deadline_near(beats, now):
@@ -211,12 +214,16 @@ class WorldMonitor:
             return self._request("early")
         retries.unexplained = Backoff()
         self._warnings.check_waits(beats, graph)
+        unread = self._overtime.check(beats, graph, self.schedule.deadline_at, now)
+        if unread is not None:
+            self.request = SnapshotRequest(self.world, "overtime", focus={unread})
+            return None
         if not quiet or self.interrupted or self.world.size == 1:
             return self._enter(Running(search), "interrupted" if quiet else "no rank is quiet")
         start_checking("ranks are quiet")
         if self._job.nodes.policy.heartbeat_s > 1 and not focus.may_prove(graph):
             return None
-        if (counts := _counts(beats, quiet)) != search.counts:
+        if (counts := call_counts(beats, quiet)) != search.counts:
             self._enter(Checking(ProofSearch(counts), retries), "call counts changed")
             return self._request("scan")
         return self._request("proof") if search.stacks and now >= search.stacks.due_at else None
@@ -244,7 +251,7 @@ class WorldMonitor:
             return self._request("update") if now >= hung.retries.unexplained.due_at else None
         if incident.is_collapsing(beats) or (stall is not None and stall.looping):
             return None
-        changed = _counts(beats, incident.ranks) != hung.counts
+        changed = call_counts(beats, incident.ranks) != hung.counts
         return self._request("update") if changed and incident.quiet_s(beats) >= _QUIET_S else None
 
     def _lost(self, beats: Beats, now: float) -> list[Lost]:
@@ -281,6 +288,8 @@ class WorldMonitor:
         self.log.report_snapshot(request, snapshot)
         if request.trend is not None:
             world.trends.examine(request.trend, snapshot, job.incidents, now)
+        elif request.purpose == "overtime":
+            self._overtime.take_snapshot(snapshot)
         elif request.purpose == "audit":
             world.audit.examine(snapshot, job.incidents, now, isinstance(state, Closing))
         elif request.purpose == "positions" or (request.stacks and self._owes_positions):
@@ -338,7 +347,7 @@ class WorldMonitor:
             return None
         if not isinstance(state, Hung) and verdict.proven and snapshot.stall is None:
             involved = [*verdict.waiting, *fault_key(verdict)[1]]
-            proof = (fault_key(verdict), _counts(beats, involved))
+            proof = (fault_key(verdict), call_counts(beats, involved))
             repeated = isinstance(state, Confirming) and state.proof == proof
             if not (repeated or self.schedule.one_snapshot_proves(beats, involved, now)):
                 state.search.stacks = Backoff(now + _CONFIRM_AFTER_S)
@@ -350,7 +359,7 @@ class WorldMonitor:
         state.retries.not_before = now + _NO_VERDICT_PAUSE_S
         state.retries.unexplained.postpone(now)
         if isinstance(state, Hung):
-            state.counts = _counts(beats, state.incident.ranks)
+            state.counts = call_counts(beats, state.incident.ranks)
             return
         if state.search.stacks is not None:
             state.search.stacks.postpone(now)
@@ -382,7 +391,7 @@ class WorldMonitor:
             incident = self._job.incidents.report(earlier, verdict, snapshot, taken_at)
         retries.not_before = now + FIRST_PAUSE_S
         cause = "the proof holds" if verdict.proven else "a deadline has passed or a node is lost"
-        hung = Hung(incident, _counts(beats, incident.ranks), retries)
+        hung = Hung(incident, call_counts(beats, incident.ranks), retries)
         self._enter(hung, f"{verdict.kind}: {cause}")
         if self._may_act(incident, beats, snapshot.stall, now):
             self._job.act(incident)
@@ -394,9 +403,3 @@ class WorldMonitor:
 
 def _lost_ranks(snapshot: Snapshot) -> set[int]:
     return {beat.rank for node in snapshot.lost for beat in node.beats}
-
-
-def _counts(beats: Beats, ranks: Iterable[int]) -> object:
-    """Return what a verdict rests on: how far these ranks have called, and who has ended."""
-    calls = {r: [count.issued for count in beats[r].counts] for r in ranks if r in beats}
-    return calls, {rank for rank, beat in beats.items() if beat.dead or beat.left}

@@ -22,6 +22,7 @@ Purpose = Literal[
     "deadline",  # to explain a deadline that has passed, or a lost node
     "early",  # the same for a very large world, ahead of the deadline
     "update",  # to bring an open incident up to date, also just before acting on it
+    "overtime",  # to find the line of one busy rank that holds the GIL
     "final",  # to explain a crash or an early exit
     "positions",  # to save where the ranks were when the scheduler stopped the job
     "query",  # for `hangwatch dump`
@@ -52,7 +53,7 @@ class SnapshotRequest:
     @property
     def asked_ranks(self) -> set[int] | None:
         """The ranks that are asked at all, or None if every rank is."""
-        return None if self.stacks else self.focus
+        return None if self.stacks and self.purpose != "overtime" else self.focus
 
 
 @dataclass
@@ -94,7 +95,8 @@ class PendingRequests:
                 periods,
                 full_ids=None if focus is None else [one for one in ids[node] if one in full],
                 native=request.native,
-                for_user=request.purpose == "query",
+                # Neither may interrupt the measuring of activity.
+                for_user=request.purpose in ("query", "overtime"),
             )
             job.emit(Send(job.nodes.all[node].peer, message))
         self._pending[self._last_id] = _Pending(request, now, set(nodes), SnapshotBuilder())

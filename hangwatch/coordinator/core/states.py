@@ -4,10 +4,11 @@
 job, except that `Job.act` starts a kill.
 """
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from hangwatch.coordinator.core.incidents import OpenIncident
-from hangwatch.model import Snapshot
+from hangwatch.model import RankHeartbeat, Snapshot
 from hangwatch.model.findings import Verdict
 
 FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 60.0
@@ -157,3 +158,9 @@ class Killing:
 
 
 JobState = Standby | Active | Draining | Finishing | Reporting | Killing | Done
+
+
+def call_counts(beats: Mapping[int, RankHeartbeat], ranks: Iterable[int]) -> object:
+    """Return what a verdict rests on: how far these ranks have called, and who has ended."""
+    calls = {r: [count.issued for count in beats[r].counts] for r in ranks if r in beats}
+    return calls, {rank for rank, beat in beats.items() if beat.dead or beat.left}
