@@ -61,7 +61,6 @@ class JobHistory:
         if self._main is None:
             return None
         trends = self._main.trends
-        beats = [member.beat for member in self._main.members.values()]
         return ClosingSummary(
             self._steps,
             self._size,
@@ -70,6 +69,6 @@ class JobHistory:
             trends.step_times(),
             trends.data_s / trends.steps_s if trends.data_s else None,
             trends.lateness.waiting_share,
-            tuple(sorted({op for beat in beats for op in beat.unhooked})),
-            max((beat.over_budget for beat in beats if beat.over_budget), default=None),
+            tuple(sorted(self._main.unhooked)),
+            max(self._main.over_budget.values(), default=None),
         )

@@ -13,6 +13,7 @@ from hangwatch.coordinator.core.pace import Pace
 from hangwatch.coordinator.core.sharing import SharedParts
 from hangwatch.coordinator.core.trends import TrendMonitor
 from hangwatch.model import MAX_RANKS, RankHeartbeat, RankState, Step
+from hangwatch.model.calls import OverBudget
 from hangwatch.transport import wire
 
 # The fields of a heartbeat on which the wait-for graph and the length of a timeout depend.
@@ -77,6 +78,9 @@ class World:
     hosts: dict[int, str] = field(default_factory=dict)  # by rank, kept after members end
     layout: dict[str, list[tuple[int, int, int]]] | None = None  # cache of `ranks_by_host`
     epoch: int = 1  # how many default groups its ranks have created
+    # What the ranks have left to Flight Recorder, and which are over budget. Both outlast them too.
+    unhooked: set[str] = field(default_factory=set)
+    over_budget: dict[int, OverBudget] = field(default_factory=dict)
     changed: bool = True  # Counts or members have changed since the last check.
     numbers: dict[int, int] = field(default_factory=dict)  # by epoch
     beside_others: bool = False  # It has run at the same time as a world that trains.
@@ -125,6 +129,13 @@ class World:
     def beats(self, now: float) -> dict[int, RankHeartbeat]:
         """Return each rank's heartbeat, with the ages brought up to `now`."""
         return {rank: member.beat_at(now) for rank, member in self.ranks().items()}
+
+    def note_hooks(self, beat: RankHeartbeat) -> None:
+        self.unhooked.update(beat.unhooked)
+        if beat.over_budget is None:
+            self.over_budget.pop(beat.rank, None)
+        else:
+            self.over_budget[beat.rank] = beat.over_budget
 
     def settle_phase(self, beat: RankHeartbeat) -> None:
         """Put a rank that loops without steps, as a sampler does, into its peers' training."""
@@ -209,6 +220,7 @@ class Worlds:
                 elif clock_s is not None:
                     world.pace.note(beat, clock_s)
                 world.audit.note(beat)
+                world.note_hooks(beat)
                 self.furthest_step = max(self.furthest_step, beat.step)
                 if beat.step:
                     self.stepped_keys.add(world.key)
