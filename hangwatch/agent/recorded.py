@@ -1,0 +1,194 @@
+"""Decides when to read the calls that only Flight Recorder has seen, and saves them for the relay.
+
+A dump holds the GIL, for about 25 microseconds an entry. So it is taken only of a rank that stands
+still, once for each standstill, and ever more seldom if the rank keeps going on afterwards.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from _collections import deque  # type: ignore[import-not-found,unused-ignore]
+from _thread import allocate_lock, get_ident
+
+from . import backward, callers, flight, layout, phases
+from .instructions import current_call
+from .safety import module_attribute
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import FrameType
+
+    from .rank import RankAgent
+
+STILL_S, STILL_STEPS = 1.0, 2
+MAX_ENTRIES = 20_000  # A larger buffer is never read, since that would take over half a second.
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 64.0
+_FORGIVEN_S = 600.0  # After this long without a dump, the pauses start again from the first.
+_PAUSE_PER_COST = 20
+_STATUS_SHARE = 0.0025  # of a core; the status lists the members of every group
+_PACE_STEPS = 5
+_KEPT_PASSES = 2048
+_CPP_STACKS = ("TORCH_FR_CPP_STACK", "TORCH_NCCL_TRACE_CPP_STACK")
+
+
+class RecorderReader:
+    """Follows a rank whose calls are not all hooked. It runs in the agent's thread."""
+
+    def __init__(self, rank: RankAgent, clock: Callable[[], float] = time.monotonic) -> None:
+        self._rank, self._clock = rank, clock
+        self._position: object = None  # All that shows the rank to move.
+        self._moved_at = self._allowed_at = self._dumped_at = self._status_due_at = clock()
+        self._pause_s = _FIRST_PAUSE_S
+        self._status_cost_s = 0.0
+        self._statuses: dict[tuple[str, str], tuple[int, int, int]] = {}
+        self._read_at_call = -1  # The rank's count of calls at the last reading.
+        self._reading = allocate_lock()
+        self._passes: deque[tuple[int, int]] = deque(maxlen=_KEPT_PASSES)
+        self._counts: dict[int, int] = {}
+
+    def backward_begins(self, caller: FrameType) -> None:
+        """Note the site of a pass. On a GPU, its calls are recorded without the user's frames."""
+        if flight.nccl_groups:
+            self._passes.append((time.time_ns(), self._rank.site(caller)))
+
+    def sample(self, in_wait: bool) -> dict[str, object] | None:
+        """Read the calls if that is due, and return a `RecorderSample` if any go unhooked.
+
+        `in_wait` says whether the main thread's stack looks like a wait for a call.
+        """
+        rank, now = self._rank, self._clock()
+        anchors = rank.poller.anchors() if rank.poller else []
+        if not anchors:
+            return None
+        fresh = self._read_statuses({anchor[2] for anchor in anchors}, now)
+        position = (*self._counters(), self._statuses)
+        if position != self._position:
+            self._position, self._moved_at = position, now
+        # Gloo finishes calls out of order, so its status can hide one that a thread waits for.
+        pending = any(row[0] != row[2] for row in self._statuses.values())
+        still = now - self._moved_at >= max(STILL_S, STILL_STEPS * self._step_s())
+        if still and (pending or in_wait) and now >= self._allowed_at:
+            self.read()
+        counts = {anchor[0]: anchor[3] for anchor in anchors}
+        used = [c for c in counts if c in rank.journal.timed and counts[c] != self._counts.get(c)]
+        self._counts = counts
+        waiting = pending and (in_wait or bool(flight.nccl_groups))
+        return {"read_at": self._read_at_call, "waiting": waiting if fresh else None, "used": used}
+
+    def answer(self) -> None:
+        """Read the calls for the relay's request, unless the rank has moved in the last second."""
+        if self._clock() - self._moved_at >= STILL_S:
+            self.read()
+
+    def _counters(self) -> tuple[int, int]:
+        counters = self._rank.journal.counters
+        return counters[layout.CALLS], counters[layout.PROGRESS]
+
+    def _read_statuses(self, recorders: set[str], now: float) -> bool:
+        """Refresh the status rows within their share of a core, and return whether that was due."""
+        if now < self._status_due_at:
+            return False
+        began = time.thread_time()
+        self._statuses = {
+            (name, row): status
+            for name in recorders
+            for row, status in flight.statuses(name).items()
+        }
+        previous_s, self._status_cost_s = self._status_cost_s, time.thread_time() - began
+        self._status_due_at = now + min(previous_s, self._status_cost_s) / _STATUS_SHARE
+        return True
+
+    def _step_s(self) -> float:
+        """Return the median length of the last few steps."""
+        ends = self._rank.tracker.clock.ends
+        times = [ends[i][0] for i in range(-min(len(ends), _PACE_STEPS + 1), 0)]
+        lengths = sorted(later - earlier for earlier, later in zip(times, times[1:]))
+        return lengths[(len(lengths) - 1) // 2] / 1e9 if lengths else 0.0
+
+    def read(self) -> None:
+        """Save the recorded calls, unless that has been done since the last call, or is unsafe."""
+        if self._rank.poller is not None and self._reading.acquire(blocking=False):
+            try:
+                self._rank.poller.poll(self._rank)
+                self._read(self._rank.poller.anchors())
+            finally:
+                self._reading.release()
+
+    def _read(self, anchors: list[tuple[int, str, str, int]]) -> None:
+        rank = self._rank
+        calls = self._counters()[0]
+        issued = [rank.journal.issued(anchor[0]) for anchor in anchors]
+        # A dump queries the GPU's events, which would break the capture of a graph.
+        unsafe = module_attribute(f"{__package__}.hooks.graphs", "capturing")
+        too_large = min(flight.buffer_size(), calls) > MAX_ENTRIES
+        if not anchors or calls == self._read_at_call or unsafe or too_large:
+            return
+        began = time.thread_time()
+        dumps = list(filter(None, map(_dump, sorted({anchor[2] for anchor in anchors}))))
+        self._back_off(time.thread_time() - began)
+        for index, dump in enumerate(dumps):
+            rank.endpoint.write(f".{index}.trace", dump)
+        record = {
+            "calls": calls,
+            "dumps": len(dumps),
+            "anchors": [(a[0], a[1], a[3], count) for a, count in zip(anchors, issued)],
+            "steps": list(rank.tracker.clock.ends),
+            "passes": list(self._passes),
+            "threads": self._threads(),
+        }
+        rank.endpoint.write(layout.READING_SUFFIX, layout.encode(record))
+        self._read_at_call = calls
+
+    def _back_off(self, cost_s: float) -> None:
+        now = self._clock()
+        if now - self._dumped_at >= _FORGIVEN_S:
+            self._pause_s = _FIRST_PAUSE_S
+        self._dumped_at = now
+        self._allowed_at = now + max(self._pause_s, _PAUSE_PER_COST * cost_s)
+        self._pause_s = min(2 * self._pause_s, _LONGEST_PAUSE_S)
+
+    def _threads(self) -> list[tuple[int, str | None, object]]:
+        """Return each thread's id, name and the line that started it. The main one has no name."""
+        main = self._rank.endpoint.main_thread
+        others = [t for t in list(module_attribute("threading", "_active") or ()) if t != main]
+        names = {ident: callers.name_of(ident, main) for ident in others[-callers.MAX_NAMED_SITES :]}
+        return [(main, None, None), *((t, n, callers.origins.get(n)) for t, n in names.items() if n)]
+
+
+def is_in_wait(innermost: FrameType | None, flags: set[str]) -> bool:
+    """Return whether a thread with this frame and these flags may be waiting for a collective."""
+    if innermost is None:
+        return False
+    if phases.COMMUNICATING in flags or backward.waits_for_pass(innermost):
+        return True
+    return current_call(innermost) == "wait"
+
+
+def _dump(recorder: str) -> bytes | None:
+    """Return a recorder's entries with their stacks, or None if this torch has no such recorder.
+
+    To name the frames, torch looks for its module `_inductor`, which the package would import on
+    demand. This thread must not import, so the module is hidden from it for the moment.
+    """
+    names = vars(sys.modules["torch"])
+    on_demand, dumper = names.get("__getattr__"), get_ident()
+
+    def guarded(name: str) -> object:
+        if on_demand is None or get_ident() == dumper:
+            raise AttributeError(name)
+        return on_demand(name)
+
+    # Naming C++ frames can take minutes.
+    stacks = all(os.environ.get(name, "0") == "0" for name in _CPP_STACKS)
+    if on_demand is not None:
+        names["__getattr__"] = guarded
+    try:
+        return flight.dump(recorder, entries=True, stacks=stacks)
+    except (AttributeError, RuntimeError, TypeError):
+        return None
+    finally:
+        if names.get("__getattr__") is guarded:
+            names["__getattr__"] = on_demand
