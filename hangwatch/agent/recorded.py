@@ -60,7 +60,7 @@ class RecorderReader:
         `in_wait` says whether the main thread's stack looks like a wait for a call.
         """
         rank, now = self._rank, self._clock()
-        anchors = rank.poller.anchors() if rank.poller else []
+        anchors = rank.poller.anchors(rank) if rank.poller else []
         if not anchors:
             return None
         fresh = self._read_statuses({anchor[2] for anchor in anchors}, now)
@@ -113,7 +113,7 @@ class RecorderReader:
         if self._rank.poller is not None and self._reading.acquire(blocking=False):
             try:
                 self._rank.poller.poll(self._rank)
-                self._read(self._rank.poller.anchors())
+                self._read(self._rank.poller.anchors(self._rank))
             finally:
                 self._reading.release()
 

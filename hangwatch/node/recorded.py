@@ -197,15 +197,21 @@ def _agree(found: RecordedCall, hooked: Call | None) -> bool:
 
 def _interleaved(hooked: Ordered, unhooked: list[Call], calls: int) -> list[Call]:
     """Put the unhooked calls into the places that the hooked ones leave, from the last backwards."""
+    if not unhooked and (not hooked or hooked[-1][0] < calls):
+        return []
     newest_first, earlier = [], list(hooked)
-    for order in range(calls, 0, -1):
-        if earlier and earlier[-1][0] >= order:
-            newest_first.append(earlier.pop()[1])
-        elif unhooked:
-            newest_first.append(unhooked.pop())
-        else:
-            # The recorder reaches no further back. What is not a collective keeps its meaning.
-            if newest_first:
-                newest_first += [c for _, c in reversed(earlier) if "/group/" not in c.channel]
-            break
-    return newest_first[::-1]
+    while unhooked:
+        order, call = earlier[-1] if earlier else (0, None)
+        # A place may also be that of a call which torch rejected.
+        later = call and call.channel == unhooked[-1].channel and call.seq > unhooked[-1].seq
+        newest_first.append(earlier.pop()[1] if order >= calls or later else unhooked.pop())
+        calls = max(calls - 1, 1)
+    newest_first += (call for _, call in reversed(earlier))
+    # The journal may reach further back than the recorder, but with holes.
+    oldest: dict[str, int] = {}
+    whole = []
+    for call in newest_first:
+        if call.seq >= oldest.get(call.channel, 0) - 1:
+            oldest[call.channel] = call.seq
+            whole.append(call)
+    return whole[::-1]
