@@ -45,16 +45,12 @@ def _pass_for_disabled() -> None:
 class StackEndpoint:
     """One process's files, signal handlers and thread for stack requests.
 
-    `progress` returns the process's progress counter. `traces` returns the Flight Recorder dumps to
-    save with each answer.
+    `progress` returns the process's progress counter.
     """
 
-    def __init__(
-        self, run_dir: str, progress: Callable[[], int], traces: Callable[[], list[bytes]]
-    ) -> None:
+    def __init__(self, run_dir: str, progress: Callable[[], int]) -> None:
         self._base = f"{run_dir}/{os.getpid()}"
         self._progress = progress
-        self._traces = traces
         self._thread_id: int | None = None
         self._listening = False
         self._tick: Callable[[], None] | None = None
@@ -65,6 +61,8 @@ class StackEndpoint:
         self._catches_faults = False
         # A rank replaces this with a function that says how far its NCCL calls have come.
         self.read_queues: Callable[[], object] = lambda: None
+        # And this with one that saves the calls which only Flight Recorder has seen.
+        self.save_calls: Callable[[], None] = lambda: None
         self.main_thread = _thread.get_ident()
         self.agent_thread: int | None = None
         self.own_imports = 0  # The modules that answering has loaded. They are no progress.
@@ -140,11 +138,10 @@ class StackEndpoint:
         from .introspection import describe_threads
 
         self.own_imports += len(sys.modules) - loaded
-        for index, dump in enumerate(self._traces()):
-            self._write(f".{index}.trace", dump)
+        attempt(self.save_calls)
         answer = {"threads": describe_threads(self.main_thread), "queues": self.read_queues()}
         answer["parties"] = describe_parties(self.main_thread)
-        self._write(".answer", encode(answer))
+        self.write(".answer", encode(answer))
 
     def note_place(self) -> None:
         """Publish the main thread's stack if it has changed. This is a worker process's tick.
@@ -174,9 +171,9 @@ class StackEndpoint:
             "progress": self._progress(),
             "place": self._place,
         }
-        self._write(".card", encode(record))
+        self.write(".card", encode(record))
 
-    def _write(self, suffix: str, data: bytes) -> None:
+    def write(self, suffix: str, data: bytes) -> None:
         """Replace one of this process's files atomically."""
         draft = f"{self._base}.{_thread.get_native_id()}.new"
         try:

@@ -49,11 +49,6 @@ def _progress() -> int:
     return int(tracker.counters[layout.PROGRESS]) if "tracker" in globals() else 0
 
 
-def _traces() -> list[bytes]:
-    poller = rank.poller if rank else None
-    return poller.dumps() if poller else []
-
-
 def _child_progressed() -> None:
     if endpoint is not None:
         endpoint.note_progress()
@@ -116,7 +111,7 @@ def become_rank(launched: identity.RankIdentity | None = None) -> RankAgent | No
 
         discovery.turn_on_start_events()
         try:
-            endpoint = endpoint or StackEndpoint(run_dir, _progress, _traces)
+            endpoint = endpoint or StackEndpoint(run_dir, _progress)
             created = RankAgent(run_dir, get_tracker(), endpoint, launched)
             # Registered before any of the job's handlers, so it runs after all of them.
             atexit.register(attempt, _finish, created)
@@ -141,7 +136,7 @@ def _become_child(listening: bool) -> None:
     """Give a process that is not a rank its endpoint, with a thread only if `listening`."""
     global endpoint
     try:
-        endpoint = StackEndpoint(run_dir, _progress, _traces)
+        endpoint = StackEndpoint(run_dir, _progress)
     except OSError:
         return  # The job has ended, or the disk is full. A child's stack is not worth a warning.
     if listening:

@@ -10,7 +10,7 @@ import os
 import sys
 import time
 from _collections import deque  # type: ignore[import-not-found,unused-ignore]
-from _thread import allocate_lock, get_ident
+from _thread import get_ident
 
 from . import backward, callers, flight, layout, phases
 from .instructions import current_call
@@ -39,31 +39,40 @@ class RecorderReader:
 
     def __init__(self, rank: RankAgent, clock: Callable[[], float] = time.monotonic) -> None:
         self._rank, self._clock = rank, clock
+        rank.endpoint.save_calls = self.answer
         self._position: object = None  # All that shows the rank to move.
         self._moved_at = self._allowed_at = self._dumped_at = self._status_due_at = clock()
         self._pause_s = _FIRST_PAUSE_S
         self._status_cost_s = 0.0
         self._statuses: dict[tuple[str, str], tuple[int, int, int]] = {}
         self._read_at_call = -1  # The rank's count of calls at the last reading.
-        self._reading = allocate_lock()
         self._passes: deque[tuple[int, int]] = deque(maxlen=_KEPT_PASSES)
-        self._counts: dict[int, int] = {}
+        self._counts: dict[int, int] = {}  # By channel, at the last sample.
+        # By channel: its group, its recorder, and how far its numbers are ahead of torch's.
+        self._groups: dict[int, tuple[str, str, int]] = {}
 
     def backward_begins(self, caller: FrameType) -> None:
         """Note the site of a pass. On a GPU, its calls are recorded without the user's frames."""
         if flight.nccl_groups:
             self._passes.append((time.time_ns(), self._rank.site(caller)))
 
-    def sample(self, in_wait: bool) -> dict[str, object] | None:
-        """Read the calls if that is due, and return a `RecorderSample` if any go unhooked.
+    @staticmethod
+    def is_in_wait(innermost: FrameType | None, flags: set[str]) -> bool:
+        """Return whether a thread with this frame and these flags may be waiting for a collective."""
+        if innermost is None:
+            return False
+        if phases.COMMUNICATING in flags or backward.waits_for_pass(innermost):
+            return True
+        return current_call(innermost) == "wait"
+
+    def sample(self, in_wait: bool) -> dict[str, object]:
+        """Read the calls if that is due, and return a `RecorderSample`.
 
         `in_wait` says whether the main thread's stack looks like a wait for a call.
         """
         rank, now = self._rank, self._clock()
-        anchors = rank.poller.anchors(rank) if rank.poller else []
-        if not anchors:
-            return None
-        fresh = self._read_statuses({anchor[2] for anchor in anchors}, now)
+        self._find_groups()
+        fresh = self._read_statuses(now)
         position = (*self._counters(), self._statuses)
         if position != self._position:
             self._position, self._moved_at = position, now
@@ -71,8 +80,8 @@ class RecorderReader:
         pending = any(row[0] != row[2] for row in self._statuses.values())
         still = now - self._moved_at >= max(STILL_S, STILL_STEPS * self._step_s())
         if still and (pending or in_wait) and now >= self._allowed_at:
-            self.read()
-        counts = {anchor[0]: anchor[3] for anchor in anchors}
+            self._read()
+        counts = {channel: rank.journal.issued(channel) for channel in self._groups}
         used = [c for c in counts if c in rank.journal.timed and counts[c] != self._counts.get(c)]
         self._counts = counts
         waiting = pending and (in_wait or bool(flight.nccl_groups))
@@ -81,20 +90,33 @@ class RecorderReader:
     def answer(self) -> None:
         """Read the calls for the relay's request, unless the rank has moved in the last second."""
         if self._clock() - self._moved_at >= STILL_S:
-            self.read()
+            self._read()
 
     def _counters(self) -> tuple[int, int]:
         counters = self._rank.journal.counters
         return counters[layout.CALLS], counters[layout.PROGRESS]
 
-    def _read_statuses(self, recorders: set[str], now: float) -> bool:
+    def _find_groups(self) -> None:
+        """Refresh the groups. They are kept once all are destroyed, since that can hang too."""
+        rank, groups = self._rank, {}
+        for channel, name, recorder, number in rank.poller.anchors(rank) if rank.poller else ():
+            nccl = flight.by_channel.get(channel)
+            # A hooked call that still blocks is counted, but has not accounted for its number.
+            number += bool(nccl and nccl.queue.inside and nccl.queue.inside[0] == channel)
+            groups[channel] = (name, recorder, rank.journal.issued(channel) - number)
+        self._groups = groups or self._groups
+
+    def _recorders(self) -> list[str]:
+        return sorted({recorder for _, recorder, _ in self._groups.values()})
+
+    def _read_statuses(self, now: float) -> bool:
         """Refresh the status rows within their share of a core, and return whether that was due."""
         if now < self._status_due_at:
             return False
         began = time.thread_time()
         self._statuses = {
             (name, row): status
-            for name in recorders
+            for name in self._recorders()
             for row, status in flight.statuses(name).items()
         }
         previous_s, self._status_cost_s = self._status_cost_s, time.thread_time() - began
@@ -108,33 +130,27 @@ class RecorderReader:
         lengths = sorted(later - earlier for earlier, later in zip(times, times[1:]))
         return lengths[(len(lengths) - 1) // 2] / 1e9 if lengths else 0.0
 
-    def read(self) -> None:
+    def _read(self) -> None:
         """Save the recorded calls, unless that has been done since the last call, or is unsafe."""
-        if self._rank.poller is not None and self._reading.acquire(blocking=False):
-            try:
-                self._rank.poller.poll(self._rank)
-                self._read(self._rank.poller.anchors(self._rank))
-            finally:
-                self._reading.release()
-
-    def _read(self, anchors: list[tuple[int, str, str, int]]) -> None:
-        rank = self._rank
-        calls = self._counters()[0]
-        issued = [rank.journal.issued(anchor[0]) for anchor in anchors]
+        rank, calls = self._rank, self._counters()[0]
         # A dump queries the GPU's events, which would break the capture of a graph.
         unsafe = module_attribute(f"{__package__}.hooks.graphs", "capturing")
         too_large = min(flight.buffer_size(), calls) > MAX_ENTRIES
-        if not anchors or calls == self._read_at_call or unsafe or too_large:
+        if not self._groups or calls == self._read_at_call or unsafe or too_large:
             return
         began = time.thread_time()
-        dumps = list(filter(None, map(_dump, sorted({anchor[2] for anchor in anchors}))))
+        dumps = list(filter(None, map(_dump, self._recorders())))
         self._back_off(time.thread_time() - began)
+        groups = [(c, name, rank.journal.issued(c), by) for c, (name, _, by) in self._groups.items()]
+        rank.count_calls()
+        if calls != self._counters()[0]:
+            return  # The rank has just gone on, so the dumps and the counts may not fit.
         for index, dump in enumerate(dumps):
             rank.endpoint.write(f".{index}.trace", dump)
         record = {
             "calls": calls,
             "dumps": len(dumps),
-            "anchors": [(a[0], a[1], a[3], count) for a, count in zip(anchors, issued)],
+            "groups": groups,
             "steps": list(rank.tracker.clock.ends),
             "passes": list(self._passes),
             "threads": self._threads(),
@@ -156,15 +172,6 @@ class RecorderReader:
         others = [t for t in list(module_attribute("threading", "_active") or ()) if t != main]
         names = {ident: callers.name_of(ident, main) for ident in others[-callers.MAX_NAMED_SITES :]}
         return [(main, None, None), *((t, n, callers.origins.get(n)) for t, n in names.items() if n)]
-
-
-def is_in_wait(innermost: FrameType | None, flags: set[str]) -> bool:
-    """Return whether a thread with this frame and these flags may be waiting for a collective."""
-    if innermost is None:
-        return False
-    if phases.COMMUNICATING in flags or backward.waits_for_pass(innermost):
-        return True
-    return current_call(innermost) == "wait"
 
 
 def _dump(recorder: str) -> bytes | None:

@@ -61,6 +61,7 @@ class RankSampler:
         phase, flags = phases.read(stack)
         gpu_flags = gpu.flags(worker or main) if gpu and main is not None else set()
         flags |= gpu_flags
+        in_wait = rank.recorded is not None and rank.recorded.is_in_wait(main, flags)
         self._follow_script(main)
         others = self._others
         others.look(frames, rank.code)
@@ -81,6 +82,7 @@ class RankSampler:
         rank.failed_calls.check()
         if rank.poller is not None:
             rank.poller.poll(rank)
+        recorder = rank.recorded.sample(in_wait) if rank.recorded else None
         queues = self._gpu.queues.sample() if self._gpu else None
         # Before the first step, unfinished NCCL calls tell a world that is waiting from one that is
         # idle.
@@ -95,6 +97,7 @@ class RankSampler:
             "place": places.brief(stack, rank.code),
             "bar": self._bar,
             "queues": queues,
+            "recorder": recorder,
             "uses_gpu": gpu is not None,
             "stand": stand,
             "debugger": debuggers.attended(

@@ -30,6 +30,7 @@ def with_divergence(
     """
     # Of an abridged rank only the last call is known, which tells nothing of the past.
     heard = {rank: state for rank, state in snapshot.ranks.items() if not state.abridged}
+    heard = {rank: state for rank, state in heard.items() if not state.beat.unread}
     sequences = Sequences(replace(snapshot, ranks=heard))
     found = []
     for channel in [c for c in channels if c.kind == "group"][:_MAX_CHANNELS]:

@@ -97,10 +97,12 @@ def is_unasked(state: RankState) -> bool:
 
 
 def is_unread(state: RankState) -> bool:
-    """Return whether a rank has made collectives of which the snapshot holds none.
+    """Return whether the snapshot lacks a rank's last collective.
 
-    Without the hook on collectives, only the agent can list them, and it may not have answered.
+    Without the hook on collectives, only the agent can list them, and it may not have done so.
     """
+    if state.beat.unread:
+        return state.beat.last_call is None
     groups = {count.channel.key for count in state.beat.counts if count.channel.kind == "group"}
     return bool(groups) and not any(call.op not in RENDEZVOUS_OPS for call in state.calls)
 
@@ -187,7 +189,7 @@ def _calls_wait(frame: Frame, calling: str | None) -> bool:
 
 
 def _is_at_last_call(state: RankState, frames: Stack) -> bool:
-    if not state.calls or not state.calls[-1].site:
+    if not state.calls or not state.calls[-1].site or (state.beat.unread and is_unread(state)):
         return False
     stack = list(frames)
     while stack and passes_through(

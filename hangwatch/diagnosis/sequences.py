@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Mapping
 from functools import cached_property
 
+from msgspec.structs import replace
+
 from hangwatch.model import Call, Channel, Snapshot
 from hangwatch.model.findings import CallComparison
 
@@ -21,6 +23,10 @@ class Sequences:
         for rank, state in self._snapshot.ranks.items():
             for call in () if state.beat.broken else state.calls:
                 calls.setdefault(call.channel, {}).setdefault(call.seq, {})[rank] = call
+        for rows in calls.values():
+            for seq, row in rows.items():
+                if any(call.recorded for call in row.values()):
+                    rows[seq] = comparable(row)
         return calls
 
     def of(self, channel: Channel) -> list[tuple[int, dict[int, Call]]]:
@@ -42,6 +48,25 @@ class Sequences:
             if (calls := self.at(channel, number))
         )
         return CallComparison(channel, seq, tuple(map(tuple, shown)), rows)
+
+
+def comparable(calls: dict[int, Call]) -> dict[int, Call]:
+    """Reduce calls with one number to what is known of all, if Flight Recorder gave some of them.
+
+    It keeps no root or reduce op, and only for plain calls has it the size that the hook sees.
+    """
+    distinct = {id(call): call for call in calls.values()}
+    mixed = len({call.recorded for call in distinct.values()}) > 1
+    ops = {call.op for call in distinct.values()}
+    if mixed and any(op == "coalesced" or op.startswith("uneven_") for op in ops):
+        return {rank: call for rank, call in calls.items() if not call.recorded}
+    unsized = (call.elements is None and not call.op.endswith("barrier") for call in calls.values())
+    vague = mixed and ("reduce_scatter" in ops or any(unsized))
+    known = {
+        key: replace(call, root=None, reduce_op=None, elements=None if vague else call.elements)
+        for key, call in distinct.items()
+    }
+    return {rank: known[id(call)] for rank, call in calls.items()}
 
 
 def sides(by_rank: Mapping[int, Hashable]) -> list[list[int]]:

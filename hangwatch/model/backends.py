@@ -27,6 +27,8 @@ class BackendTraits(NamedTuple):
     has_start_events: bool = False
     # Flight Recorder's status numbers its calls by their `op_id`, from 0.
     status_by_op_id: bool = False
+    # Each entry of Flight Recorder has the group's count of collectives, and some calls make none.
+    entries_have_counts: bool = False
     # Messages are paired in the order of their calls, and not by their tags.
     pairs_in_order: bool = False
     # Calls that differ in their op or their root block for ever.
@@ -40,7 +42,7 @@ _NCCL = BackendTraits(
 )
 _BLOCKING = BackendTraits(enqueues=False, connects_lazily=False, has_watchdog=False)
 _BACKENDS = {
-    "nccl": _NCCL,
+    "nccl": _NCCL._replace(entries_have_counts=True),
     # torch's default from 2.16
     "nccl2": _NCCL._replace(has_start_events=False, status_by_op_id=True),
     "gloo": _BLOCKING._replace(blocks_on_other_op=True, runs_as_all_reduce="reduce_scatter"),

@@ -114,3 +114,4 @@ class Call(Struct, frozen=True, omit_defaults=True, gc=False):
     # The name of the thread that made it, or that asked for the backward pass which did. It is None
     # for the main thread, and empty for another whose name was not recorded.
     thread: str | None = None
+    recorded: bool = False  # No hook saw it, and Flight Recorder keeps no root or reduce op.

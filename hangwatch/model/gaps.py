@@ -180,6 +180,10 @@ class CallsNotRecorded(Gap, frozen=True):
     """The agent failed to record some collectives of these ranks."""
 
 
+class CallsUnread(Gap, frozen=True):
+    """Only Flight Recorder has these ranks' last calls, and it could not be read."""
+
+
 class NoReading(Gap, frozen=True, kw_only=True):
     """A probe could not take its reading on these hosts."""
 

@@ -53,6 +53,9 @@ class Step(Struct, array_like=True, gc=False):
     gpu: GpuWaits | None = None  # Only one of the steps in a heartbeat has it.
     compile_s: Seconds = 0.0  # estimated from samples
     gc_s: Seconds = 0.0
+    # Where no hook times the arrivals: a group's code, and the share of the rank's recent samples
+    # in which it waited for a call.
+    waiting: tuple[int, Annotated[float, Meta(ge=0, le=1)]] | None = None
 
 
 class Share(Struct, frozen=True, array_like=True):

@@ -158,6 +158,11 @@ class JournalReader:
         """Return each channel's key by its number in this journal."""
         return {number: entry.channel.key for number, entry in self._channels.items()}
 
+    def groups(self) -> dict[int, tuple[int, int]]:
+        """Return each channel's size and code by its number in this journal."""
+        channels = ((number, entry.channel) for number, entry in self._channels.items())
+        return {number: (c.size, channel_code(c.key)) for number, c in channels}
+
     def counts(self, world: str | None, epoch: int) -> list[Count]:
         """Return the counts of the channels used in this epoch of the world and the last one."""
         return [

@@ -33,6 +33,7 @@ class RecordedCalls:
 
     def __init__(self, run_dir: Path, pid: int) -> None:
         self._run_dir, self._pid = run_dir, pid
+        self.useless_at = -1  # The rank's count of calls at the last reading that did not help.
         self._loaded: tuple[records.ReadingRecord, list[reader.RecorderDump]] | None = None
 
     def merged(
@@ -48,7 +49,11 @@ class RecordedCalls:
         `calls` is how many the rank has made. `keys` and `sites` are the journal's tables.
         """
         loaded = self._load(calls)
-        return loaded and merge(hooked, *loaded, keys, _Context(loaded[0], sites, frames))
+        if loaded is None:
+            return None
+        found = _merge(hooked, *loaded, keys, _Context(loaded[0], sites, frames))
+        self.useless_at = self.useless_at if found else calls
+        return found
 
     def _load(self, calls: int) -> tuple[records.ReadingRecord, list[reader.RecorderDump]] | None:
         loaded = self._loaded
@@ -64,6 +69,7 @@ class RecordedCalls:
             loaded = self._loaded = reading, [reader.load(path) for path in paths]
         except HangwatchError:
             log.warning("cannot read the recorded calls of pid %d", self._pid, exc_info=True)
+            self.useless_at = calls
             return None
         return loaded
 
@@ -96,7 +102,7 @@ class _Context:
         if id(entry.frames) not in self._ends:  # Entries with one stack share their list.
             self._ends[id(entry.frames)] = self._user_and_library(entry.frames)
         user, via = self._ends[id(entry.frames)]
-        thread, origin = self._threads.get(entry.thread_id, (UNNAMED, None))
+        thread, origin = self._threads.get(str(entry.thread_id), (UNNAMED, None))
         if not (entry.frames and entry.frames[-1].filename.endswith("/threading.py")):
             # It is the main thread or autograd's, which works for whoever began the last pass.
             by_main, thread, origin = thread is None, None, None
@@ -125,7 +131,7 @@ def _latest(events: list[tuple[int, int]], time_ns: int) -> int:
     return events[index - 1][1] if index else 0
 
 
-def merge(
+def _merge(
     hooked: Ordered,
     reading: records.ReadingRecord,
     dumps: list[reader.RecorderDump],
@@ -141,11 +147,11 @@ def merge(
     # The steps of calls from before the oldest step that the agent has kept are unknown.
     since_ns = reading.steps[0][0] if len(reading.steps) >= layout.STEP_ENDS else 0
     unhooked = []
-    for number, group, torch_count, issued in reading.anchors:
+    for number, group, issued, ahead in reading.groups:
         key = keys.get(number, "")
         backend = key.split("/")[-2] if key else ""
         own = next((f for (g, b), f in by_group.items() if g == group and b[:4] == backend[:4]), [])
-        numbered = list(_numbered(own, key, backend, torch_count, issued, known))
+        numbered = list(_numbered(own, key, backend, issued, ahead, known))
         if not all(_agree(found, known.get((key, seq))) for seq, found in numbered):
             log.warning("the recorded calls on %s do not line up with the journal's", key)
             return None
@@ -163,13 +169,13 @@ def _numbered(
     own: list[RecordedCall],
     key: str,
     backend: str,
-    torch_count: int,
     issued: int,
+    ahead: int,
     known: Mapping[tuple[str, int], Call],
 ) -> Iterator[tuple[int, RecordedCall]]:
     """Yield a group's entries with their numbers on its channel, the latest first.
 
-    torch had counted `torch_count` calls when the channel had `issued`.
+    The channel had `issued` calls, and its numbers are `ahead` of torch's by so many.
     """
     seq = issued + 1
     for found in reversed(own):
@@ -177,9 +183,7 @@ def _numbered(
         if entry.pg_id != own[-1].entry.pg_id:
             return  # It is of an earlier group with the same name.
         if traits_of(backend).entries_have_counts:
-            seq = issued - torch_count + (entry.collective_seq_id or entry.seq_id)
-        elif entry.op_id > torch_count:
-            continue  # It was made during the reading.
+            seq = ahead + (entry.collective_seq_id or entry.seq_id)
         else:
             seq -= 1
             while (call := known.get((key, seq))) and call.op == "monitored_barrier":

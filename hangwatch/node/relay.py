@@ -184,8 +184,9 @@ class Relay:
         if self._ended_at is not None and self._uplink.awaits_head and self._failed:
             last = now - self._ended_at > _HEAD_WAIT_S
         policy = self._pacer.policy
-        # A rank that has just gone quiet is reported at once, so that a proof can come early.
+        # A rank that has just gone quiet or been read is reported at once, for an early proof.
         quiet = [policy.heartbeat_s <= 1 and t.quiet_s(now) >= policy.quiet_s for t in ranks]
+        quiet += [policy.heartbeat_s <= 1 and t.is_unread() for t in ranks]
         rank_facts = [
             (t.id, t.dead, t.ending is None, t.identity.epoch, t.sample.debugger) for t in ranks
         ]

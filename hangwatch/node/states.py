@@ -5,7 +5,6 @@ it runs in a thread.
 """
 
 import contextlib
-import logging
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,11 +29,6 @@ from hangwatch.node.tracker import RankTracker
 from hangwatch.probes import commands, escapes, loops, parties, procfs, records, stacks
 from hangwatch.probes.awaited import WaitResolver
 from hangwatch.probes.frames import FrameBuilder
-from hangwatch.runtime.errors import HangwatchError
-from hangwatch.runtime.rundir import discard
-from hangwatch.sources.dumps import entries, reader
-
-log = logging.getLogger(__name__)
 
 _ABORTED = "Fatal Python error: Aborted"  # faulthandler writes this on SIGABRT.
 _STATES: dict[str, Literal["running", "disk", "stopped"]] = {
@@ -51,11 +45,12 @@ class JournalReading:
 
     tracker: RankTracker
     beat: RankHeartbeat
-    calls: list[CallRecord]
+    calls: list[CallRecord]  # the last `max_calls`, and older ones that may not have finished
     sites: dict[int, Site]
     channel_keys: dict[int, str]
     thread_error: records.ThreadErrorRecord | None
-    open_calls: list[CallRecord]  # `calls`, and older ones that may not have finished
+    max_calls: int
+    calls_made: int
     last_error: records.LastErrorRecord | None
     setup: dict[str, str]
 
@@ -69,11 +64,12 @@ def read(tracker: RankTracker, now: float, max_calls: int) -> JournalReading:
     return JournalReading(
         tracker,
         beat,
-        calls[max(len(calls) - max_calls, 0) :],
+        calls,
         dict(journal.sites),
         journal.channel_keys(),
         thread_error,
-        calls,
+        max_calls,
+        tracker.counters.calls,
         journal.slot(layout.LAST_ERROR_SLOT, records.LastErrorRecord),
         tracker.setup(),
     )
@@ -166,26 +162,10 @@ def _state(
         beat.phase = tracker.phase(main)
         unanswered = captured.source != "agent" and process.state != "stopped"
         process.holds_gil = unanswered and tracker.gil_held()
-    sites = {c.site: reading.sites.get(c.site, Site([])) for c in reading.calls}
-    site_stacks = {number: frames.stack(site.stack) for number, site in sites.items()}
     state = RankState(
         beat,
         process,
-        calls=[
-            Call(
-                c.channel,
-                c.seq,
-                c.op,
-                c.step,
-                site_stacks[c.site],
-                c.elements,
-                c.dtype,
-                c.root,
-                c.reduce_op,
-                thread=sites[c.site].thread,
-            )
-            for c in reading.calls
-        ],
+        calls=_calls(reading, frames),
         children=[child for pid in family if (child := processes.process(pid, frames))],
         ending=_ending(run_dir, tracker, frames),
         replays=tracker.counters.replays,
@@ -203,10 +183,38 @@ def _state(
         calls_since = max(counters.calls - seen.calls, 0)
         error, in_handler = frames.error(seen.error), bool(seen.error.handler)
         state.last_error = PastError(error, seen.step, calls_since, in_handler)
-    if captured is not None:
-        state.calls += _flight_recorder_calls(run_dir, beat)
-    state.oldest_open = queues.oldest_open(state, [*reading.open_calls, *state.calls])
+    state.oldest_open = queues.oldest_open(state, state.calls)
+    del state.calls[: max(len(state.calls) - reading.max_calls, 0)]
     return state
+
+
+def _calls(reading: JournalReading, frames: FrameBuilder) -> list[Call]:
+    """Return the journal's calls, along with Flight Recorder's if the agent has read that."""
+    sites = {c.site: reading.sites.get(c.site, Site([])) for c in reading.calls}
+    site_stacks = {number: frames.stack(site.stack) for number, site in sites.items()}
+    hooked = [
+        Call(
+            c.channel,
+            c.seq,
+            c.op,
+            c.step,
+            site_stacks[c.site],
+            c.elements,
+            c.dtype,
+            c.root,
+            c.reduce_op,
+            thread=sites[c.site].thread,
+        )
+        for c in reading.calls
+    ]
+    if reading.tracker.sample.recorder is None:
+        return hooked
+    ordered = [(c.order, call) for c, call in zip(reading.calls, hooked, strict=True)]
+    merged = reading.tracker.recorded.merged(
+        ordered, reading.calls_made, reading.channel_keys, reading.sites, frames
+    )
+    reading.beat.unread = merged is None
+    return merged or hooked
 
 
 def _debugger(processes: list[Process]) -> str | None:
@@ -287,30 +295,3 @@ def _fatal_stack(
     _, current, rows = next((thread for thread in threads if thread[1]), threads[-1])
     stack = [row for row in rows[::-1] if not row[0].startswith(AGENT_DIR)]
     return stack, "python" if current else "native"
-
-
-def _flight_recorder_calls(run_dir: Path, beat: RankHeartbeat) -> list[Call]:
-    """Return the calls in the Flight Recorder dumps that the rank's agent has just written.
-
-    The agent writes dumps only if it has no hook on the collectives. Each is deleted once read.
-    """
-    # The third part of a channel's key is the group's name.
-    groups = (c.channel for c in beat.counts if c.channel.kind == "group")
-    keys = {group.key.split("/")[2]: group.key for group in groups if group.epoch == beat.epoch}
-    found: dict[tuple[str, int], Call] = {}
-    for path in sorted(run_dir.glob(f"{beat.pid}.*.trace")):
-        try:
-            dump = reader.load(path)
-        except HangwatchError:
-            log.warning("cannot read %s", path.name, exc_info=True)
-            continue
-        finally:
-            discard(path)
-        for entry in entries.collectives(dump, {}):
-            if entry.group in keys:
-                # Flight Recorder knows no steps. A later world's call replaces an earlier one's.
-                call = entry.call(keys[entry.group], (), beat.step)
-                found.pop((call.channel, call.seq), None)
-                found[call.channel, call.seq] = call
-    issued = {count.channel.key: count.issued for count in beat.counts}
-    return [call for call in found.values() if call.seq <= issued[call.channel]]

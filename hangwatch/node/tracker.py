@@ -20,8 +20,10 @@ from hangwatch.node.history import SampleHistory
 from hangwatch.node.journal import JournalCounters, JournalReader
 from hangwatch.node.lifetime import Lifetime
 from hangwatch.node.main_loop import MainLoop
+from hangwatch.node.recorded import RecordedCalls
 from hangwatch.node.traffic import TrafficMeter
 from hangwatch.node.transfers import TransferWatch
+from hangwatch.node.waiting import WaitingShare
 from hangwatch.probes import procfs, records
 from hangwatch.runtime.rundir import discard
 
@@ -66,6 +68,8 @@ class RankTracker:
         self._traffic = TrafficMeter(path.parent, self.pid, transfers or TransferWatch(), now)
         self.history = SampleHistory(path.parent, self.pid)
         self._gpu_samples = GpuSamples(self.journal.channel_keys)
+        self._waiting = WaitingShare(self.journal.groups)
+        self.recorded = RecordedCalls(path.parent, self.pid)
         self._code = CodeMap(identity.user, identity.library)
         self._steps: list[Step] = []
         self._steps_read = counters.timed if counters.timed > layout.STEP_RECORDS else 0
@@ -146,6 +150,7 @@ class RankTracker:
         if self._phase == "train" and self.sample.phase is None and not self.dead:
             self.history.note(self.sample, counters.step, self._code)
             self._gpu_samples.note(self.sample)
+            self._waiting.note(self.sample)
         if counters.calls != self.counters.calls:
             self._call_at, self._gpu_worked_at = now, None
         self._loop.follow(identity.epoch, counters, self.sample, now)
@@ -173,6 +178,7 @@ class RankTracker:
         steps = self.journal.steps(self._steps_read, self.counters.timed, self.identity.rank)
         self.history.by_step.note_steps(steps)
         self._gpu_samples.note_steps(steps)
+        self._waiting.note_steps(steps)
         self._steps += steps
         self._steps_read = self.counters.timed
         del self._steps[: -4 * layout.STEP_RECORDS]
@@ -267,6 +273,11 @@ class RankTracker:
         """Return whether the agent's thread has been unable to take a sample for a while."""
         return self.ending is None and self._sample_overdue_s() > 2
 
+    def is_unread(self) -> bool:
+        """Return whether some of its calls are only in Flight Recorder, with no fresh reading."""
+        seen, calls = self.sample.recorder, self.counters.calls
+        return seen is not None and (seen.read_at != calls or self.recorded.useless_at == calls)
+
     def _debugger(self) -> str | None:
         """Return the debugger that a person is at. An old sample must not pause the job."""
         fresh = self._sample_overdue_s() < _DEBUGGER_SAMPLE_S
@@ -356,6 +367,7 @@ class RankTracker:
             broken=bool(self.counters.broken),
             unhooked=identity.unhooked,
             over_budget=identity.over_budget,
+            unread=self.is_unread(),
             recovers=identity.recovers,
             aside=identity.key is None and not self.counters.step and self._is_background_script(),
             short=self.ending is not None and self.ending.plan is not None,

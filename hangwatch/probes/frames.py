@@ -21,6 +21,9 @@ class FrameBuilder:
         self._code = CodeMap(folders.user, folders.library)
         self._root = root
 
+    def is_user(self, file: str) -> bool:
+        return self._code.is_user(file)
+
     def stack(self, rows: Iterable[records.FrameRow]) -> Stack:
         return tuple(
             Frame(file, line, function, self._code.is_user(file), _source(self._root + file, line))

@@ -78,6 +78,26 @@ class OverheadRow(Struct, array_like=True, frozen=True):
     detail: str
 
 
+class RecorderSample(Struct, frozen=True):
+    """What the agent adds to a sample if some of the rank's calls are not hooked."""
+
+    read_at: int  # the rank's count of calls when Flight Recorder was last read
+    waiting: bool | None  # whether the rank waits for a call
+    used: list[int]  # the channels of groups that it has called since the sample before
+
+
+class ReadingRecord(Struct):
+    """What ties the dumps of a rank's Flight Recorders to its journal."""
+
+    calls: _Natural  # how many the rank had made
+    dumps: Annotated[int, Meta(ge=0, le=16)]
+    # Each group's channel, name and count, and how far the channel's numbers are ahead of torch's.
+    groups: list[tuple[int, str, _Natural, int]]
+    steps: list[tuple[int, _Natural]]  # each one's end in nanoseconds of Unix time, and its number
+    passes: list[tuple[int, int]]  # each backward pass's start, and its site
+    threads: list[tuple[int, str | None, FrameRow | None]]  # id, name and the line that started it
+
+
 class SampleRecord(Struct):
     """Where the rank's main thread was when the agent last sampled it."""
 
@@ -89,6 +109,7 @@ class SampleRecord(Struct):
     bar: Bar | None = None
     collections: int = 0  # the number of full garbage collections so far
     queues: QueuesRecord | None = None  # It may be older than the sample.
+    recorder: RecorderSample | None = None
     uses_gpu: bool = False
     stand: StandRecord | None = None
     debugger: str | None = None  # set while a person can answer it

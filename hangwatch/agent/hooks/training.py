@@ -43,6 +43,8 @@ def watch_torch(torch: Any) -> None:
     def backward_begins(*args: Any, **kwargs: Any) -> None:
         backward.begins(sys._getframe(2))  # Skip this function and its wrapper.
         process.tracker.backward()
+        if process.rank is not None and process.rank.recorded is not None:
+            process.rank.recorded.backward_begins(sys._getframe(2))
         tuner.backward_begins()
 
     def backward_over(*args: Any, **kwargs: Any) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from heapq import nlargest
 from itertools import pairwise
 from math import gcd
-from statistics import fmean, median, median_low
+from statistics import fmean, median, median_high, median_low
 
 from hangwatch.coordinator.core.long_steps import LEAST_EXCESS_S, SELDOM
 from hangwatch.coordinator.core.slowdown import LEAST_S, LEAST_STEPS, round_of
@@ -17,6 +17,7 @@ SETTLE_S = 2.5  # how long a step waits for every node's heartbeat
 _AHEAD_S = 30.0  # and how long for a host that is behind, since with NCCL the others run ahead
 LEAST_COST_S = 0.02  # Smaller delays are within the noise of clocks and scheduling.
 _FIXED_SHARE, _ROTATING_SHARE = 0.2, 0.5
+_LEAST_SHARE_GAP = 0.3  # three standard errors of a difference between sampled shares
 _ALWAYS = 0.8
 _STREAK = 5  # steps
 _KEPT_ROWS = 512
@@ -31,6 +32,7 @@ class _Pending:
     ranks: int = 0
     total_s: float = 0.0  # Ranks' steps differ by any delay after the last collective.
     arrivals: dict[int, dict[int, float]] = field(default_factory=dict)  # by call, then rank
+    shares: dict[int, dict[int, float]] = field(default_factory=dict)  # of waiting, by group
 
     @property
     def length_s(self) -> float:
@@ -66,15 +68,18 @@ class LatenessTracker:
 
     def note(self, rank: int, step: Step, clock_offset_s: float, now: float) -> None:
         """Take one rank's step. The offset converts its node's clock to the coordinator's."""
-        if step.arrivals:
+        timed = bool(step.arrivals or step.waiting)
+        if timed:
             self._reached[rank] = step.number
         pending = self._pending.get(step.number)
-        if pending is None and step.arrivals and len(self._pending) < _MAX_PENDING:
+        if pending is None and timed and len(self._pending) < _MAX_PENDING:
             pending = self._pending[step.number] = _Pending(now, round_of(step))
         if pending is not None:
             pending.ranks, pending.total_s = pending.ranks + 1, pending.total_s + step.length_s
             for call, at in step.arrivals:
                 pending.arrivals.setdefault(call, {})[rank] = at + clock_offset_s
+            if step.waiting is not None:
+                pending.shares.setdefault(step.waiting[0], {})[rank] = step.waiting[1]
 
     def settle(self, now: float, closing: bool = False) -> None:
         """Evaluate the steps that all nodes have had time to report."""
@@ -86,7 +91,8 @@ class LatenessTracker:
     def _add(self, number: int, pending: _Pending) -> None:
         lags: dict[int, float] = {}
         waits: dict[int, float] = {}
-        for times in (times for times in pending.arrivals.values() if len(times) > 1):
+        estimated = (_estimated_arrivals(s, pending.length_s) for s in pending.shares.values())
+        for times in (t for t in (*pending.arrivals.values(), *estimated) if len(t) > 1):
             usual, last = median_low(times.values()), max(times.values())
             for rank, at in times.items():
                 lags[rank] = max(lags.get(rank, 0.0), at - usual)
@@ -193,6 +199,13 @@ class LatenessTracker:
     def _earlier_cost_s(self, before: int) -> float:
         costs = [row.cost_s for row in self._rows if row.step < before][:LEAST_STEPS]
         return min(median(costs), costs[0]) if costs else 0.0
+
+
+def _estimated_arrivals(shares: dict[int, float], length_s: float) -> dict[int, float]:
+    """Return when the ranks reach a step's collectives, from the share of time that each waits."""
+    usual = median_high(shares.values())
+    gaps = {rank: usual - share for rank, share in shares.items()}
+    return {rank: gap * length_s if gap >= _LEAST_SHARE_GAP else 0.0 for rank, gap in gaps.items()}
 
 
 def _may_be_scheduled(gaps: list[int]) -> bool:

@@ -5,6 +5,7 @@ import signal
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import dropwhile
 
 from msgspec.structs import replace
 
@@ -105,7 +106,10 @@ def find_all(snapshot: Snapshot, graph: Graph) -> Iterator[DifferingCalls]:
             if len(shapes) > 1 or any(call.flaw for call in distinct):
                 issued = issued_by_member(channel, counts, beats)
                 unseen = (
-                    r for r, count in issued.items() if count < seq or is_unread(snapshot.ranks[r])
+                    r
+                    for r, count in issued.items()
+                    if r not in calls
+                    if count < seq or beats[r].unread or is_unread(snapshot.ranks[r])
                 )
                 absent = [r for r in unseen if not (beats[r].dead or is_unasked(snapshot.ranks[r]))]
                 yield DifferingCalls(channel, seq, calls, absent)
@@ -131,7 +135,7 @@ def _holds_up(snapshot: Snapshot, mismatch: DifferingCalls, state: RankState, ca
 
 def _is_current(state: RankState, call: Call) -> bool:
     """Return whether all later calls came from the same place and step, as DDP's buckets do."""
-    later = state.calls[state.calls.index(call) :]
+    later = list(dropwhile(lambda c: (c.channel, c.seq) != (call.channel, call.seq), state.calls))
     return call.step == state.beat.step and all(other.site == call.site for other in later)
 
 

@@ -56,6 +56,10 @@ _TEXTS: dict[type[Gap], str] = {
         "the C frames of {}: py-spy could not read them; `hangwatch doctor` there tells why"
     ),
     gaps.CallsNotRecorded: "some collectives of {}: not recorded",
+    gaps.CallsUnread: (
+        "the last calls of {}, and whether they match the others': Flight Recorder was not read "
+        "there; `--collectives hook` would tell"
+    ),
 }
 _READINGS = {"gpu": "GPU state"}  # by the name of the probe
 _WHY_MISSING = {

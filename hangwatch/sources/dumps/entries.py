@@ -35,6 +35,7 @@ _BATCHES = {
     "ALLGATHER_coalesced": "uneven_all_gather",
     "REDUCE_SCATTER_coalesced": "uneven_reduce_scatter",
 }
+BATCH_OPS = frozenset(_BATCHES.values())
 _DTYPES = {
     "Float": "float32",
     "Double": "float64",
@@ -151,7 +152,10 @@ def _parse_call(
     if op == "barrier":
         return backend, op, None, None, None, ends
     # NCCL's scatter records each member's output as its only input, and off the root no output.
-    by_output = op == "reduce_scatter" or not inputs or (op == "scatter" and len(inputs) > 1)
+    # On the root, gloo's has all inputs as one tensor, with a further dimension.
+    stacked = bool(inputs and outputs) and inputs[0][1:] == outputs[0]
+    scattered = op == "scatter" and (len(inputs) > 1 or stacked)
+    by_output = op == "reduce_scatter" or not inputs or scattered
     elements, dtype = (
         _total(outputs if by_output else inputs),
         _dtype(output_dtype if by_output else input_dtype),
@@ -214,7 +218,7 @@ def _close_batch(found: list[RecordedCall], marker: RecordedCall) -> None:
     uneven = marker.op != "coalesced"
     while found and found[-1].group == marker.group:
         part = found[-1]
-        if part.ends is None and (part.seq != marker.seq or part.op in _BATCHES.values()):
+        if part.ends is None and (part.seq != marker.seq or part.op in BATCH_OPS):
             break
         if (uneven and not part.op.endswith("_oop")) or (part.ends and part.seq < 0):
             break
