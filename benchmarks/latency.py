@@ -1,9 +1,10 @@
-"""How long after a fault, or after its deadline, is the incident on disk? Default settings.
+"""How long after a fault, or after its deadline, is the incident on disk?
 
-Usage: python benchmarks/latency.py [--runs N] [FAULT...]
+Usage: python benchmarks/latency.py [--runs N] [--collectives MODE]... [FAULT...]
 """
 
 import argparse
+import itertools
 import os
 import statistics
 import subprocess
@@ -40,10 +41,11 @@ FAULTS = {
     "stopped": ("os.kill(os.getpid(), signal.SIGSTOP)", 30),
     "gil": ("re.match('(a+)+$', 'a' * 99 + '!')", 150),
 }
-PROOF_TARGET_S, DEADLINE_TARGET_S = 3.0, 2.0
+PROOF_TARGETS_S = {"auto": 1.5, "hook": 1.5, "recorder": 3.0}
+DEADLINE_TARGET_S = 2.0
 
 
-def measure(fault: str) -> float:
+def measure(fault: str, mode: str) -> float:
     statement, deadline_s = FAULTS[fault]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -53,6 +55,7 @@ def measure(fault: str) -> float:
             "hangwatch",
             "--out",
             "out",
+            f"--collectives={mode}",
             "torchrun",
             "--standalone",
             "--nproc-per-node=3",
@@ -75,20 +78,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("faults", nargs="*", metavar="FAULT", help=", ".join(FAULTS))
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--collectives", action="append", choices=PROOF_TARGETS_S)
     options = parser.parse_args()
     if unknown := set(options.faults) - set(FAULTS):
         parser.error(f"no such fault: {', '.join(sorted(unknown))}")
     for name in [name for name in os.environ if name.startswith("HANGWATCH_")]:
         del os.environ[name]
-    print(f"{'fault':10}{'counted from':22}{'median':>8}{'worst':>8}{'target':>8}")
+    print(f"{'fault':10}{'mode':10}{'counted from':22}{'median':>8}{'worst':>8}{'target':>8}")
     met = True
-    for fault in options.faults or FAULTS:
-        delays = [measure(fault) for _ in range(options.runs)]
+    for fault, mode in itertools.product(options.faults or FAULTS, options.collectives or ["auto"]):
+        delays = [measure(fault, mode) for _ in range(options.runs)]
         deadline_s = FAULTS[fault][1]
         since = f"its {deadline_s} s deadline" if deadline_s else "the fault"
-        target_s = DEADLINE_TARGET_S if deadline_s else PROOF_TARGET_S
+        target_s = DEADLINE_TARGET_S if deadline_s else PROOF_TARGETS_S[mode]
         figures = "".join(f"{s:6.1f} s" for s in (statistics.median(delays), max(delays), target_s))
-        print(f"{fault:10}{since:22}{figures}", flush=True)
+        print(f"{fault:10}{mode:10}{since:22}{figures}", flush=True)
         met &= max(delays) <= target_s
     sys.exit(not met)
 

@@ -139,7 +139,7 @@ class RecorderReader:
         if not self._groups or calls == self._read_at_call or unsafe or too_large:
             return
         began = time.thread_time()
-        dumps = list(filter(None, map(_dump, self._recorders())))
+        dumps = list(filter(None, map(dump_with_stacks, self._recorders())))
         self._back_off(time.thread_time() - began)
         groups = [(c, name, rank.journal.issued(c), by) for c, (name, _, by) in self._groups.items()]
         rank.count_calls()
@@ -174,7 +174,7 @@ class RecorderReader:
         return [(main, None, None), *((t, n, callers.origins.get(n)) for t, n in names.items() if n)]
 
 
-def _dump(recorder: str) -> bytes | None:
+def dump_with_stacks(recorder: str) -> bytes | None:
     """Return a recorder's entries with their stacks, or None if this torch has no such recorder.
 
     To name the frames, torch looks for its module `_inductor`, which the package would import on

@@ -25,10 +25,15 @@ def endless_loop(context: RuleContext) -> Finding | None:
         return None
     ranks = sorted(context.stalled & snapshot.ranks.keys())
     states = [snapshot.ranks[rank] for rank in ranks if snapshot.ranks[rank].calls]
+    # Flight Recorder is not read while a rank makes calls, so only its stack may show the loop.
+    calls = [None if state.beat.unread else state.calls[-1] for state in states]
     return Finding(
         "all_stalled",
-        EndlessLoop(tuple(ranks), states[0].calls[-1].op if states else None),
-        tuple(suspects.calling(state, state.calls[-1]) for state in states),
+        EndlessLoop(tuple(ranks), calls[0].op if calls and calls[0] else None),
+        tuple(
+            suspects.calling(state, call) if call else suspects.stuck(state)[0]
+            for state, call in zip(states, calls, strict=True)
+        ),
         gaps=(gaps.LoopCondition(),),
     )
 
