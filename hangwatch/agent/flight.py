@@ -127,6 +127,12 @@ def turn_on(torch: Any) -> None:
         os.environ[_BUFFER_SIZES[release(torch) >= (2, 8)]] = "2000"
 
 
+def buffer_size() -> int:
+    """Return how many calls each Flight Recorder keeps, if it is on."""
+    sizes = (os.environ.get(name, "").strip() for name in reversed(_BUFFER_SIZES))
+    return next((int(size) for size in sizes if size.isdecimal()), 2000)
+
+
 def add_group(channel: int, name: str, backend: Any, eager: bool = False) -> None:
     """Follow an NCCL group's calls. `eager` says that its messages share its communicator."""
     if name not in nccl_groups:
@@ -164,15 +170,16 @@ def read() -> tuple[list[Row], tuple[int, int] | None]:
     """
     groups = list(nccl_groups.values())
     before = [(group.queue.inside, *group.queue.issued.values()) for group in groups]
-    statuses = {name: _statuses(name) for name in {group.recorder for group in groups}}
-    rows = [row for group in groups for row in group.rows(statuses[group.recorder])]
+    found = {name: statuses(name) for name in {group.recorder for group in groups}}
+    rows = [row for group in groups for row in group.rows(found[group.recorder])]
     for group, mark in zip(groups, before):
         if mark != (group.queue.inside, *group.queue.issued.values()):
             raise RuntimeError("the status is older than the queue")
     return rows, next(filter(None, (group.queue.blocked_in for group in groups)), None)
 
 
-def _statuses(recorder: str) -> dict[str, Status]:
+def statuses(recorder: str) -> dict[str, Status]:
+    """Return the numbers of each group's last enqueued, started and completed call, by its row."""
     try:
         status = sys.modules["pickle"].loads(dump(recorder, entries=False))["pg_status"]
     except (AttributeError, KeyError, TypeError):
@@ -187,19 +194,18 @@ def _statuses(recorder: str) -> dict[str, Status]:
     }
 
 
-def dump(recorder: str, entries: bool) -> bytes:
+def dump(recorder: str, entries: bool, stacks: bool = False) -> bytes:
     """Return a recorder's pickled state, with its list of calls if `entries` is true.
 
-    Listing the calls holds the GIL for tens of milliseconds, so never ask that of a healthy rank.
-    Their stacks are left out, because torch would import Inductor in this thread to name the
-    frames.
+    Listing the calls holds the GIL for tens of milliseconds, and naming the frames of their
+    `stacks` can import Inductor. So leave both to `recorded`.
     """
     torch = sys.modules["torch"]
     c10d = torch._C._distributed_c10d
     if recorder == _LEGACY:
         # This raises TypeError in torch 2.3.
-        return bytes(c10d._dump_nccl_trace(entries, False, False))
+        return bytes(c10d._dump_nccl_trace(entries, stacks, False))
     try:
-        return bytes(c10d._dump_fr_trace(entries, False, False, backend=recorder))
+        return bytes(c10d._dump_fr_trace(entries, stacks, False, backend=recorder))
     except TypeError:  # In this release, all other backends share one recorder.
-        return bytes(c10d._dump_fr_trace(entries, False, False))
+        return bytes(c10d._dump_fr_trace(entries, stacks, False))

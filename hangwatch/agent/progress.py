@@ -7,8 +7,9 @@ them.
 from __future__ import annotations
 
 import sys
+from _collections import deque  # type: ignore[import-not-found,unused-ignore]
 from _struct import Struct  # type: ignore[import-not-found,unused-ignore]
-from time import monotonic
+from time import monotonic, time_ns
 
 from . import handling, layout
 from .collector import CollectorClock
@@ -51,6 +52,8 @@ class StepClock:
         self.collector = CollectorClock()
         self._collected_s = 0.0
         self.workers = 0  # The number of workers of the loader that was used last.
+        # When the last steps ended, on Flight Recorder's clock, and their numbers.
+        self.ends: deque[tuple[int, int]] = deque(maxlen=layout.STEP_ENDS)
         self._began: dict[int, float] = {}  # When the current step began, by series.
         self._data_s = 0.0
         self._requested_at = 0.0
@@ -71,6 +74,7 @@ class StepClock:
         """End the current step, write its record if there is a journal, and start the next."""
         now, began = monotonic(), self._began.get(series)
         self._began[series] = now
+        self.ends.append((time_ns(), step))
         collected_s = self.collector.total_s
         if journal is not None:
             self.collector.start()

@@ -27,19 +27,19 @@ if TYPE_CHECKING:
 
     from .endpoint import StackEndpoint
     from .progress import ProgressTracker
+    from .recorded import RecorderReader
 
     class CallPoller(Protocol):
         """Reads a framework's own call counts, where its collectives are not hooked."""
 
         def poll(self, rank: RankAgent) -> None: ...
-        def dumps(self) -> list[bytes]: ...
         def anchors(self) -> list[tuple[int, str, str, int]]: ...
 
 
 _MAX_VERSION = 40
 _USER, _LIBRARY, _SKIPPED = "user", "library", "passed over"
 # These files only pass a call on, so they are never part of a site.
-_PLUMBING = (
+PLUMBING = (
     *(path for row in FRAMEWORKS for path in row.collective_paths + row.plumbing_paths),
     places.AGENT_DIR,
 )
@@ -69,6 +69,7 @@ class RankAgent:
         self.inits: dict[str, int] = {}  # Completed rendezvous, by `RankIdentity.key`.
         self.gpu: str | None = None  # The GPU's UUID, or "" if torch does not provide it.
         self.poller: CallPoller | None = None
+        self.recorded: RecorderReader | None = None  # The sampler sets it once there is a poller.
         self.unhooked: list[str] = []  # The ops of which some calls have been left to the poller.
         # The hook's share of the time, and why it stays, if that is more than its budget.
         self.over_budget: tuple[float, str] | None = None
@@ -298,7 +299,7 @@ class RankAgent:
         return number
 
     def _role(self, file: str) -> str:
-        role = _SKIPPED if any(part in file for part in _PLUMBING) else _LIBRARY
+        role = _SKIPPED if any(part in file for part in PLUMBING) else _LIBRARY
         role = _USER if self.code.is_user(file) else role
         if len(self._roles) < 20_000:
             self._roles[file] = role

@@ -141,7 +141,9 @@ class RecorderReader:
         began = time.thread_time()
         dumps = list(filter(None, map(dump_with_stacks, self._recorders())))
         self._back_off(time.thread_time() - began)
-        groups = [(c, name, rank.journal.issued(c), by) for c, (name, _, by) in self._groups.items()]
+        groups = [
+            (c, name, rank.journal.issued(c), by) for c, (name, _, by) in self._groups.items()
+        ]
         rank.count_calls()
         if calls != self._counters()[0]:
             return  # The rank has just gone on, so the dumps and the counts may not fit.
@@ -170,8 +172,13 @@ class RecorderReader:
         """Return each thread's id, name and the line that started it. The main one has no name."""
         main = self._rank.endpoint.main_thread
         others = [t for t in list(module_attribute("threading", "_active") or ()) if t != main]
-        names = {ident: callers.name_of(ident, main) for ident in others[-callers.MAX_NAMED_SITES :]}
-        return [(main, None, None), *((t, n, callers.origins.get(n)) for t, n in names.items() if n)]
+        names = {
+            ident: callers.name_of(ident, main) for ident in others[-callers.MAX_NAMED_SITES :]
+        }
+        return [
+            (main, None, None),
+            *((t, n, callers.origins.get(n)) for t, n in names.items() if n),
+        ]
 
 
 def dump_with_stacks(recorder: str) -> bytes | None:

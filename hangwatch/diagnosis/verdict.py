@@ -191,6 +191,8 @@ def _snapshot_gaps(snapshot: Snapshot, blamed: set[int], with_stacks: bool) -> l
         gaps.Unanswered(tuple(lost.union(snapshot.unanswered))),
         gaps.NoStack(tuple(stackless)),
         gaps.CallsNotRecorded(tuple(rank for rank, state in states.items() if state.beat.broken)),
-        gaps.CallsUnread(tuple(r for r in blamed & states.keys() if with_stacks and is_unread(states[r]))),
+        gaps.CallsUnread(
+            tuple(r for r in blamed & states.keys() if with_stacks and is_unread(states[r]))
+        ),
     ]
     return [gap for gap in found if gap.ranks]

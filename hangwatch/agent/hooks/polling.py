@@ -11,6 +11,7 @@ import _thread
 import sys
 
 from .. import flight, process
+from .. import recorded as recorded  # Loaded here for the sampler, which must not import.
 from ..safety import observe
 from . import c10d as c10d_info
 from . import graphs
@@ -156,16 +157,6 @@ class TorchPoller:
                 nccl = flight.by_channel.get(channel)
                 recorder = counter.backend if nccl is None else nccl.recorder
                 found.append((channel, counter.name, recorder, counter.seen))
-        return found
-
-    def dumps(self) -> list[bytes]:
-        """Return a full dump from each Flight Recorder that the rank's groups use."""
-        found = []
-        for recorder in {row[2] for row in self.anchors()}:
-            try:
-                found.append(flight.dump(recorder, entries=True))
-            except (AttributeError, RuntimeError, TypeError):
-                continue  # Before torch 2.8, gloo has no recorder.
         return found
 
 
