@@ -29,8 +29,8 @@ EXPORTED = (JOB_VARIABLE, SITE_VARIABLE)  # Another node needs these, and PYTHON
 ASK_SIGNAL = 41
 DUMP_SIGNAL = 42
 
-# A rank whose calls are not all hooked saves Flight Recorder's dumps as `PID.N.trace`, and what ties
-# them to its journal under this name. That includes the times at which its last steps ended.
+# A rank whose calls are not all hooked saves Flight Recorder's dumps as `PID.N.trace`, and what
+# ties them to its journal under this name. That includes the times at which its last steps ended.
 READING_SUFFIX = ".reading.trace"
 STEP_ENDS = 2048
 

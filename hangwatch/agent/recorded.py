@@ -99,7 +99,7 @@ class RecorderReader:
     def _find_groups(self) -> None:
         """Refresh the groups. They are kept once all are destroyed, since that can hang too."""
         rank, groups = self._rank, {}
-        for channel, name, recorder, number in rank.poller.anchors(rank) if rank.poller else ():
+        for channel, name, recorder, number in rank.poller.anchors() if rank.poller else ():
             nccl = flight.by_channel.get(channel)
             # A hooked call that still blocks is counted, but has not accounted for its number.
             number += bool(nccl and nccl.queue.inside and nccl.queue.inside[0] == channel)

@@ -7,7 +7,7 @@ from hangwatch.diagnosis.activity import SampledJob
 from hangwatch.diagnosis.causes import with_cause
 from hangwatch.diagnosis.context import RuleContext
 from hangwatch.diagnosis.ranking import rank_findings, with_hardware
-from hangwatch.diagnosis.reading import enqueues, is_unread
+from hangwatch.diagnosis.reading import enqueues
 from hangwatch.diagnosis.rules import RULES, early, mismatch, slowness
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import RankState, Snapshot, Unavailable, gaps
@@ -185,14 +185,13 @@ def _snapshot_gaps(snapshot: Snapshot, blamed: set[int], with_stacks: bool) -> l
         if with_stacks and state.in_flight is None and state.process.source == "agent"
         if enqueues(state)
     ]
+    unread = (r for r in blamed & states.keys() if with_stacks and states[r].beat.unread)
     found = [
         gaps.GpuProgress(tuple(unsure)),
         gaps.NotInSnapshot(tuple(missing), why=snapshot.coverage.missing_rank),
         gaps.Unanswered(tuple(lost.union(snapshot.unanswered))),
         gaps.NoStack(tuple(stackless)),
         gaps.CallsNotRecorded(tuple(rank for rank, state in states.items() if state.beat.broken)),
-        gaps.CallsUnread(
-            tuple(r for r in blamed & states.keys() if with_stacks and is_unread(states[r]))
-        ),
+        gaps.CallsUnread(tuple(sorted(unread))),
     ]
     return [gap for gap in found if gap.ranks]

@@ -200,7 +200,7 @@ def _agree(found: RecordedCall, hooked: Call | None) -> bool:
 
 
 def _interleaved(hooked: Ordered, unhooked: list[Call], calls: int) -> list[Call]:
-    """Put the unhooked calls into the places that the hooked ones leave, from the last backwards."""
+    """Put the unhooked calls into the places that the hooked ones leave, working backwards."""
     if not unhooked and (not hooked or hooked[-1][0] < calls):
         return []
     newest_first, earlier = [], list(hooked)

@@ -50,7 +50,7 @@ def test_a_recorded_call_reads_as_the_hooked_one_does(job):
         torch.ones(1).item()
         """,
     )
-    incident = job.start(forked(2), ["--collectives=hook", "--timeout=off"]).verdict()
+    incident = job.start(forked(2), ["--collectives=hook"]).verdict()
     assert incident["proven"]
     assert summary(incident) == ("collective_mismatch", "train", [(r, job.line()) for r in (0, 1)])
     ranks = json.loads((job.folder / "out/snapshot-0001.json").read_text())["snapshot"]["ranks"]
@@ -78,7 +78,7 @@ def test_the_place_where_the_ranks_parted_is_found_without_importing_anything(jo
         dist.barrier()
         """,
     )
-    incident = job.start(forked(2), ["--collectives=recorder", "--timeout=off"]).verdict()
+    incident = job.start(forked(2), ["--collectives=recorder"]).verdict()
     assert (incident["kind"], incident["proven"]) == ("collective_mismatch", True)
     where = f"train.py:{job.line('skipped')}"
     assert f"Rank 1 skipped the all_reduce at {where} that rank 0 made in step 7." in job.stderr

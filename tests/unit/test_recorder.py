@@ -27,7 +27,7 @@ class Rank:
         self.now, self.dumped, self.status = 0.0, [], (1, -1, 0)
         self.counters = [0] * 16
         self.journal = SimpleNamespace(counters=self.counters, timed={1}, issued=lambda _: 1)
-        self.poller = SimpleNamespace(anchors=lambda rank: [(1, "0", "gloo", 1)])
+        self.poller = SimpleNamespace(anchors=lambda: [(1, "0", "gloo", 1)])
         self.endpoint = SimpleNamespace(write=lambda *_: None, main_thread=0)
         ends = [(int(step * step_s * 1e9), step) for step in range(9)]
         self.tracker = SimpleNamespace(clock=SimpleNamespace(ends=ends))
@@ -98,7 +98,7 @@ KEY = "1/group/0/gloo/0"
 
 
 def merged(folder, ops, hooked, calls, issued, made=None):
-    """Merge a gloo recorder's entries for `ops` with `hooked`, which has places, numbers and ops."""
+    """Merge gloo's entries for `ops` with `hooked`, which has places, numbers and ops."""
     frames = [{"name": "main", "filename": "/app/train.py", "line": 3}]
     entries = [
         {"profiling_name": f"gloo:{op}", "time_created_ns": 10 * i + 5, "frames": frames}
