@@ -58,7 +58,7 @@ class RecorderReader:
 
     @staticmethod
     def is_in_wait(innermost: FrameType | None, flags: set[str]) -> bool:
-        """Return whether a thread with this frame and these flags may be waiting for a collective."""
+        """Return whether a thread with this frame and these flags may be waiting for a call."""
         if innermost is None:
             return False
         if phases.COMMUNICATING in flags or backward.waits_for_pass(innermost):
