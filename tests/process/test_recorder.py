@@ -50,7 +50,7 @@ def test_a_recorded_call_reads_as_the_hooked_one_does(job):
         torch.ones(1).item()
         """,
     )
-    incident = job.start(forked(2), ["--collectives=hook"]).verdict()
+    incident = job.start(forked(2, "torch._dynamo"), ["--collectives=hook"]).verdict()
     assert incident["proven"]
     assert summary(incident) == ("collective_mismatch", "train", [(r, job.line()) for r in (0, 1)])
     ranks = json.loads((job.folder / "out/snapshot-0001.json").read_text())["snapshot"]["ranks"]

@@ -12,7 +12,7 @@ import os
 import sys
 from time import monotonic
 
-from .. import flight
+from .. import flight, recorded
 from . import dispatcher
 from .polling import TorchPoller
 
@@ -110,4 +110,5 @@ def _has_recorder(c10d: Any) -> bool:
     size = os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE", default)
     size = os.environ.get("TORCH_FR_BUFFER_SIZE", size).strip()
     known = backends <= {"gloo", "nccl", "nccl2", "fake"}
-    return known and size.isdecimal() and int(size) > 0 and dispatcher.can_remove()
+    readable = size.isdecimal() and 0 < int(size) <= recorded.MAX_ENTRIES
+    return known and readable and dispatcher.can_remove()
