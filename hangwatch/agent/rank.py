@@ -69,7 +69,7 @@ class RankAgent:
         self.inits: dict[str, int] = {}  # Completed rendezvous, by `RankIdentity.key`.
         self.gpu: str | None = None  # The GPU's UUID, or "" if torch does not provide it.
         self.poller: CallPoller | None = None
-        self.recorded: RecorderReader | None = None  # The sampler sets it once there is a poller.
+        self.recorded: RecorderReader | None = None  # It is set along with the poller.
         self.unhooked: list[str] = []  # The ops of which some calls have been left to the poller.
         # The hook's share of the time, and why it stays, if that is more than its budget.
         self.over_budget: tuple[float, str] | None = None

@@ -53,6 +53,8 @@ class RecorderReader:
 
     def backward_begins(self, caller: FrameType) -> None:
         """Note the site of a pass. On a GPU, its calls are recorded without the user's frames."""
+        if not self._groups:
+            self._rank.count_calls()  # This finds the groups, before the first sample has.
         if flight.nccl_groups:
             self._passes.append((time.time_ns(), self._rank.site(caller)))
 

@@ -82,9 +82,6 @@ class RankSampler:
         rank.failed_calls.check()
         if rank.poller is not None:
             rank.poller.poll(rank)
-            rank.recorded = rank.recorded or sys.modules[f"{__package__}.recorded"].RecorderReader(
-                rank
-            )
         recorder = rank.recorded.sample(in_wait) if rank.recorded else None
         queues = self._gpu.queues.sample() if self._gpu else None
         # Before the first step, unfinished NCCL calls tell a world that is waiting from one that is

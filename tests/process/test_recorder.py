@@ -22,6 +22,8 @@ def test_a_recorded_call_reads_as_the_hooked_one_does(job):
     job.write(
         MIXED,
         """\
+        from concurrent.futures import ThreadPoolExecutor
+        pool = ThreadPoolExecutor(1, "metrics")
         def four():
             return torch.ones(4)
         def both(root=None):
@@ -43,8 +45,7 @@ def test_a_recorded_call_reads_as_the_hooked_one_does(job):
             if dist.get_backend() == "gloo":
                 dist.monitored_barrier()
             dist.all_to_all_single(four(), four())
-            thread = threading.Thread(target=dist.all_reduce, args=(four(),), name="metrics")
-            thread.start(), thread.join()
+            pool.submit(dist.all_reduce, four()).result()
             train(1)
         dist.broadcast(four(), 0) if rank else dist.all_reduce(four())  # here
         torch.ones(1).item()
@@ -53,7 +54,7 @@ def test_a_recorded_call_reads_as_the_hooked_one_does(job):
     incident = job.start(forked(2, "torch._dynamo"), ["--collectives=hook"]).verdict()
     assert incident["proven"]
     assert summary(incident) == ("collective_mismatch", "train", [(r, job.line()) for r in (0, 1)])
-    ranks = json.loads((job.folder / "out/snapshot-0001.json").read_text())["snapshot"]["ranks"]
+    ranks = json.loads((job.folder / "out/snapshot-0001.json").read_text())["ranks"]
     hooked, recorded = (
         [
             [call.get(field) for field in ("seq", "op", "step", "site", "thread")]

@@ -92,6 +92,7 @@ class Budget:
         unused = any(not counter.seen for counter in poller.counters.values())
         if not (unused and now - self._group_made_at < _FIRST_CALL_S):
             rank.poller = poller
+            rank.recorded = rank.recorded or recorded.RecorderReader(rank)
             hook.remove(names, moment)
             rank.unhooked = sorted({*rank.unhooked, *hook.unhooked()})
             rank.publish()

@@ -9,6 +9,7 @@ import os
 import sys
 
 from .. import callers, discovery, flight, identity, layout, process
+from ..recorded import RecorderReader
 from ..safety import module_attribute, observe, warn
 from . import batches, failures, subgroups
 from .budget import Budget
@@ -77,6 +78,7 @@ class _GroupHooks:
                 cause = f"cannot hook the collectives of torch {torch.__version__} ({error!r})"
         if cause is not None or choice == "recorder":
             rank.poller = hook.poller = poller = TorchPoller(self._c10d, alone=True)
+            rank.recorded = RecorderReader(rank)
             rank.unhooked = sorted(hook.unhooked())
             rank.publish()
             if cause is not None:

@@ -11,7 +11,6 @@ import _thread
 import sys
 
 from .. import flight, process
-from .. import recorded as recorded  # Loaded here for the sampler, which must not import.
 from ..safety import observe
 from . import c10d as c10d_info
 from . import graphs

@@ -162,5 +162,6 @@ JobState = Standby | Active | Draining | Finishing | Reporting | Killing | Done
 
 def call_counts(beats: Mapping[int, RankHeartbeat], ranks: Iterable[int]) -> object:
     """Return what a verdict rests on: how far these ranks have called, and who has ended."""
-    calls = {r: [count.issued for count in beats[r].counts] for r in ranks if r in beats}
+    known = (beats[rank] for rank in ranks if rank in beats)
+    calls = {beat.rank: [beat.unread, *(count.issued for count in beat.counts)] for beat in known}
     return calls, {rank for rank, beat in beats.items() if beat.dead or beat.left}
