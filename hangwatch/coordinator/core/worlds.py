@@ -17,7 +17,9 @@ from hangwatch.model.calls import OverBudget
 from hangwatch.transport import wire
 
 # The fields of a heartbeat on which the wait-for graph and the length of a timeout depend.
-_facts = attrgetter("counts", "phase", "dead", "left", "epoch", "broken", "replaceable", "rank")
+_facts = attrgetter(
+    "counts", "phase", "dead", "left", "epoch", "broken", "replaceable", "rank", "unread"
+)
 
 MAX_WORLDS = 4096
 _MAX_MOVEMENTS = 1024
