@@ -23,9 +23,10 @@ from crowd import LOADING, ODD, Crowd
 
 DEADLINE_S, WINDOW_S = 30.0, 64.0  # In the window, each node sends at least one heartbeat.
 MAX_CPU, MAX_BYTES, MAX_DELAY_S = 0.7, 2 * 10**9, 5.0
+MAX_PROOF_S = 10.0  # from a mismatch to its report
 COLUMNS = (
     *("  ranks", "connections", "messages/s", "CPU well", "CPU hung", " memory", "status"),
-    *("after deadline", "verdict"),
+    *("after fault", "after deadline", "verdict"),
 )
 
 
@@ -76,9 +77,11 @@ def measure(crowd: Crowd, out: Path, mismatch: bool, window_s: float) -> bool:
     right = suspects == [(culprit, (ODD if mismatch else LOADING).line)]
     cells = [f"{number:,.0f}" for number in (crowd.size, connections, rate)]
     cells += [f"{healthy:.1%}", f"{hung:.1%}", f"{peak / 1e6:.0f} MB", f"{status_s:.2f} s"]
-    cells += [f"{delay_s:+.1f} s", "right" if right else "WRONG"]
+    cells += [f"{delay_s + DEADLINE_S:.1f} s", f"{delay_s:+.1f} s", "right" if right else "WRONG"]
     print(*map(str.rjust, cells, map(len, COLUMNS)), sep="  ", flush=True)
-    return right and healthy < MAX_CPU and peak < MAX_BYTES and delay_s < MAX_DELAY_S
+    in_time = delay_s < (MAX_PROOF_S - DEADLINE_S if mismatch else MAX_DELAY_S)
+    cheap = healthy < MAX_CPU and (mismatch or hung < MAX_CPU) and peak < MAX_BYTES
+    return right and in_time and cheap
 
 
 def main() -> None:

@@ -56,7 +56,9 @@ class StateResponder:
             request.periods,
         )
         self._registry.poll(now)
-        full_ids = request.ids if request.full_ids is None else request.full_ids
+        full_ids = set(request.ids if request.full_ids is None else request.full_ids)
+        # A rank without digests is abridged to its open calls, so these must be read too.
+        full_ids.update(one for one, beat in last_sent.items() if beat.unhooked)
         readings = [
             states.read(tracker, now, request.calls if tracker.id in full_ids else 1)
             for tracker in self._registry.ranks()

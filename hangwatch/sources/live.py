@@ -43,13 +43,13 @@ class SnapshotBuilder:
                     continue
                 if delta.beat is not None:
                     fresh.append(delta.beat)
-                if delta.call not in calls:
-                    calls[delta.call] = _numbered(shared.call, delta.call)
+                if (key := (delta.call, delta.open_calls)) not in calls:
+                    calls[key] = _numbered(shared, delta)
                 beat = delta.beat or known
                 self.states[beat.rank] = RankState(
                     beat,
                     shared.process,
-                    calls[delta.call],
+                    calls[key],
                     outstanding=delta.outstanding,
                     unstarted=delta.unstarted,
                     blocked_in=delta.blocked_in,
@@ -91,5 +91,6 @@ def _decode_shared(raw: bytes) -> wire.SharedState | None:
         return None
 
 
-def _numbered(call: Call | None, at: tuple[str, int] | None) -> list[Call]:
-    return [replace(call, channel=at[0], seq=at[1])] if call and at else []
+def _numbered(shared: wire.SharedState, delta: wire.RankDelta) -> list[Call]:
+    pairs = (*zip(shared.open_calls, delta.open_calls, strict=False), (shared.call, delta.call))
+    return [replace(call, channel=at[0], seq=at[1]) for call, at in pairs if call and at]

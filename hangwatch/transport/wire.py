@@ -132,6 +132,7 @@ class SharedState(Struct, array_like=True):
     call: Call | None  # the last call, with its channel and sequence number blanked
     unused: object = None  # Earlier releases require an item here.
     last_error: PastError | None = None  # if it is recent
+    open_calls: tuple[Call, ...] = ()  # unfinished calls that no digest covers, blanked likewise
 
 
 class RankDelta(Struct, array_like=True, gc=False):
@@ -147,6 +148,7 @@ class RankDelta(Struct, array_like=True, gc=False):
     oldest_open: str | None = None
     replays: int = 0
     direct_calls: int = 0
+    open_calls: tuple[tuple[str, int], ...] = ()  # the channel and sequence number of each
 
 
 class SimilarRanks(Struct, array_like=True):
