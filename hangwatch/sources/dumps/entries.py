@@ -153,7 +153,7 @@ def _parse_call(
         return backend, op, None, None, None, ends
     # NCCL's scatter records each member's output as its only input, and off the root no output.
     # On the root, gloo's has all inputs as one tensor, with a further dimension.
-    stacked = bool(inputs and outputs) and inputs[0][1:] == outputs[0]
+    stacked = bool(outputs) and not traits_of(backend).enqueues
     scattered = op == "scatter" and (len(inputs) > 1 or stacked)
     by_output = op == "reduce_scatter" or not inputs or scattered
     elements, dtype = (
