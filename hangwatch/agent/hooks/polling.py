@@ -64,7 +64,7 @@ class TorchPoller:
 
     def forget_groups(self) -> None:
         """Find the groups again, after one has been made or changed."""
-        found = {}
+        found: dict[tuple[str, str], Counter] = {}
         for handle in list(self._c10d._world.pg_map) if self._c10d.is_initialized() else ():
             for device, backend in c10d_info.backends_of(self._c10d, handle).items():
                 key = _key(str(handle.group_name), backend)
