@@ -150,6 +150,7 @@ def test_the_verdict_is_the_same_as_from_every_ranks_full_state(seed, recorded, 
     snapshot = generated_hang(seed, odd_ranks)
     snapshot = replace(snapshot, ranks={r: copy(state) for r, state in snapshot.ranks.items()})
     for state in list(snapshot.ranks.values())[recorded - 1 :: recorded] if recorded else ():
+        state.calls = [replace(c, root=None, reduce_op=None, recorded=True) for c in state.calls]
         state.beat = replace(state.beat, counts=[replace(c, marks=()) for c in state.beat.counts])
     fetched = as_fetched(snapshot)
     assert any(state.abridged for state in fetched.ranks.values())

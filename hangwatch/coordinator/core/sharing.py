@@ -26,7 +26,7 @@ class SharedParts:
                     counts[index] = known[index]
                 else:
                     count.channel = self._channels.setdefault(count.channel, count.channel)
-            for name in _OFTEN_EQUAL if before else ():
-                if (value := getattr(before, name)) == getattr(beat, name):
+            for name in _OFTEN_EQUAL:
+                if before and (value := getattr(before, name)) == getattr(beat, name):
                     setattr(beat, name, value)
             before = beat
