@@ -27,13 +27,19 @@ if TYPE_CHECKING:
 
     from .endpoint import StackEndpoint
     from .progress import ProgressTracker
-    from .recorded import RecorderReader
 
     class CallPoller(Protocol):
         """Reads a framework's own call counts, where its collectives are not hooked."""
 
         def poll(self, rank: RankAgent) -> None: ...
         def anchors(self) -> list[tuple[int, str, str, int]]: ...
+
+    class CallReader(Protocol):
+        """Reads the calls that a `CallPoller` has only counted."""
+
+        def backward_begins(self, caller: FrameType) -> None: ...
+        def is_in_wait(self, innermost: FrameType | None, flags: set[str]) -> bool: ...
+        def sample(self, in_wait: bool) -> dict[str, object]: ...
 
 
 _MAX_VERSION = 40
@@ -69,7 +75,7 @@ class RankAgent:
         self.inits: dict[str, int] = {}  # Completed rendezvous, by `RankIdentity.key`.
         self.gpu: str | None = None  # The GPU's UUID, or "" if torch does not provide it.
         self.poller: CallPoller | None = None
-        self.recorded: RecorderReader | None = None  # It is set along with the poller.
+        self.recorded: CallReader | None = None  # It is set along with the poller.
         self.unhooked: list[str] = []  # The ops of which some calls have been left to the poller.
         # The hook's share of the time, and why it stays, if that is more than its budget.
         self.over_budget: tuple[float, str] | None = None
