@@ -20,8 +20,7 @@ def never_joined(snapshot: Snapshot) -> frozenset[int]:
     for state in snapshot.ranks.values():
         for channel, has_met in _meetings(state):
             (met if has_met else awaited).add(channel)
-    lost = (beat.rank for node in snapshot.lost for beat in node.beats)
-    known = _members(met).union(snapshot.ranks, snapshot.unanswered, lost)
+    known = _members(met).union(snapshot.ranks, snapshot.unanswered, snapshot.lost_ranks)
     return frozenset(_members(awaited) - known)
 
 

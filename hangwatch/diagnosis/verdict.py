@@ -171,7 +171,7 @@ def _snapshot_gaps(snapshot: Snapshot, blamed: set[int], with_stacks: bool) -> l
     if snapshot.coverage.samples:
         return SampledJob(snapshot).gaps()
     states = snapshot.ranks
-    lost = {beat.rank for node in snapshot.lost for beat in node.beats} - blamed
+    lost = snapshot.lost_ranks - blamed
     missing = set(range(snapshot.size)) - set(states) - set(snapshot.unanswered) - blamed - lost
     stackless = {
         rank

@@ -106,6 +106,11 @@ class Snapshot(Struct, frozen=True, omit_defaults=True):
         """Each rank's heartbeat. The dict is built anew on every use."""
         return {rank: state.beat for rank, state in self.ranks.items()}
 
+    @property
+    def lost_ranks(self) -> set[int]:
+        """The ranks of the nodes that have stopped answering."""
+        return {beat.rank for node in self.lost for beat in node.beats}
+
     def evidence_of(self, kind: type[E]) -> list[E]:
         """Return the evidence of one type."""
         return [item for item in self.evidence if isinstance(item, kind)]

@@ -307,7 +307,7 @@ class WorldMonitor:
                 self._diagnose(state, snapshot, taken_at, now)
             elif isinstance(state, Checking) and may_prove(snapshot):
                 state.search.stacks = Backoff(now)
-            elif isinstance(state, Checking) and set(snapshot.unanswered) - _lost_ranks(snapshot):
+            elif isinstance(state, Checking) and set(snapshot.unanswered) - snapshot.lost_ranks:
                 # The odd call may be in a journal that came too late, so read them again.
                 state.search.counts, state.retries.not_before = None, now + FIRST_PAUSE_S
 
@@ -399,7 +399,3 @@ class WorldMonitor:
     def _conclude(self, verdict: Verdict | None, snapshot: Snapshot, taken_at: float) -> None:
         endings.report_end(self._job, self.world, verdict, snapshot, taken_at)
         self._enter(Done(self.incident), "the last snapshot has been examined")
-
-
-def _lost_ranks(snapshot: Snapshot) -> set[int]:
-    return {beat.rank for node in snapshot.lost for beat in node.beats}

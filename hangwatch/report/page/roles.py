@@ -41,11 +41,10 @@ class RankRoles:
         self._of: dict[int, Role] = dict.fromkeys(self.waiting, "waiting")
         if snapshot is not None:
             # A rank may have been trimmed from the snapshot, so its absence alone means nothing.
-            lost = (beat.rank for node in snapshot.lost for beat in node.beats)
             undumped = snapshot.coverage.missing_rank == "no dump"
             expected = range(min(snapshot.size, MAX_RANKS)) if undumped else snapshot.homes
             absent = set(expected) - snapshot.ranks.keys() - self.waiting
-            for rank in (*snapshot.unanswered, *lost, *absent):
+            for rank in (*snapshot.unanswered, *snapshot.lost_ranks, *absent):
                 self._of[rank] = "unheard"
             for rank, state in snapshot.ranks.items():
                 if state.beat.dead:
