@@ -3,7 +3,7 @@
 The coordinator, its sockets and CURVE are real, with one connection a node over loopback. The
 relays and their ranks are simulated; see tests/support/crowd.py.
 
-Usage: python benchmarks/scale.py [--mismatch] [RANKS...]
+Usage: python benchmarks/scale.py [--mismatch] [--recorded] [RANKS...]
 """
 
 import argparse
@@ -88,6 +88,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", nargs="*", type=int, default=[1024, 16384, 131072])
     parser.add_argument("--mismatch", action="store_true", help="instead of a rank that sticks")
+    parser.add_argument("--recorded", action="store_true", help="calls come from Flight Recorder")
     parser.add_argument("--window", type=float, default=WINDOW_S, help="of healthy steps, in s")
     parser.add_argument("--show", action="store_true", help="what the coordinator prints")
     options = parser.parse_args()
@@ -95,7 +96,7 @@ def main() -> None:
     met = True
     for size in options.sizes:
         with tempfile.TemporaryDirectory() as out:
-            crowd = Crowd(size, out)
+            crowd = Crowd(size, out, recorded=options.recorded)
             try:
                 crowd.start(None if options.show else subprocess.DEVNULL)
                 met &= measure(crowd, Path(out), options.mismatch, options.window)

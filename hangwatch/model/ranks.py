@@ -54,6 +54,8 @@ class RankHeartbeat(Struct, omit_defaults=True, kw_only=True):
     unhooked: list[str] = []  # the ops whose calls it has left to Flight Recorder
     over_budget: OverBudget | None = None
     unread: bool = False  # some calls are only in Flight Recorder, unread since the last one
+    # Once those are read, a digest of each group's first unfinished call; see `node/recorded.py`.
+    open_marks: tuple[int, ...] = ()
     recovers: bool = False  # its launcher or framework restarts failed ranks by itself
     aside: bool = False  # a separate script, in the background of a shell that has other work
     short: bool = False  # it has left its script before making its planned steps

@@ -67,7 +67,7 @@ def _open_calls(state: RankState) -> list[Call]:
     """Return the first unfinished call of each group that has no digest, except the last call.
 
     On NCCL a rank runs ahead of a mismatch, so its last call does not show that. If Flight Recorder
-    has its calls, neither does its heartbeat.
+    has its calls, its heartbeat has only a digest of this one.
     """
     first = {
         (count.channel.key, count.issued - left + 1)

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from operator import itemgetter
 from pathlib import Path
+from zlib import crc32
 
 from hangwatch.agent import layout
 from hangwatch.agent.callers import UNNAMED
@@ -35,6 +36,20 @@ class RecordedCalls:
         self._run_dir, self._pid = run_dir, pid
         self.useless_at = -1  # The rank's count of calls at the last reading that did not help.
         self._loaded: tuple[records.ReadingRecord, list[reader.RecorderDump]] | None = None
+        self._marks: tuple[int, tuple[int, ...]] = (-1, ())  # with the count of calls that they fit
+
+    def open_marks(self, calls: int, keys: Mapping[int, str]) -> tuple[int, ...]:
+        """Return a mark of each group's first unfinished call, if there is a fresh reading.
+
+        A mark's upper half tells which call it is, and its lower half is a digest of that call.
+        """
+        if self._marks[0] != calls and (loaded := self._load(calls)) is not None:
+            marks = []
+            for key, numbered in _by_channel(*loaded, keys, {}):
+                if unfinished := [(seq, found) for seq, found in numbered if not found.finished]:
+                    marks.append(open_mark(key, *unfinished[-1]))
+            self._marks = calls, tuple(marks)
+        return self._marks[1] if self._marks[0] == calls else ()
 
     def merged(
         self,
@@ -72,6 +87,12 @@ class RecordedCalls:
             self.useless_at = calls
             return None
         return loaded
+
+
+def open_mark(channel: str, seq: int, call: Call | RecordedCall) -> int:
+    """Return the mark of one call. The sizes of an all_to_all may differ, and so are left out."""
+    shape = call.op, None if call.op == "all_to_all" else call.elements, call.dtype
+    return crc32(f"{channel} {seq}".encode()) << 32 | crc32(repr(shape).encode())
 
 
 class _Context:
@@ -140,18 +161,10 @@ def _merge(
 ) -> list[Call] | None:
     """Return all calls in order, as far back as none is missing. None if the last is unknown."""
     known = {(call.channel, call.seq): call for _, call in hooked}
-    by_group: dict[tuple[str, str], list[RecordedCall]] = {}
-    for dump in dumps:
-        for found in entries.collectives(dump, {}):
-            by_group.setdefault((found.group, found.backend), []).append(found)
     # The steps of calls from before the oldest step that the agent has kept are unknown.
     since_ns = reading.steps[0][0] if len(reading.steps) >= layout.STEP_ENDS else 0
     unhooked = []
-    for number, group, issued, ahead in reading.groups:
-        key = keys.get(number, "")
-        backend = key.split("/")[-2] if key else ""
-        own = next((f for (g, b), f in by_group.items() if g == group and b[:4] == backend[:4]), [])
-        numbered = list(_numbered(own, key, backend, issued, ahead, known))
+    for key, numbered in _by_channel(reading, dumps, keys, known):
         if not all(_agree(found, known.get((key, seq))) for seq, found in numbered):
             log.warning("the recorded calls on %s do not line up with the journal's", key)
             return None
@@ -163,6 +176,24 @@ def _merge(
     unhooked.sort(key=itemgetter(0))
     calls = _interleaved(hooked, [call for _, call in unhooked], reading.calls)
     return calls or None
+
+
+def _by_channel(
+    reading: records.ReadingRecord,
+    dumps: list[reader.RecorderDump],
+    keys: Mapping[int, str],
+    known: Mapping[tuple[str, int], Call],
+) -> Iterator[tuple[str, list[tuple[int, RecordedCall]]]]:
+    """Yield each channel's key, and its entries with their numbers, the latest first."""
+    by_group: dict[tuple[str, str], list[RecordedCall]] = {}
+    for dump in dumps:
+        for found in entries.collectives(dump, {}):
+            by_group.setdefault((found.group, found.backend), []).append(found)
+    for number, group, issued, ahead in reading.groups:
+        key = keys.get(number, "")
+        backend = key.split("/")[-2] if key else ""
+        own = next((f for (g, b), f in by_group.items() if g == group and b[:4] == backend[:4]), [])
+        yield key, list(_numbered(own, key, backend, issued, ahead, known))
 
 
 def _numbered(

@@ -278,6 +278,11 @@ class RankTracker:
         seen, calls = self.sample.recorder, self.counters.calls
         return seen is not None and (seen.read_at != calls or self.recorded.useless_at == calls)
 
+    def _open_marks(self) -> tuple[int, ...]:
+        if self.sample.recorder is None or self.is_unread():
+            return ()
+        return self.recorded.open_marks(self.counters.calls, self.journal.channel_keys())
+
     def _debugger(self) -> str | None:
         """Return the debugger that a person is at. An old sample must not pause the job."""
         fresh = self._sample_overdue_s() < _DEBUGGER_SAMPLE_S
@@ -368,6 +373,7 @@ class RankTracker:
             unhooked=identity.unhooked,
             over_budget=identity.over_budget,
             unread=self.is_unread(),
+            open_marks=self._open_marks(),
             recovers=identity.recovers,
             aside=identity.key is None and not self.counters.step and self._is_background_script(),
             short=self.ending is not None and self.ending.plan is not None,

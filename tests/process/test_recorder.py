@@ -84,3 +84,20 @@ def test_the_place_where_the_ranks_parted_is_found_without_importing_anything(jo
     where = f"train.py:{job.line('skipped')}"
     assert f"Rank 1 skipped the all_reduce at {where} that rank 0 made in step 7." in job.stderr
     assert "torch._inductor" not in job.stdout
+
+
+@on_both_backends
+def test_heartbeats_show_which_rank_has_another_open_call(job):
+    job.write(
+        PACED_WORLD,
+        """\
+        train(3)
+        dist.broadcast(torch.ones(4), 0) if rank == 1 else dist.all_reduce(torch.ones(4))
+        dist.all_reduce(torch.ones(8 + rank))
+        torch.ones(1).item()
+        """,
+    )
+    job.start(forked(3), ["--collectives=recorder"]).verdict()
+    ranks = json.loads((job.folder / "out/snapshot-0001.json").read_text())["ranks"]
+    [first], [odd], [third] = (ranks[rank]["beat"]["open_marks"] for rank in "012")
+    assert first == third != odd and first >> 32 == odd >> 32

@@ -37,6 +37,7 @@ from hangwatch.model.plan import JobPlan, Meeting
 from hangwatch.model.settings import Settings
 from hangwatch.node.abridging import abridge
 from hangwatch.node.pacing import HeartbeatPacer
+from hangwatch.node.recorded import open_mark
 from hangwatch.runtime.rundir import RunDir
 from hangwatch.transport import keys, link, wire
 
@@ -65,9 +66,11 @@ class _Relay:
     """A simulated relay with its 8 ranks.
 
     `fault` holds the time of the fault, its step, its rank, and whether it is a mismatch.
+    `recorded` says that the ranks have left their calls to Flight Recorder.
     """
 
-    def __init__(self, index, size, fault):
+    def __init__(self, index, size, fault, recorded):
+        self.recorded = recorded
         self.name, self.size, self.fault = f"n{index:05}", size, fault
         self.ranks = range(index * PER_NODE, (index + 1) * PER_NODE)
         self.spread = index * 0.618 % 1
@@ -98,7 +101,11 @@ class _Relay:
         counts.append(Count(self._channel("0", "default", world), 3, marks=(3 << 32,)))
         for channel, count in issued.items():
             marks = (count << 32 | (odd and channel is last), count // 8 * 8 << 32)
-            counts.append(Count(channel, count, marks=marks))
+            counts.append(Count(channel, count, marks=() if self.recorded else marks))
+        op, open_marks = "broadcast" if odd else "all_reduce", ()
+        if self.recorded and stopped and place is _SYNC:
+            call = Call(last.key, issued[last], op, elements=4096, dtype="bfloat16")
+            open_marks = (open_mark(call.channel, call.seq, call),)
         return RankHeartbeat(
             id=f"{self.name}/{1000 + rank % 8}-4711000000000",
             host=self.name,
@@ -115,7 +122,9 @@ class _Relay:
             active_age_s=0.3 if stopped and place is _SYNC else None,  # CUDA spins as it waits.
             counts=counts,
             place=replace(place, code=None),
-            last_call=(last.key, "broadcast" if odd else "all_reduce", issued[last]),
+            last_call=(last.key, op, issued[last]),
+            unread=self.recorded and not stopped,
+            open_marks=open_marks,
             gpu=(rank % 8, 0 if stopped and place is LOADING else 100),
             frameworks=["torch"],
         )
@@ -163,6 +172,8 @@ class _Relay:
         ][-depth:]
         if beat.last_call[1] == "broadcast":
             calls[-1] = replace(calls[-1], op="broadcast", root=rank % 8, site=(ODD,))
+        if self.recorded:
+            calls = [replace(call, root=None, recorded=True) for call in calls]
         state = RankState(beat, Process(beat.pid), calls)
         if request.stacks:
             main = Thread("MainThread", (*_OUTER, *_LIBRARY, place), main=True)
@@ -224,10 +235,10 @@ def _connect(relays, key, port):
         relay.socket.connect(link.endpoint("127.0.0.1", port))
 
 
-def _simulate(indexes, size, key, port, began, shared_fault, connected, messages):
+def _simulate(indexes, size, recorded, key, port, began, shared_fault, connected, messages):
     """Run these relays in one process. Once a second, each reads its messages and sends one."""
     fault, cache, parent = [0.0] * 4, {}, os.getppid()
-    relays = [_Relay(index, size, fault) for index in indexes]
+    relays = [_Relay(index, size, fault, recorded) for index in indexes]
     _Relay.began = began
     _connect(relays, key, port)
     acked = set()
@@ -270,8 +281,8 @@ def _serve(relay, now, cache, acked, connected):
 class Crowd:
     """A real coordinator process, and the processes that simulate the relays of `size` ranks."""
 
-    def __init__(self, size, out, timeout=None):
-        self.size, self.nodes = size, size // PER_NODE
+    def __init__(self, size, out, timeout=None, recorded=False):
+        self.size, self.nodes, self.recorded = size, size // PER_NODE, recorded
         folder = tempfile.mkdtemp(prefix=f"hangwatch-{os.getuid()}-", dir=scratch_root())
         self.run_dir = RunDir(folder)
         settings = Settings(out=str(out), timeout={"train": timeout} if timeout else {})
@@ -299,7 +310,7 @@ class Crowd:
         for first in range(0, self.nodes, _NODES_A_PROCESS):
             indexes = range(first, min(first + _NODES_A_PROCESS, self.nodes))
             shared = (self.began, self._fault, self.connected, self.messages)
-            self._start(_simulate, indexes, self.size, key, port, *shared)
+            self._start(_simulate, indexes, self.size, self.recorded, key, port, *shared)
         return self
 
     def _start(self, function, *args):

@@ -17,8 +17,9 @@ from hangwatch.coordinator.core import focus, heartbeats, schedule
 from hangwatch.coordinator.core.sharing import SharedParts
 from hangwatch.diagnosis import diagnose
 from hangwatch.diagnosis.waits import Graph
-from hangwatch.model import Count
+from hangwatch.model import Call, Count
 from hangwatch.node.abridging import abridge
+from hangwatch.node.recorded import open_mark
 from hangwatch.sources.live import SnapshotBuilder
 from hangwatch.transport import wire
 
@@ -47,6 +48,33 @@ def test_only_a_digest_that_has_just_changed_sides_is_a_recent_dissent(last, exp
 
 def test_ranks_without_marks_do_not_hide_a_dissent():
     assert focus.recent_dissenters(graph_of(*["a" * 9] * 2, "a" * 8 + "b", *[None] * 4)) == [2]
+
+
+@pytest.mark.parametrize(
+    ("group", "seq", "op", "elements", "expected"),
+    [
+        ("dp", 9, "broadcast", 4, [2]),
+        ("dp", 9, "all_gather", 8, [2]),
+        ("dp", 9, "all_gather", 4, []),
+        ("dp", 8, "broadcast", 4, []),
+        ("tp", 9, "broadcast", 4, []),
+    ],
+    ids=["op", "size", "alike", "an earlier call", "another group"],
+)
+def test_a_recorded_rank_dissents_by_its_open_call(group, seq, op, elements, expected):
+    calls = [
+        *[Call("dp", 9, "all_gather", elements=4)] * 2,
+        Call(group, seq, op, elements=elements),
+    ]
+    marks = [(open_mark(call.channel, call.seq, call),) for call in calls]
+    graph = Graph({rank: beat(rank, open_marks=own) for rank, own in enumerate(marks)})
+    assert focus.recent_dissenters(graph) == expected
+    assert focus.may_prove(graph) == bool(expected)
+
+
+def test_the_sizes_of_an_all_to_all_are_no_dissent():
+    one, other = (open_mark("ep", 3, Call("ep", 3, "all_to_all", elements=n)) for n in (4, 8))
+    assert one == other
 
 
 def test_sharing_changes_no_heartbeat():

@@ -61,9 +61,10 @@ def may_prove(graph: Graph) -> bool:
 def recent_dissenters(graph: Graph) -> list[int]:
     """Return some ranks whose digest agreed with their group's at an earlier call, but not now.
 
-    A difference lasts for ever, so one that goes further back need not be why the ranks wait.
+    A difference lasts for ever, so one that goes further back need not be why the ranks wait. One
+    in a call that is still open is always recent.
     """
-    found: list[int] = []
+    found = _by_open_call(graph.beats)[0]
     for by_marks in _uneven_marks(graph):
         usual = max(by_marks, key=lambda marks: len(by_marks[marks]))
         for marks, ranks in by_marks.items():
@@ -76,7 +77,7 @@ def recent_dissenters(graph: Graph) -> list[int]:
 def _uneven_marks(graph: Graph) -> Iterator[dict[tuple[int, ...], list[int]]]:
     """Yield the ranks by their marks, for each channel on which these are not all alike.
 
-    A rank has no marks if Flight Recorder has its calls. It then takes no side.
+    A rank has no marks if Flight Recorder has its calls. `_by_open_call` compares such ranks.
     """
     for counts in graph.counts.values():
         if len({count.marks for count in counts.values()} - {()}) > 1:
@@ -89,17 +90,36 @@ def _uneven_marks(graph: Graph) -> Iterator[dict[tuple[int, ...], list[int]]]:
 
 def _by_digest(graph: Graph) -> tuple[list[int], list[int]]:
     """Return some ranks whose calls differ from their group's, and more that agree with it."""
+    dissenters, majority = _by_open_call(graph.beats)
+    for by_marks in _uneven_marks(graph):
+        few, many = _by_call(by_marks, _FEW - len(dissenters))
+        dissenters, majority = dissenters + few, majority + many
+    return dissenters, majority
+
+
+def _by_open_call(beats: Mapping[int, RankHeartbeat]) -> tuple[list[int], list[int]]:
+    """Return the same for the unfinished calls that the relays have read from Flight Recorder."""
+    by_marks: dict[tuple[int, ...], list[int]] = {}
+    for rank, beat in beats.items():
+        if beat.open_marks:
+            by_marks.setdefault(beat.open_marks, []).append(rank)
+    return _by_call(by_marks, _FEW)
+
+
+def _by_call(
+    by_marks: Mapping[tuple[int, ...], list[int]], wanted: int
+) -> tuple[list[int], list[int]]:
+    """Split the ranks at each call whose marks differ, until `wanted` dissenters are found."""
+    by_call: dict[int, dict[int, list[int]]] = {}
+    for marks, ranks in by_marks.items():
+        for mark in marks:
+            by_call.setdefault(mark >> 32, {}).setdefault(mark, []).extend(ranks)
     dissenters: list[int] = []
     majority: list[int] = []
-    for by_marks in _uneven_marks(graph):
-        by_call: dict[int, dict[int, list[int]]] = {}
-        for marks, ranks in by_marks.items():
-            for mark in marks:
-                by_call.setdefault(mark >> 32, {}).setdefault(mark, []).extend(ranks)
-        for digests in by_call.values():
-            if len(digests) > 1 and len(dissenters) < _FEW:
-                few, many = _split(digests.values())
-                dissenters, majority = dissenters + few, majority + many
+    for digests in by_call.values():
+        if len(digests) > 1 and len(dissenters) < wanted:
+            few, many = _split(digests.values())
+            dissenters, majority = dissenters + few, majority + many
     return dissenters, majority
 
 
