@@ -50,6 +50,7 @@ class BarCounts:
         self.iterated = False  # Whether the job loops over the bar, instead of calling `update`.
         self.uncounted = False  # Whether it has made moves that neither tqdm nor the agent knows.
         self.moves = 0
+        self.lap = (0.0, 0)  # The time and the step from which its speed is being measured.
         self.done: float = 0
         self.total: float | None = None
         self.read(bar)

@@ -2,15 +2,17 @@
 
 import copy
 import gc
+import inspect
 import io
+import pickle
 import weakref
-from collections.abc import Generator
 from types import SimpleNamespace
 
 import pytest
 import tqdm
 
 from hangwatch.agent import layout, plans, process
+from hangwatch.agent.hooks import hot_bars
 from hangwatch.agent.hooks import tqdm as hooks
 from hangwatch.agent.progress import ProgressTracker
 
@@ -22,7 +24,8 @@ def tracker(monkeypatch):
     monkeypatch.setattr(process, "endpoint", SimpleNamespace(agent_thread=1))
     monkeypatch.setattr(process, "rank", None)
     monkeypatch.setattr(plans, "hot_bars", [])
-    monkeypatch.setattr(hooks, "monotonic", lambda: 0.0)
+    for module in (hooks, hot_bars):
+        monkeypatch.setattr(module, "monotonic", lambda: 0.0)
     return made
 
 
@@ -105,7 +108,81 @@ def test_a_loop_gives_every_item_and_closes_like_a_generator(make):
     assert list(make(range(1000))) == list(range(1000))
     bar = make(range(1000))
     loop = iter(bar)
-    assert isinstance(loop, Generator)
+    assert inspect.isgenerator(loop) and inspect.getgeneratorstate(loop) == "GEN_CREATED"
+    with pytest.raises(TypeError, match="generator"):
+        pickle.dumps(loop)
     assert [loop.send(None) for _ in range(500)][-1] == 499
     loop.close()
     assert (bar.disable, bar.n, list(loop)) == (True, 499, [])
+
+
+@pytest.mark.parametrize("items", [5, 500])
+def test_an_error_thrown_into_a_loop_closes_its_bar(make, items):
+    bar = make(range(1000))
+    loop = iter(bar)
+    for _ in range(items):
+        next(loop)
+    with pytest.raises(KeyError):
+        loop.throw(KeyError())
+    assert (bar.disable, bar.n, list(loop)) == (True, items - 1, [])
+
+
+def heat(bar):
+    kind = type(bar)
+    for _ in range(6000):
+        bar.update()
+    assert type(bar) is not kind
+    return bar
+
+
+@pytest.mark.parametrize("disable", [False, True])
+def test_a_method_that_was_kept_while_its_bar_was_hot_still_counts(make, tracker, disable):
+    callback = heat(make(disable=disable)).update
+    process.follow_hot_bars()
+    for _ in range(3):
+        assert progress_of(tracker, lambda: (callback(n=1), process.follow_hot_bars()), 1) == 1
+
+
+def test_a_closed_bar_is_no_longer_followed(make):
+    bar = make()
+    for _ in range(3):
+        heat(bar)
+        process.follow_hot_bars()
+    assert len(plans.hot_bars) == 1
+    bar.close()
+    process.follow_hot_bars()
+    assert not plans.hot_bars
+
+
+def test_a_bar_made_from_a_hot_bars_class_is_hooked(make, tracker):
+    other = type(heat(make(disable=True)))(total=3, disable=True)
+    assert (other.total, progress_of(tracker, other.update, 3)) == (3, 3)
+
+
+def test_the_class_of_a_hot_bar_is_not_kept_alive(make):
+    kind = type("Local", (type(make()),), {})
+    gone = weakref.ref(kind)
+    heat(kind(disable=True))
+    del kind
+    process.follow_hot_bars()
+    gc.collect()
+    assert gone() is None
+
+
+def test_a_hot_bar_that_is_shown_only_on_a_terminal_keeps_its_plan(make, tracker):
+    terminal = type("Terminal", (io.StringIO,), {"isatty": lambda self: True})()
+    bar = heat(type(make())(total=20_000, file=terminal, disable=None))
+    for _ in range(10):
+        bar.update()
+        tracker.declared_step()
+    assert tracker.plans.shortfall(tracker.steps)["done"] == 6010
+
+
+def test_each_of_two_hot_loops_over_one_bar_counts(make, tracker):
+    bar = make(range(100_000), disable=True)
+    behind, ahead = iter(bar), iter(bar)
+    progress_of(tracker, behind.__next__, 1000)
+    progress_of(tracker, ahead.__next__, 9000)
+    process.follow_hot_bars()
+    next(behind)
+    assert progress_of(tracker, process.follow_hot_bars, 2) == 1

@@ -8,7 +8,12 @@ from __future__ import annotations
 
 import sys
 from itertools import chain, compress, repeat
+from time import monotonic
+from types import GeneratorType
 from weakref import ref
+
+from .. import plans
+from ..safety import copy_metadata
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,8 +21,6 @@ if TYPE_CHECKING:
     from typing import Any
 
     from ..plans import BarCounts, CatchUp
-
-_unhooked: dict[type, type | None] = {}  # by class of bar
 
 
 class Tally:
@@ -29,14 +32,16 @@ class Tally:
 
     def follow(self, counts: BarCounts) -> CatchUp:
         """Return what adds the items from here on to the bar's counts."""
-        done, moves = counts.done, counts.moves
+        done, moves, counted = counts.done, counts.moves, 0
 
         def catch_up(step: int) -> tuple[bool, bool]:
+            nonlocal counted
             running = self._items() is not None
             given = sys.maxsize - self.ticks.__length_hint__()
-            moved = moves + given > counts.moves
-            if moved:
-                counts.done, counts.moves, counts.moved_at = done + given, moves + given, step
+            moved, counted = given > counted, given
+            if moved:  # Another loop over the same bar may have got further.
+                counts.done = max(counts.done, done + given)
+                counts.moves, counts.moved_at = max(counts.moves, moves + given), step
             return moved, running
 
         return catch_up
@@ -45,51 +50,79 @@ class Tally:
 class Loop(chain):  # type: ignore[type-arg]
     """Stands in for tqdm's generator, and gives its items without running any code of its own."""
 
-    _generators: tuple[Generator[Any, Any, Any], ...]
+    __class__ = GeneratorType  # type: ignore[assignment]  # for `isinstance`
+    _first: Generator[Any, Any, Any]
+    _items: Generator[Any, Any, Any]
 
     @classmethod
     def over(cls, first: Any, items: Any, tally: Tally) -> Loop:
         """Make a loop in which `first` yields from `items` until the bar is hot."""
         loop = cls(first, compress(items, tally.ticks))
-        loop._generators = (first, items)
+        loop._first, loop._items = first, items
         return loop
 
-    def send(self, value: Any) -> Any:
-        return next(self) if value is None else self._generators[-1].send(value)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_items"), name)
 
-    def throw(self, *error: Any) -> Any:
-        return self._generators[-1].throw(*error)
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._items.__reduce_ex__(protocol)
+
+    def send(self, value: Any) -> Any:
+        return next(self) if value is None else self._items.send(value)
 
     def close(self) -> None:
-        for generator in self._generators:
-            generator.close()
+        self._first.close()
+        self._items.close()
 
 
-def unhook_update(bar: Any, hook: Any, counts: BarCounts) -> CatchUp | None:
-    """Give one bar tqdm's own `update` back until the catch-up, if its class allows that.
+class Unhooker:
+    """Takes the hook out of one bar's `update`, each time until the next catch-up.
 
     The bar gets a subclass for that time. An attribute would make a reference cycle, and the bar
     would no longer close when the job drops it.
     """
-    own, weak = type(bar), ref(bar)
-    if own.update is not hook:
-        return None  # A subclass or a patch has its own.
-    if own not in _unhooked:
-        _unhooked[own] = _subclass(own, hook.__wrapped__)
-    if _unhooked[own] is None:
-        return None
-    object.__setattr__(bar, "__class__", _unhooked[own])
 
-    def catch_up(step: int) -> tuple[bool, bool]:
-        before = counts.done
-        if (bar := weak()) is not None:
-            object.__setattr__(bar, "__class__", own)
+    def __init__(self, bar: Any, hook: Any, counts: BarCounts) -> None:
+        self._bar, self._counts, self._own = ref(bar), counts, type(bar)
+        self._disabled = bool(bar.disable)
+        self._unhooked = self._followed = False
+
+        # The job may keep the method, as a callback. A disabled bar shows no move without the hook,
+        # so its method must lead back there.
+        def update(bar: Any, n: Any = 1) -> Any:
+            if not (self._unhooked and bar.disable):
+                return hook(bar, n)
+            return None
+
+        original = hook.__wrapped__
+        direct = copy_metadata(update, original) if self._disabled else original
+        self._subclass = _subclass(self._own, direct) if self._own.update is hook else None
+
+    def unhook(self, bar: Any) -> None:
+        """Leave the bar's next updates to tqdm, unless its class has an `update` of its own."""
+        if self._subclass is None or bar is not self._bar() or type(bar) is not self._own:
+            return
+        object.__setattr__(bar, "__class__", self._subclass)
+        self._unhooked = True
+        self._counts.uncounted |= self._disabled
+        if not self._followed:
+            self._followed = True
+            # Each entry is unique, or a thread that removes the last one late would take this one.
+            plans.hot_bars.append(lambda step: self._catch_up(step))
+
+    def _catch_up(self, step: int) -> tuple[bool, bool]:
+        bar, counts, before = self._bar(), self._counts, self._counts.done
+        # A bar that is shown is followed until it closes, in case the job has kept its method.
+        self._followed = followed = bar is not None and not bar.disable
+        if self._unhooked:
+            self._unhooked, counts.lap = False, (monotonic(), counts.lap[1])
+        if type(bar) is self._subclass:
+            object.__setattr__(bar, "__class__", self._own)
+        if bar is not None:
             counts.read(bar)
         if counts.done > before:
             counts.moved_at = step
-        return counts.done > before, False
-
-    return catch_up
+        return counts.done > before, followed
 
 
 def _subclass(own: type, update: Any) -> type | None:
@@ -97,10 +130,13 @@ def _subclass(own: type, update: Any) -> type | None:
     if type(own) is not type or any("__init_subclass__" in vars(c) for c in own.__mro__[:-1]):
         return None
 
+    def new(_: type, *args: Any, **kwargs: Any) -> Any:
+        return own(*args, **kwargs)  # A bar that is made by `type(bar)(...)` needs the hook.
+
     def reduce(bar: Any, protocol: int) -> Any:
         object.__setattr__(bar, "__class__", own)  # A copy or a pickle must have the real class.
         return bar.__reduce_ex__(protocol)
 
     names = {name: getattr(own, name) for name in ("__module__", "__qualname__", "__doc__")}
-    methods = {"update": update, "__reduce_ex__": reduce}
+    methods = {"update": update, "__new__": new, "__reduce_ex__": reduce}
     return type(own.__name__, (own,), {**names, **methods, "__slots__": ()})

@@ -68,7 +68,7 @@ def _series(bar: Any) -> int:
 class _TrackedBar(plans.BarCounts):
     """The counts that the agent stores on each tqdm object."""
 
-    lap = (0.0, 0)  # The time and the step at which its latest `_QUICK_MOVES` began.
+    unhooker: hot_bars.Unhooker | None = None  # once its updates have been hot
 
     def __reduce__(self) -> tuple[Any, ...]:
         return int, ()  # Pickle as 0, since the bar may be loaded where there is no agent.
@@ -125,22 +125,15 @@ def _updated(bar: Any, n: Any = 1, *args: Any, **kwargs: Any) -> None:
 
 
 def _unhook(bar: Any, tracked: _TrackedBar) -> None:
-    disabled = getattr(bar, "disable", False) is not False
-    if disabled and tracked.moves < _COUNTED_UPDATES:
-        return
-    if catch_up := hot_bars.unhook_update(bar, _update_hook, tracked):
-        tracked.uncounted |= disabled
-
-        def hook_again(step: int) -> tuple[bool, bool]:
-            tracked.lap = (monotonic(), tracked.lap[1])
-            return catch_up(step)
-
-        plans.hot_bars.append(hook_again)
+    if tracked.moves >= _COUNTED_UPDATES or not bar.disable:
+        tracked.unhooker = tracked.unhooker or hot_bars.Unhooker(bar, _update_hook, tracked)
+        tracked.unhooker.unhook(bar)
 
 
 def _closed(bar: Any, *args: Any, **kwargs: Any) -> None:
     if (tracked := _tracked(bar)) is not None:
         tracked.read(bar)
+        tracked.unhooker = None  # It holds the bar's class, and the counts outlive the bar.
         process.tracker.bar_closed(tracked.series)
 
 
