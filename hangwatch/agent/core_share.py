@@ -4,10 +4,13 @@ from __future__ import annotations
 
 
 class CoreShare:
-    """Turns what each run has cost into the pause that must follow it."""
+    """Turns what each run has cost into the pause that must follow it.
 
-    def __init__(self, share: float) -> None:
-        self._share = share
+    No pause exceeds `longest_s`, since a job whose progress goes unseen for long looks hung.
+    """
+
+    def __init__(self, share: float, longest_s: float) -> None:
+        self._share, self._longest_s = share, longest_s
         self._cost_s = 0.0
         self.pause_s = 0.0
 
@@ -17,5 +20,5 @@ class CoreShare:
         The cheaper of the last two runs counts. One dear run may just have met a garbage
         collection, and must not put off the next for minutes.
         """
-        self.pause_s = min(self._cost_s, cpu_s) / self._share
+        self.pause_s = min(min(self._cost_s, cpu_s) / self._share, self._longest_s)
         self._cost_s = cpu_s

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from .core_share import CoreShare
 
 CORE_SHARE = 0.007  # The agent's thread spaces its ticks out so as to take no more than this.
+_LONGEST_PAUSE_S = 5.0
 
 
 def _pass_for_disabled() -> None:
@@ -104,10 +105,11 @@ class StackEndpoint:
             self._listening = True
             # Publish first: if the job holds the GIL, the thread may never get to run.
             self.publish()
+            budget = CoreShare(CORE_SHARE, _LONGEST_PAUSE_S)
             # The thread inherits the mask, so no signal of the job's is ever delivered to it.
             mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
             try:
-                _thread.start_new_thread(attempt, (self._serve, CoreShare(CORE_SHARE)))
+                _thread.start_new_thread(attempt, (self._serve, budget))
             finally:
                 _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
 

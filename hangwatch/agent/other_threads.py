@@ -1,7 +1,8 @@
-"""Follows what a rank's other threads do, in the same short time however many they are."""
+"""Follows what a rank's other threads do, and reads only a few of their stacks each time."""
 
 from __future__ import annotations
 
+from itertools import islice
 from time import thread_time
 
 from . import debuggers, phases, places
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from .places import CodeMap, FrameRow
 
 SLICE_S = 0.00025  # of CPU time in each sample
+_UNMOVED = 8  # At most this many threads that seem not to have moved are read in a sample.
 
 
 class OtherThreads:
@@ -22,41 +24,42 @@ class OtherThreads:
         self.transferring: set[int] = set()  # the threads that read or write a checkpoint
         self.at_work: set[int] = set()
         self.at_debugger: dict[int, list[FrameRow]] = {}
-        self._known: set[int] = set()
-        self._turns: list[int] = []  # the threads still to be read in this round, the next one last
+        # The instruction at which each thread was last read, with the longest unread first.
+        self._read_at: dict[int, int | None] = {}
 
     def look(self, frames: dict[int, FrameType], code: CodeMap) -> None:
         """Read as many threads as the time allows, given each one's innermost frame.
 
-        New threads come first. A debugger pauses the whole job, so its thread is read each time.
+        New threads come first, and then those that have moved. The others follow, since two places
+        may have the same instruction number. A debugger pauses the whole job, so its thread is read
+        each time.
         """
-        if frames.keys() != self._known:
+        if frames.keys() != self._read_at.keys():
             self._follow_starts_and_ends(frames)
         for thread in list(self.at_debugger):
             self._read(thread, frames[thread], code)
+        moved = [thread for thread, at in self._read_at.items() if frames[thread].f_lasti != at]
         until = thread_time() + SLICE_S
-        for _ in frames:
-            self._turns = self._turns or list(frames)
-            thread = self._turns.pop()
+        for thread in dict.fromkeys((*moved, *islice(self._read_at, _UNMOVED))):
             self._read(thread, frames[thread], code)
             if thread_time() >= until:
                 break
 
     def _follow_starts_and_ends(self, frames: dict[int, FrameType]) -> None:
-        ended = self._known.difference(frames)
-        if ended:
-            self.transferring -= ended
-            self.at_work -= ended
-            self.at_debugger = {t: stack for t, stack in self.at_debugger.items() if t in frames}
-            self._turns = [thread for thread in self._turns if thread in frames]
-        self._turns += frames.keys() - self._known
-        self._known = set(frames)
+        for thread in self._read_at.keys() - frames.keys():
+            self._forget(thread)
+        self._read_at = {**dict.fromkeys(frames.keys() - self._read_at.keys()), **self._read_at}
 
-    def _read(self, thread: int, frame: FrameType, code: CodeMap) -> None:
-        stack = places.rows(frame)
+    def _forget(self, thread: int) -> None:
         self.transferring.discard(thread)
         self.at_work.discard(thread)
         self.at_debugger.pop(thread, None)
+        del self._read_at[thread]
+
+    def _read(self, thread: int, frame: FrameType, code: CodeMap) -> None:
+        self._forget(thread)
+        self._read_at[thread] = frame.f_lasti
+        stack = places.rows(frame)
         if phases.TRANSFERRING in phases.read(stack)[1]:
             self.transferring.add(thread)
         if phases.is_at_work(stack, code.is_user):

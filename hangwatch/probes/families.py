@@ -12,6 +12,7 @@ from hangwatch.agent.core_share import CoreShare
 from hangwatch.probes import procfs
 
 _CORE_SHARE = 0.002  # for each process
+_LONGEST_PAUSE_S = 15.0
 _FEW_THREADS = 64  # Up to this many are read each time.
 _MAX_PROCESSES = 256
 
@@ -20,7 +21,7 @@ _MAX_PROCESSES = 256
 class _Listing:
     children: list[int] = field(default_factory=list)
     at: float = 0.0
-    share: CoreShare = field(default_factory=lambda: CoreShare(_CORE_SHARE))
+    share: CoreShare = field(default_factory=lambda: CoreShare(_CORE_SHARE, _LONGEST_PAUSE_S))
 
 
 _listings: dict[int, _Listing] = {}  # by pid
