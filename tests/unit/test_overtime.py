@@ -50,6 +50,35 @@ def test_a_loop_of_several_lines_is_one_place():
     assert len(job.warnings) == 1
 
 
+def test_a_long_loop_is_not_named_again_at_a_line_that_was_never_seen():
+    job = training(timeout=5)
+    for lines in ((30, 31, 32, 33), (34, 31, 35, 36), (36, 37, 38, 39)):
+        job.stick(2, 8, doing="work")
+        for line in lines:
+            job.ranks[2].fields["place"] = states.at(line)
+            job.run(2)
+        job.run(3)
+    assert len(job.warnings) == 1
+
+
+def test_a_rank_is_named_at_a_new_place_even_if_its_progress_was_heard_of_late():
+    job = training(timeout=5)
+    job.stick(2, doing="work")
+    job.run(8)
+    job.ranks[2].fields.update(place=states.at(77), progress_age_s=2.0)
+    job.run(2)
+    del job.ranks[2].fields["progress_age_s"]
+    job.run(2)
+    assert [notice.place.line for _, notice in notices(job)] == [STUCK, 77]
+
+
+def test_nothing_is_said_once_the_job_has_been_told_to_stop():
+    job = training(timeout=5, size=4, nodes=2)
+    job.stick(3, doing="work")
+    job.nodes["n1"].fields["interrupted"] = True
+    assert not job.run(15).warnings
+
+
 @pytest.mark.parametrize("doing", [None, "progress"])
 def test_nothing_is_said_of_a_rank_that_sleeps_or_progresses(doing):
     job = training(timeout=5)
@@ -92,17 +121,21 @@ def test_if_nobody_waits_ranks_are_named_unless_they_may_poll_a_call(backend, na
     assert [notice.ranks for _, notice in notices(job.run(15))] == named
 
 
-@pytest.mark.parametrize(("read", "where"), [(True, "at train.py:99"), (False, "(last seen at")])
-def test_the_line_of_a_rank_that_holds_the_gil_comes_from_its_stack(monkeypatch, read, where):
-    job = training(timeout=5)
+def show_stacks(job, monkeypatch, lines):
     state_of = job.state_of
 
     def with_true_line(one, stacks):
         state = state_of(one, stacks)
-        state.process.threads = [Thread("MainThread", (states.at(99),), main=True)] * read
+        state.process.threads = [Thread("MainThread", (states.at(n),), main=True) for n in lines]
         return state
 
     monkeypatch.setattr(job, "state_of", with_true_line)
+
+
+@pytest.mark.parametrize(("read", "where"), [(True, "at train.py:99"), (False, "(last seen at")])
+def test_the_line_of_a_rank_that_holds_the_gil_comes_from_its_stack(monkeypatch, read, where):
+    job = training(timeout=5)
+    show_stacks(job, monkeypatch, [99] * read)
     job.ranks[2].fields["holds_gil"] = True
     for _ in range(2):
         job.stick(2, 8, doing="work")
@@ -111,3 +144,15 @@ def test_the_line_of_a_rank_that_holds_the_gil_comes_from_its_stack(monkeypatch,
     assert line.startswith(f"rank 2 is busy {where}")
     assert {id for _, asked in job.requests if asked.stacks for id in asked.ids} == {"n1/102"}
     assert not job.incidents
+
+
+def test_the_line_from_before_a_rank_took_the_gil_does_not_count_as_named(monkeypatch):
+    job = training(timeout=5)
+    for line in (98, 99):
+        with monkeypatch.context() as patch:
+            show_stacks(job, patch, [line])
+            job.stick(2, 8, doing="work")
+            for holds_gil, seconds in ((False, 3), (True, 9)):
+                job.ranks[2].fields["holds_gil"] = holds_gil
+                job.run(seconds)
+    assert [notice.place.line for _, notice in notices(job)] == [98, 99]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -19,6 +20,15 @@ _LEAST_QUIET_S = 1.0
 _MAX_PLACES = 4096
 
 
+@dataclass(slots=True)
+class _Spell:
+    """A time in which one rank has been busy without progress."""
+
+    quiet_s: float  # at the last check
+    places: set[Frame | None] = field(default_factory=set)  # A loop has several lines.
+    overdue: bool = False
+
+
 class OvertimeWatch:
     """Gives one notice for each stretched deadline, unless its place has had one before."""
 
@@ -26,9 +36,7 @@ class OvertimeWatch:
         self._job = job
         self._world = world
         self._known: set[Frame | None] = set()  # the places of the earlier notices
-        # A loop has several lines, so each busy rank's are gathered until it moves on.
-        self._places: dict[int, set[Frame | None]] = {}
-        self._overdue: set[int] = set()
+        self._spells: dict[int, _Spell] = {}  # by rank
         self._held_back: BusyPastTimeout | None = None  # until its rank's stack has been read
 
     def check(
@@ -39,31 +47,48 @@ class OvertimeWatch:
         Return a rank whose stack `take_snapshot` needs, because it holds the GIL and so the line in
         its heartbeat is out of date.
         """
-        for rank in [r for r in self._places if r not in beats or _has_moved(beats[r])]:
-            del self._places[rank]
-            self._overdue.discard(rank)
-        if deadline_at == math.inf or self._world.interrupted or len(self._known) > _MAX_PLACES:
-            return None
-        busy = {rank for rank, beat in beats.items() if _is_busy(beat)}
-        for rank in busy:
-            seen = self._known if rank in self._overdue else self._places.setdefault(rank, set())
-            if not beats[rank].holds_gil:
-                seen.add(beats[rank].place)
-        if busy <= self._overdue:
-            return None
+        self._end_spells(beats)
         job = self._job
+        interrupted = job.interrupted or self._world.interrupted
+        if deadline_at == math.inf or interrupted or len(self._known) > _MAX_PLACES:
+            return None
+        untold = {rank for rank, beat in beats.items() if _is_busy(beat) and self._follow(beat)}
+        if not untold:
+            return None
         for wait in deadlines.stretched(beats, graph, job.settings, self._world.pace):
-            ranks = sorted((busy & wait.ends) - self._overdue)
+            ranks = sorted(untold & wait.ends)
             if not graph.waits:
                 ranks = [rank for rank in ranks if not _may_wait_unseen(beats[rank])]
             if ranks and job.worlds.pause.running_s(now) >= wait.timeout_s:
-                self._overdue.update(ranks)
+                untold.difference_update(ranks)
+                for rank in ranks:
+                    self._spells[rank].overdue = True
                 notice = self._notice(ranks, beats, graph, wait)
                 if notice is not None and notice.last_seen:
                     self._held_back = notice
                     return notice.ranks[0]
                 self._tell(notice, ranks)
         return None
+
+    def _end_spells(self, beats: Mapping[int, RankHeartbeat]) -> None:
+        """Forget the ranks that have moved. In a large job, that may be heard of seconds later."""
+        for rank, spell in list(self._spells.items()):
+            beat = beats.get(rank)
+            if beat is None or _has_moved(beat) or beat.quiet_s < spell.quiet_s - _LEAST_QUIET_S:
+                del self._spells[rank]
+            else:
+                spell.quiet_s = beat.quiet_s
+
+    def _follow(self, beat: RankHeartbeat) -> bool:
+        """Note where a busy rank is, and return whether it has yet to be found overdue."""
+        spell = self._spells.get(beat.rank)
+        if spell is None:
+            spell = self._spells[beat.rank] = _Spell(beat.quiet_s)
+        if beat.holds_gil:
+            spell.places.discard(beat.place)  # It was out of date before that could be known.
+        else:
+            (self._known if spell.overdue else spell.places).add(beat.place)
+        return not spell.overdue
 
     def take_snapshot(self, snapshot: Snapshot) -> None:
         """Give the notice that was held back, with its rank's true line if that could be read."""
@@ -75,7 +100,7 @@ class OvertimeWatch:
         if own := [frame for frame in (main.stack if main else ()) if frame.user]:
             place = Frame(own[-1].file, own[-1].line, own[-1].function, user=True)
             notice = replace(notice, place=place, last_seen=False)
-        self._tell(None if notice.place in self._known else notice, ())
+        self._tell(None if notice.place in self._known else notice, notice.ranks + notice.others)
 
     def _notice(
         self,
@@ -84,7 +109,7 @@ class OvertimeWatch:
         graph: Graph,
         wait: deadlines.Stretch,
     ) -> BusyPastTimeout | None:
-        new = (beats[r] for r in ranks if beats[r].holds_gil or beats[r].place not in self._known)
+        new = (beats[r] for r in ranks if self._known.isdisjoint(self._spells[r].places))
         if (first := next(new, None)) is None:
             return None
         alike = [first.rank] if first.holds_gil else [r for r in ranks if _at(beats[r], first)]
@@ -100,7 +125,7 @@ class OvertimeWatch:
 
     def _tell(self, notice: BusyPastTimeout | None, ranks: Iterable[int]) -> None:
         """Give the notice if there is one, and remember all the places of `ranks`."""
-        self._known.update(*(self._places[rank] for rank in ranks))
+        self._known.update(*(self._spells[rank].places for rank in ranks if rank in self._spells))
         if notice is not None:
             self._known.add(notice.place)
             self._job.emit(Warn(notice))
