@@ -20,12 +20,12 @@ if TYPE_CHECKING:
 
 # The variable's name before torch 2.8, and its name since.
 _BUFFER_SIZES = ("TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_BUFFER_SIZE")
-_LEGACY = "nccl"  # The recorder of `ProcessGroupNCCL`. From torch 2.16 the default is "nccl2".
+LEGACY = "nccl"  # The recorder of `ProcessGroupNCCL`. From torch 2.16 the default is "nccl2".
 
 
 def recorder_of(backend: Any) -> str:
     """Return the name of the Flight Recorder that a backend writes to."""
-    return str(backend.name()) if hasattr(backend, "name") else _LEGACY
+    return str(backend.name()) if hasattr(backend, "name") else LEGACY
 
 
 def is_on(name: str) -> bool:
@@ -54,7 +54,7 @@ class NcclGroup:
     def __init__(self, queue: CallQueue, backend: Any, options: GroupOptions) -> None:
         self.queue, self.options = queue, options
         self.recorder = recorder_of(backend)
-        self.row = getattr(backend, "uid", None) if self.recorder == _LEGACY else options.row
+        self.row = getattr(backend, "uid", None) if self.recorder == LEGACY else options.row
         self._count = getattr(backend, "_get_sequence_number_for_group", lambda: None)
 
     def reject(self, channel: int) -> None:
@@ -66,7 +66,7 @@ class NcclGroup:
         queue, status = self.queue, statuses.get(str(self.row))
         if self.options.blocking:
             return queue.rows(None)
-        if self.recorder != _LEGACY:
+        if self.recorder != LEGACY:
             return self._hooked_rows(status)
         if status is not None and status[1] > 0:
             self.options.timed = True
@@ -202,7 +202,7 @@ def dump(recorder: str, entries: bool, stacks: bool = False) -> bytes:
     """
     torch = sys.modules["torch"]
     c10d = torch._C._distributed_c10d
-    if recorder == _LEGACY:
+    if recorder == LEGACY:
         # This raises TypeError in torch 2.3.
         return bytes(c10d._dump_nccl_trace(entries, stacks, False))
     try:

@@ -15,6 +15,7 @@ from _thread import get_ident
 from . import backward, callers, flight, layout, phases
 from .instructions import current_call
 from .safety import module_attribute
+from .watchdogs import Watchdogs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ _FORGIVEN_S = 600.0  # After this long without a dump, the pauses start again fr
 _PAUSE_PER_COST = 20
 _STATUS_SHARE = 0.0025  # of a core; the status lists the members of every group
 _PACE_STEPS = 5
+_WATCH_AFTER_S = 0.3  # This leaves time for two looks at the watchdogs before a dump is due.
 _KEPT_PASSES = 2048
 _CPP_STACKS = ("TORCH_FR_CPP_STACK", "TORCH_NCCL_TRACE_CPP_STACK")
 
@@ -40,11 +42,13 @@ class RecorderReader:
     def __init__(self, rank: RankAgent, clock: Callable[[], float] = time.monotonic) -> None:
         self._rank, self._clock = rank, clock
         rank.endpoint.save_calls = self.answer
-        self._position: object = None  # All that shows the rank to move.
+        self._counters_seen: tuple[int, int] | None = None
         self._moved_at = self._allowed_at = self._dumped_at = self._status_due_at = clock()
         self._pause_s = _FIRST_PAUSE_S
         self._status_cost_s = 0.0
         self._statuses: dict[tuple[str, str], tuple[int, int, int]] = {}
+        self._queued = False  # Whether the status shows an unfinished NCCL call.
+        self._watchdogs = Watchdogs()
         self._read_at_call = -1  # The rank's count of calls at the last reading.
         self._passes: deque[tuple[int, int]] = deque(maxlen=_KEPT_PASSES)
         self._counts: dict[int, int] = {}  # By channel, at the last sample.
@@ -74,19 +78,26 @@ class RecorderReader:
         """
         rank, now = self._rank, self._clock()
         self._find_groups()
+        before = self._counters_seen, self._statuses
         fresh = self._read_statuses(now)
-        position = (*self._counters(), self._statuses)
-        if position != self._position:
-            self._position, self._moved_at = position, now
+        self._counters_seen = self._counters()
+        if before != (self._counters_seen, self._statuses):
+            self._moved_at = now
+        unread = self._counters_seen[0] != self._read_at_call
+        if self._queued and unread and now - self._moved_at >= _WATCH_AFTER_S:
+            self._watchdogs.look(now)
+        else:
+            self._watchdogs.forget()
         # Gloo finishes calls out of order, so its status can hide one that a thread waits for.
         pending = any(row[0] != row[2] for row in self._statuses.values())
-        still = now - self._moved_at >= max(STILL_S, STILL_STEPS * self._step_s())
+        # An old status would hide that the GPU is working through a queue.
+        still = fresh and now - self._moved_at >= max(STILL_S, STILL_STEPS * self._step_s())
         if still and (pending or in_wait) and now >= self._allowed_at:
             self._read()
         counts = {channel: rank.journal.issued(channel) for channel in self._groups}
         used = [c for c in counts if c in rank.journal.timed and counts[c] != self._counts.get(c)]
         self._counts = counts
-        waiting = pending and (in_wait or bool(flight.nccl_groups))
+        waiting = self._queued or (pending and in_wait)
         return {"read_at": self._read_at_call, "waiting": waiting if fresh else None, "used": used}
 
     def answer(self) -> None:
@@ -121,6 +132,11 @@ class RecorderReader:
             for name in self._recorders()
             for row, status in flight.statuses(name).items()
         }
+        # The rows of destroyed groups stay, and those of gloo can show a finished call as open.
+        rows = (
+            self._statuses.get((g.recorder, str(g.row))) for g in [*flight.nccl_groups.values()]
+        )
+        self._queued = any(row[0] != row[2] for row in rows if row)
         previous_s, self._status_cost_s = self._status_cost_s, time.thread_time() - began
         self._status_due_at = now + min(previous_s, self._status_cost_s) / _STATUS_SHARE
         return True
@@ -135,19 +151,20 @@ class RecorderReader:
     def _read(self) -> None:
         """Save the recorded calls, unless that has been done since the last call, or is unsafe."""
         rank, calls = self._rank, self._counters()[0]
-        # A dump queries the GPU's events, which would break the capture of a graph.
-        unsafe = module_attribute(f"{__package__}.hooks.graphs", "capturing")
         too_large = min(flight.buffer_size(), calls) > MAX_ENTRIES
-        if not self._groups or calls == self._read_at_call or unsafe or too_large:
+        if not self._groups or calls == self._read_at_call or too_large:
+            return
+        if (self._queued and not self._watchdogs.running) or not self._may_dump():
             return
         began = time.thread_time()
-        dumps = list(filter(None, map(dump_with_stacks, self._recorders())))
+        # The job's threads get the GIL between two dumps, and may go on.
+        found = (dump_with_stacks(name) for name in self._recorders() if self._may_dump())
+        dumps = list(filter(None, found))
         self._back_off(time.thread_time() - began)
         groups = [
             (c, name, rank.journal.issued(c), by) for c, (name, _, by) in self._groups.items()
         ]
-        rank.count_calls()
-        if calls != self._counters()[0]:
+        if not self._may_dump():
             return  # The rank has just gone on, so the dumps and the counts may not fit.
         for index, dump in enumerate(dumps):
             rank.endpoint.write(f".{index}.trace", dump)
@@ -161,6 +178,16 @@ class RecorderReader:
         }
         rank.endpoint.write(layout.READING_SUFFIX, layout.encode(record))
         self._read_at_call = calls
+
+    def _may_dump(self) -> bool:
+        """Return whether the rank is still as at the last sample, and its events can be queried."""
+        self._rank.count_calls()
+        if self._counters() != self._counters_seen:
+            return False
+        if flight.LEGACY in self._recorders() and not keeps_events():
+            return False
+        # A query would break the capture of a graph.
+        return not module_attribute(f"{__package__}.hooks.graphs", "capturing")
 
     def _back_off(self, cost_s: float) -> None:
         now = self._clock()
@@ -181,6 +208,15 @@ class RecorderReader:
             (main, None, None),
             *((t, n, callers.origins.get(n)) for t, n in names.items() if n),
         ]
+
+
+def keeps_events() -> bool:
+    """Return whether NCCL's CUDA events outlive their calls, as they do by default.
+
+    A dump queries events outside the recorder's lock, and also those of calls that were never
+    retired. Without torch's cache of events, it could crash on one that has been freed.
+    """
+    return "TORCH_NCCL_CUDA_EVENT_CACHE" not in os.environ or flight.is_on("CUDA_EVENT_CACHE")
 
 
 def dump_with_stacks(recorder: str) -> bytes | None:

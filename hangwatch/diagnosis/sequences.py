@@ -8,6 +8,12 @@ from msgspec.structs import replace
 from hangwatch.model import Call, Channel, Snapshot
 from hangwatch.model.findings import CallComparison
 
+# Flight Recorder's name for any other call, such as a batch, need not be the hook's.
+_PLAIN_OPS = (
+    *("all_reduce", "all_gather", "reduce_scatter", "all_to_all"),
+    *("broadcast", "reduce", "gather", "scatter", "barrier"),
+)
+
 _MAX_SIDES = 3
 
 
@@ -58,7 +64,7 @@ def comparable(calls: dict[int, Call]) -> dict[int, Call]:
     distinct = {id(call): call for call in calls.values()}
     mixed = len({call.recorded for call in distinct.values()}) > 1
     ops = {call.op for call in distinct.values()}
-    if mixed and any(op == "coalesced" or op.startswith("uneven_") for op in ops):
+    if mixed and any(call.recorded and call.op not in _PLAIN_OPS for call in distinct.values()):
         return {rank: call for rank, call in calls.items() if not call.recorded}
     unsized = (call.elements is None and not call.op.endswith("barrier") for call in calls.values())
     vague = mixed and ("reduce_scatter" in ops or any(unsized))

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from hangwatch.diagnosis import acting, gpus, proofs, races, stacks
+from hangwatch.diagnosis import acting, counts, gpus, proofs, races, stacks
 from hangwatch.diagnosis.activity import SampledJob
 from hangwatch.diagnosis.causes import with_cause
 from hangwatch.diagnosis.context import RuleContext
@@ -23,6 +23,8 @@ def diagnose(snapshot: Snapshot, graph: Graph | None = None) -> Verdict | None:
     ended. One that rests on samples is reported at once, since no deadline will come. Pass `graph`
     if the wait-for graph of the snapshot's heartbeats is at hand already.
     """
+    if corrected := counts.caught_up(snapshot):
+        snapshot, graph = corrected, None
     context = RuleContext(acting.by_main_threads(snapshot), graph)
     rules = [rule for rule in RULES if rule.applies(context)]
     surest = _about_ranks(context)

@@ -184,6 +184,10 @@ class CallsUnread(Gap, frozen=True):
     """Only Flight Recorder has these ranks' last calls, and it could not be read."""
 
 
+class SameRoot(Gap, frozen=True):
+    """Whether all members named the same root, which Flight Recorder does not keep."""
+
+
 class NoReading(Gap, frozen=True, kw_only=True):
     """A probe could not take its reading on these hosts."""
 

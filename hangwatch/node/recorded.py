@@ -193,7 +193,25 @@ def _by_channel(
         key = keys.get(number, "")
         backend = key.split("/")[-2] if key else ""
         own = next((f for (g, b), f in by_group.items() if g == group and b[:4] == backend[:4]), [])
-        yield key, list(_numbered(own, key, backend, issued, ahead, known))
+        has_messages = any(
+            part in other
+            for other in keys.values()
+            for part in (f"/pair/{group}:", f"/any/{group}/")
+        )
+        fits = own and _is_latest(own[-1].entry, backend, issued - ahead, has_messages)
+        yield key, list(_numbered(own, key, backend, issued, ahead, known)) if fits else []
+
+
+def _is_latest(entry: reader.RecorderEntry, backend: str, number: int, has_messages: bool) -> bool:
+    """Return whether a group's last entry fits the last `number` that torch has given there.
+
+    torch numbers a call before it makes the entry, and can block in between. NCCL's last entry may
+    then be of an earlier group with the same name. Gloo's entries are counted from the end, so each
+    would get the number of the next. Its messages take numbers too, and make no entries.
+    """
+    if traits_of(backend).entries_have_counts:
+        return (entry.collective_seq_id or entry.seq_id) <= number
+    return backend != "gloo" or entry.op_id == number or (has_messages and entry.op_id < number)
 
 
 def _numbered(

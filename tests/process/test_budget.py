@@ -34,10 +34,13 @@ def test_only_frequent_calls_of_the_main_thread_go_over_and_the_summary_says_so(
     assert "left to Flight Recorder: all_reduce\n    not checked in those calls" in job.stderr
 
 
-def test_without_flight_recorder_the_hook_stays_and_its_cost_is_told(job):
+@pytest.mark.parametrize(
+    "setting", [{"TORCH_FR_BUFFER_SIZE": "0"}, {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"}]
+)
+def test_without_a_usable_flight_recorder_the_hook_stays_and_its_cost_is_told(job, setting):
     job.write(WORLD, EAGER, "budget.LOOK_EVERY_S = 0\ntrain(99)\nassert not process.rank.poller\n")
     del job.env["HANGWATCH_QUIET"]
-    job.env["TORCH_FR_BUFFER_SIZE"] = "0"
+    job.env |= setting
     assert job.start(forked(1), []).wait() == 0, job.stderr
     assert "of a rank's time\n    (Flight Recorder could not take over" in job.stderr
 

@@ -1,33 +1,35 @@
 """When Flight Recorder is read, how its entries become calls, and what is concluded from them."""
 
+import itertools
 import json
 import random
 from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
-from states import beat, blamed, channel, snapshot, state
+from states import beat, blamed, channel, on_gpu, reported, snapshot, state
 
-from hangwatch.agent import flight, layout, recorded
+from hangwatch.agent import flight, layout, recorded, watchdogs
 from hangwatch.agent.places import CodeMap
 from hangwatch.coordinator.core.lateness import LatenessTracker
 from hangwatch.diagnosis import diagnose
 from hangwatch.diagnosis.reading import in_last_call
-from hangwatch.model import Call, Step
+from hangwatch.model import Call, Step, gaps
 from hangwatch.node.recorded import RecordedCalls
 from hangwatch.node.waiting import WaitingShare
 from hangwatch.probes.frames import FrameBuilder
 from hangwatch.probes.records import RecorderSample, SampleRecord
+from hangwatch.sources.dumps import entries, reader
 
 
 class Rank:
     """A rank with one group, whose reader runs on a fake clock. `dumped` has the dumps' times."""
 
-    def __init__(self, monkeypatch, step_s=0.1):
+    def __init__(self, monkeypatch, step_s=0.1, recorder="gloo"):
         self.now, self.dumped, self.status = 0.0, [], (1, -1, 0)
         self.counters = [0] * 16
         self.journal = SimpleNamespace(counters=self.counters, timed={1}, issued=lambda _: 1)
-        self.poller = SimpleNamespace(anchors=lambda: [(1, "0", "gloo", 1)])
+        self.poller = SimpleNamespace(anchors=lambda: [(1, "0", recorder, 1)])
         self.endpoint = SimpleNamespace(write=lambda *_: None, main_thread=0)
         ends = [(int(step * step_s * 1e9), step) for step in range(9)]
         self.tracker = SimpleNamespace(clock=SimpleNamespace(ends=ends))
@@ -35,6 +37,8 @@ class Rank:
         monkeypatch.setattr(flight, "statuses", lambda name: {"0": self.status})
         monkeypatch.setattr(recorded, "dump_with_stacks", lambda _: self.dumped.append(self.now))
         monkeypatch.setattr(recorded.time, "thread_time", lambda: 0.0)
+        groups = {"0": SimpleNamespace(recorder="nccl", row=0)} if recorder == "nccl" else {}
+        monkeypatch.setattr(flight, "nccl_groups", groups)
         self.reader = recorded.RecorderReader(self, lambda: self.now)
 
     def call_and_wait(self, seconds, in_wait=False):
@@ -94,23 +98,84 @@ def test_a_huge_buffer_is_not_read_once_it_has_filled(monkeypatch):
     assert rank.dumped == [1.0]
 
 
+def test_a_rank_that_goes_on_between_its_sample_and_a_request_is_not_read(monkeypatch):
+    rank = Rank(monkeypatch)
+    rank.status = (1, -1, 1)
+    rank.call_and_wait(5)
+    rank.counters[layout.CALLS] += 1
+    rank.reader.answer()
+    assert rank.dumped == []
+
+
+def test_a_status_too_dear_to_refresh_does_not_pass_for_a_standstill(monkeypatch):
+    rank = Rank(monkeypatch)
+    monkeypatch.setattr(recorded.time, "thread_time", itertools.count(0, 0.01).__next__)
+    for finished in range(80):
+        rank.status, rank.now = (99, -1, finished), rank.now + 0.25
+        rank.reader.sample(True)
+    assert rank.dumped == []
+
+
+def test_nccl_is_read_only_while_its_watchdogs_get_answers_from_the_driver(monkeypatch, tmp_path):
+    def run(sleeps):
+        """Let a sample pass. `sleeps` has the counts of two watchdogs and of an idle thread."""
+        for thread, name in enumerate(["pt_nccl_watchdg", "pt_nccl_watchdg", "python"]):
+            (folder := tmp_path / str(thread)).mkdir(exist_ok=True)
+            (folder / "comm").write_text(f"{name}\n")
+            status = f"Name:\t{name}\nvoluntary_ctxt_switches:\t{sleeps[thread]}\n"
+            (folder / "status").write_text(f"{status}nonvoluntary_ctxt_switches:\t{sleeps[0]}\n")
+        rank.reader.sample(False)
+        rank.reader.answer()
+        rank.now += 0.25
+
+    monkeypatch.setattr(watchdogs, "_TASKS", str(tmp_path))
+    rank = Rank(monkeypatch, recorder="nccl")
+    for tick in range(1, 21):
+        run([tick, 7, 7])
+    assert rank.dumped == []
+    run([21, 8, 7])
+    assert rank.dumped == [5.0]
+
+
+@pytest.mark.parametrize(("cache", "dumped"), [("1", [1.0]), ("0", [])])
+def test_nccl_is_not_read_if_its_events_may_have_been_freed(monkeypatch, cache, dumped):
+    monkeypatch.setenv("TORCH_NCCL_CUDA_EVENT_CACHE", cache)
+    rank = Rank(monkeypatch, recorder="nccl")
+    rank.call_and_wait(5)
+    rank.reader.answer()
+    assert rank.dumped == dumped
+
+
+def test_only_the_row_of_a_live_nccl_group_shows_a_wait_by_itself(monkeypatch):
+    rank = Rank(monkeypatch, recorder="nccl")
+    assert rank.reader.sample(False)["waiting"]
+    flight.nccl_groups["0"].row = 1
+    assert not rank.reader.sample(False)["waiting"]
+
+
 KEY = "1/group/0/gloo/0"
 
 
-def merged(folder, ops, hooked, calls, issued, made=None):
-    """Merge gloo's entries for `ops` with `hooked`, which has places, numbers and ops."""
+def merged(folder, ops, hooked, calls, issued, made=None, last=None, keys=None):
+    """Merge the entries for `ops` with `hooked`, which has places, numbers and ops.
+
+    `last` is the number that torch gave to the last entry.
+    """
+    keys = keys or {1: KEY}
+    backend, first = keys[1].split("/")[3], (last or issued) - len(ops) + 1
     frames = [{"name": "main", "filename": "/app/train.py", "line": 3}]
-    entries = [
-        {"profiling_name": f"gloo:{op}", "time_created_ns": 10 * i + 5, "frames": frames}
+    listed = [
+        {"profiling_name": f"{backend}:{op}", "time_created_ns": 10 * i + 5, "frames": frames}
+        | {"op_id": first + i, "collective_seq_id": first + i}
         for i, op in enumerate(ops)
     ]
-    (folder / "7.0.trace").write_text(json.dumps({"version": "2", "entries": entries}))
+    (folder / "7.0.trace").write_text(json.dumps({"version": "2", "entries": listed}))
     reading = {"calls": calls, "dumps": 1, "groups": [(1, "0", issued, 0)], "steps": [(10, 1)]}
     reading |= {"passes": [], "threads": []}
     (folder / f"7{layout.READING_SUFFIX}").write_text(json.dumps(reading))
     ordered = [(n, Call("pair" if op == "send" else KEY, seq, op)) for n, seq, op in hooked]
     builder = FrameBuilder(CodeMap(["/app/"], []))
-    found = RecordedCalls(folder, 7).merged(ordered, made or calls, {1: KEY}, {}, builder)
+    found = RecordedCalls(folder, 7).merged(ordered, made or calls, keys, {}, builder)
     return found and [(call.seq, call.op, call.step) for call in found]
 
 
@@ -136,6 +201,29 @@ def test_a_reading_that_is_stale_empty_or_out_of_line_is_not_used(tmp_path):
     assert merged(tmp_path, ["gather", "reduce"], [(1, 1, "barrier")], 2, 2) is None
 
 
+def test_gloo_is_not_misnumbered_by_a_call_that_has_no_entry_yet(tmp_path):
+    assert merged(tmp_path, ["gather", "reduce"], [], 3, 3, last=2) is None
+    # Here a message has taken the last number.
+    keys = {1: KEY, 2: "1/pair/0:0>1/gloo/0"}
+    assert merged(tmp_path, ["reduce"], [], 3, 3, last=2, keys=keys) == [(3, "reduce", 0)]
+
+
+def test_a_first_call_that_connects_is_not_taken_from_an_earlier_world(tmp_path):
+    keys = {1: "2/group/0/nccl/0"}
+    assert merged(tmp_path, ["gather", "reduce"], [], 3, 1, last=2, keys=keys) is None
+    assert merged(tmp_path, ["gather"], [], 3, 1, keys=keys) == [(1, "gather", 0)]
+
+
+@pytest.mark.parametrize(
+    ("recorded_as", "hooked_as"),
+    [("Float8_e4m3fn", "float8_e4m3fn"), ("UInt16", "uint16"), ("ComplexFloat", "complex64")],
+)
+def test_a_recorded_type_has_the_name_that_the_hook_gives_it(recorded_as, hooked_as):
+    entry = reader.RecorderEntry("nccl:broadcast", input_sizes=((4,),), input_dtypes=(recorded_as,))
+    [call] = entries.collectives(reader.RecorderDump("2", [entry], pg_status={}), {})
+    assert call.dtype == hooked_as
+
+
 @pytest.mark.parametrize(
     ("backend", "hooked", "seen"),
     [
@@ -144,6 +232,7 @@ def test_a_reading_that_is_stale_empty_or_out_of_line_is_not_used(tmp_path):
         ("gloo", ("all_reduce", {"elements": None}), ("all_reduce", {})),
         ("gloo", ("reduce_scatter", {"elements": 2}), ("all_reduce", {})),
         ("nccl", ("all_gather", {"elements": None}), ("uneven_all_gather", {})),
+        ("nccl", ("gather", {}), ("gather_into_tensor", {})),
     ],
 )
 def test_a_recorded_call_matches_the_same_call_hooked(backend, hooked, seen):
@@ -170,6 +259,45 @@ def test_an_old_hooked_call_is_not_taken_for_the_last_one():
     assert in_last_call(found)
     found.beat.unread = True
     assert not in_last_call(found)
+
+
+def behind_a_stale_count(issued):
+    """Return the verdict on a group whose rank 0 holds the GIL, and was last counted at 2 calls.
+
+    The other ranks have `issued` so many, and have finished 5.
+    """
+    call = (channel(range(len(issued) + 1), backend="nccl"), "all_reduce", 1)
+    stale = state(0, [call] * 2, blocked=False, line=7)
+    stale.beat.unhooked, stale.beat.unread = ["all_reduce"], True
+    stale.calls, stale.process.holds_gil = [], True
+    others = [
+        on_gpu(rank, [call] * count, [5]) if count > 5 else state(rank, [call] * 5, False, 8, False)
+        for rank, count in enumerate(issued, 1)
+    ]
+    return reported(snapshot(stale, *others, overdue=True))
+
+
+def test_a_rank_that_could_not_count_its_last_calls_is_not_taken_for_the_only_laggard():
+    assert [suspect.rank for suspect in behind_a_stale_count([5, 6, 6]).suspects] == [0, 1]
+    alone = behind_a_stale_count([6, 6])
+    assert [suspect.rank for suspect in alone.suspects] == [0] and "#6" in alone.headline
+
+
+@pytest.mark.parametrize(
+    ("op", "unread", "expected"),
+    [
+        ("broadcast", False, [gaps.SameRoot()]),
+        ("all_reduce", True, [gaps.CallsUnread((1,))]),
+        ("all_reduce", False, []),
+    ],
+)
+def test_a_stall_in_recorded_calls_says_what_was_not_compared(op, unread, expected):
+    call = (channel([0, 1], backend="nccl"), op, 1, {"recorded": True})
+    states = [on_gpu(rank, [call], [0]) for rank in (0, 1)]
+    states[1].beat.unread = unread
+    [finding] = diagnose(snapshot(*states, overdue=True)).findings
+    assert finding.kind == "communication_stall"
+    assert [g for g in finding.gaps if isinstance(g, gaps.SameRoot | gaps.CallsUnread)] == expected
 
 
 def lags(waits, steps, seed):

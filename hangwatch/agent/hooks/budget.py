@@ -112,4 +112,8 @@ def _has_recorder(c10d: Any) -> bool:
     size = os.environ.get("TORCH_FR_BUFFER_SIZE", size).strip()
     known = backends <= {"gloo", "nccl", "nccl2", "fake"}
     readable = size.isdecimal() and 0 < int(size) <= recorded.MAX_ENTRIES
-    return known and readable and dispatcher.can_remove()
+    # With DETAIL, a rank waits in torch's own check of a call, before that call is counted.
+    checked = c10d.get_debug_level() == c10d.DebugLevel.DETAIL
+    return (
+        known and readable and recorded.keeps_events() and not checked and dispatcher.can_remove()
+    )

@@ -14,7 +14,7 @@ from hangwatch.diagnosis.reading import (
 from hangwatch.diagnosis.sequences import minority, sides
 from hangwatch.diagnosis.streams import Streams
 from hangwatch.diagnosis.waits import Graph
-from hangwatch.model import RankState, Snapshot, gaps
+from hangwatch.model import Call, RankState, Snapshot, gaps
 from hangwatch.model.findings import Finding
 from hangwatch.model.gaps import Gap
 from hangwatch.model.reasons import CallStalled, FirstCollective, Misjoined, OpenCall
@@ -23,6 +23,7 @@ from hangwatch.model.suspects import Suspect
 
 # All ranks run this code alike, so none of them waits for its GPU there when the others do not.
 _MODEL_CODE = ("/torch/nn/modules/", "/torch/autograd/", "/torch/optim/")
+_ROOTED = ("broadcast", "reduce", "gather", "scatter")
 _MAX_LISTED = 3
 
 
@@ -51,7 +52,11 @@ def explain(snapshot: Snapshot, graph: Graph, streams: Streams, ends: set[int]) 
         "communication_stall",
         reason,
         waiting=frozenset(graph.upstream(held)),
-        gaps=(gaps.WhichLink(), *missing_start_events(snapshot, states)),
+        gaps=(
+            gaps.WhichLink(),
+            *_uncompared(states, named),
+            *missing_start_events(snapshot, states),
+        ),
         phase=states[0].beat.phase,
     )
     finished = {rank for one in calls for rank in one.finished_by}
@@ -70,6 +75,13 @@ def explain(snapshot: Snapshot, graph: Graph, streams: Streams, ends: set[int]) 
                 gaps=(gaps.CallWithoutDump(),),
             )
     return _with_earlier_hosts(snapshot, graph, finding, reason)
+
+
+def _uncompared(states: list[RankState], calls: list[Call]) -> list[Gap]:
+    """Return a gap if the calls may differ after all, in a way that only the hook would show."""
+    if unread := tuple(state.beat.rank for state in states if state.beat.unread):
+        return [gaps.CallsUnread(unread)]
+    return [gaps.SameRoot()] if any(call.recorded and call.op in _ROOTED for call in calls) else []
 
 
 def missing_start_events(snapshot: Snapshot, states: Collection[RankState]) -> list[Gap]:

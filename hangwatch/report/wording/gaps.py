@@ -60,6 +60,10 @@ _TEXTS: dict[type[Gap], str] = {
         "the last calls of {}, and whether they match the others': Flight Recorder was not read "
         "there; `--collectives hook` would tell"
     ),
+    gaps.SameRoot: (
+        "whether all ranks named the same root: Flight Recorder keeps none; `--collectives hook` "
+        "would tell"
+    ),
 }
 _READINGS = {"gpu": "GPU state"}  # by the name of the probe
 _WHY_MISSING = {

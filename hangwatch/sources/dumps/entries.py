@@ -36,17 +36,19 @@ _BATCHES = {
     "REDUCE_SCATTER_coalesced": "uneven_reduce_scatter",
 }
 BATCH_OPS = frozenset(_BATCHES.values())
+# Any other type has the same name in Python, in lower case.
 _DTYPES = {
     "Float": "float32",
     "Double": "float64",
     "Half": "float16",
-    "BFloat16": "bfloat16",
     "Long": "int64",
     "Int": "int32",
     "Short": "int16",
     "Char": "int8",
     "Byte": "uint8",
-    "Bool": "bool",
+    "ComplexHalf": "complex32",
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
 }
 # Frames that lie between every caller and the backend, and so say nothing about the call.
 _PLUMBING = ("/distributed_c10d.py", "/c10d_logger.py", "/torch/autograd/", "/torch/_ops.py")
@@ -181,7 +183,7 @@ def _total(sizes: Sizes) -> int:
 
 def _dtype(names: Dtypes) -> str | None:
     name = names if isinstance(names, str) else next(iter(names), "")
-    return _DTYPES.get(name, name) or None
+    return _DTYPES.get(name, name.lower()) or None
 
 
 def _inconsistency(
