@@ -49,14 +49,15 @@ def _unlike_their_replicas(snapshot: Snapshot, candidates: list[int]) -> list[in
     """
     if len(candidates) > _MAX_CANDIDATES or not snapshot.coverage.steps:
         return []
-    heard = {rank: state for rank, state in snapshot.ranks.items() if not state.abridged}
+    heard = {r: s for r, s in snapshot.ranks.items() if not (s.abridged or s.beat.unread)}
     if not heard.keys() >= set(candidates):
         return []
     # A journal that has lost its beginning is only complete from its second step on.
     cut = [state.calls[0].step + 1 for state in heard.values() if _lost_its_start(state)]
     first_step = max(cut, default=0)
+    recorded = any(state.beat.unhooked for state in heard.values())
     for exact in (True, False):
-        histories = {r: _history(state, first_step, exact) for r, state in heard.items()}
+        histories = {r: _history(state, first_step, exact, recorded) for r, state in heard.items()}
         everyone = Counter(histories.values())
         opinions = {rank: _agrees(histories[rank], everyone) for rank in candidates}
         if {True, False} <= set(opinions.values()):
@@ -68,11 +69,12 @@ def _lost_its_start(state: RankState) -> bool:
     return bool(state.calls) and len(state.calls) < sum(c.issued for c in state.beat.counts)
 
 
-def _history(state: RankState, first_step: int, exact: bool) -> _History:
+def _history(state: RankState, first_step: int, exact: bool, recorded: bool) -> _History:
     """Return a rank's calls in a form that is equal for its replicas.
 
     Channels are numbered by their first use, since a replica has groups of its own. So are sizes,
-    unless `exact`, since replicas may work on sequences of different lengths.
+    unless `exact`, since replicas may work on sequences of different lengths. If some calls
+    are `recorded`, what Flight Recorder does not keep is left out of all.
     """
     members = {c.channel.key: c.channel for c in state.beat.counts if c.channel.kind in _COMPARED}
     numbers: dict[str, int] = {}
@@ -85,7 +87,7 @@ def _history(state: RankState, first_step: int, exact: bool) -> _History:
             root = sum(rank < (call.root or 0) for rank in channel.members) if rooted else None
             size = call.elements if exact else sizes.setdefault(call.elements, len(sizes))
             number = numbers.setdefault(call.channel, len(numbers))
-            shape = (size, call.dtype, call.reduce_op, root)
+            shape = (size, call.dtype, None if recorded else (call.reduce_op, root))
             history.append((call.step, number, call.op, call.site, shape))
     return tuple(history)
 
@@ -100,8 +102,11 @@ def _changed_pattern(snapshot: Snapshot, candidates: list[int]) -> tuple[int, ..
 
 
 def _has_changed(state: RankState) -> bool:
+    if state.beat.unread:
+        return False
     steps: dict[Hashable, list[tuple[Hashable, ...]]] = {}
-    for step, *call in _history(state, state.beat.step - 3, exact=True):
+    recent = _history(state, state.beat.step - 3, exact=True, recorded=bool(state.beat.unhooked))
+    for step, *call in recent:
         steps.setdefault(step, []).append(tuple(call))
     usual, *later = steps.values() or [[]]
     return any(calls != usual for calls in later[:-1]) or any(

@@ -261,6 +261,22 @@ def test_an_old_hooked_call_is_not_taken_for_the_last_one():
     assert not in_last_call(found)
 
 
+@pytest.mark.parametrize("handed_over", [(5, 9, 9, 9), (5, 5, 9, 9), (9, 5, 5, 4)])
+def test_replicas_break_a_tie_whenever_each_rank_has_left_the_hook(handed_over):
+    def rank_state(rank):
+        pair = channel([rank & 2, rank | 1], f"pair{rank & 2}", "nccl")
+        calls = []
+        for step in range(3, 7):
+            seen = {"recorded": True} if step >= handed_over[rank] else {"reduce_op": "sum"}
+            op = "all_gather" if (rank, step) == (1, 6) else "all_reduce"
+            calls.append((pair, op, 1, {"step": step, **seen}))
+        found = on_gpu(rank, calls, [3] if rank < 2 else [])
+        found.beat.step, found.beat.unhooked = 6, ["all_reduce"] * (handed_over[rank] < 7)
+        return found
+
+    assert blamed(diagnose(snapshot(*map(rank_state, range(4))))) == [(1, 1)]
+
+
 def behind_a_stale_count(issued):
     """Return the verdict on a group whose rank 0 holds the GIL, and was last counted at 2 calls.
 
