@@ -316,16 +316,17 @@ def test_a_stall_in_recorded_calls_says_what_was_not_compared(op, unread, expect
     assert [g for g in finding.gaps if isinstance(g, gaps.SameRoot | gaps.CallsUnread)] == expected
 
 
-def lags(waits, steps, seed):
+def lags(waits, steps, seed, pauses=(100,)):
     """Yield the ranks found late in steps of 0.3 s. `waits` gives the chance that a rank waits."""
     dice, tracker = random.Random(seed), LatenessTracker()
     shares = [WaitingShare(lambda: {1: (3, 77)}) for _ in range(3)]
     for number in range(1, steps):
+        samples = 200 if number in pauses else 2
         for rank, share in enumerate(shares):
-            for index in range(200 if number == 100 else 2):  # One step is a long pause.
+            for index in range(samples):
                 seen = RecorderSample(-1, dice.random() < waits(rank, number), [1])
                 share.note(SampleRecord(number + index / 999, (1, number - 1), recorder=seen))
-            share.note_steps([step := Step(number, 0, 0.3)])
+            share.note_steps([step := Step(number, 0, 0.15 * samples)])
             tracker.note(rank, step, 0.0, 0.3 * number)
         tracker.settle(0.3 * number)
         if lag := tracker.lag():
@@ -340,3 +341,8 @@ def test_the_rank_that_does_not_wait_is_a_straggler():
 @pytest.mark.parametrize("seed", range(3))
 def test_neither_chance_nor_one_long_pause_makes_a_straggler(seed):
     assert not list(lags(lambda rank, step: float(rank > 0) if step == 100 else 0.5, 600, seed))
+
+
+def test_a_rank_that_pauses_on_a_schedule_is_no_straggler():
+    pauses = range(6, 300, 6)
+    assert not list(lags(lambda rank, step: float(rank and step in pauses), 300, 0, pauses))
