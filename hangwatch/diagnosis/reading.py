@@ -10,6 +10,7 @@ from hangwatch.model.suspects import NumberedCall
 
 _C10D = frameworks.waiting_paths()
 _PLUMBING = frameworks.plumbing_paths()
+_OPERATORS = "/torch/_ops.py"
 # Their waits are for threads and processes, not for other ranks.
 _LOCAL_WAITS = (
     "/threading.py",
@@ -162,7 +163,9 @@ def is_destroying(state: RankState) -> bool:
 
 def _is_in_c10d(state: RankState) -> bool:
     main = state.process.main
-    return main is not None and passes_through(main.stack[-1:], *_C10D)
+    # Functional collectives, which DTensor makes, wait inside an operator.
+    callers = [f for f in main.stack[-3:] if not passes_through((f,), _OPERATORS)] if main else []
+    return passes_through(tuple(callers[-1:]), *_C10D)
 
 
 def in_last_call(state: RankState) -> bool:

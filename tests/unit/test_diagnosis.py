@@ -4,7 +4,7 @@ import pytest
 from states import at, blamed, channel, dead, reported, snapshot, state
 
 from hangwatch.diagnosis import diagnose, may_prove
-from hangwatch.model import Count, Ending, Error
+from hangwatch.model import Count, Ending, Error, Frame
 from hangwatch.report import text
 from hangwatch.report.wording.advice import setting
 
@@ -35,6 +35,19 @@ def test_a_mismatch_waits_for_a_member_that_could_turn_the_majority():
     verdict = reported(snapshot(*states, overdue=True))
     assert blamed(verdict) == [(0, 5), (1, 7)]
     assert "the call of rank 2, still to come" in verdict.unknown
+
+
+def test_a_rank_that_waits_for_a_functional_collective_is_not_stuck_by_itself():
+    tp, dp = channel([0, 1], "tp"), channel([0, 2], "dp")
+    calls = [(dp, "all_gather", 5), (tp, "all_reduce", 6), (GLOO, "barrier", 7)]
+    states = [state(rank, [call]) for rank, call in enumerate(calls)]
+    states[1].process.main.stack = (
+        at(8),
+        Frame("/venv/torch/distributed/_functional_collectives.py", 142, "wait_tensor"),
+        Frame("/venv/torch/_ops.py", 1279, "__call__"),
+    )
+    verdict = diagnose(snapshot(*states, overdue=True))
+    assert (verdict.kind, blamed(verdict)) == ("deadlock", [(0, 5), (2, 7)])
 
 
 def test_a_rank_whose_recording_failed_is_not_blamed_for_its_count():
