@@ -31,9 +31,10 @@ from hangwatch.runtime.secret import HOW_TO_SHARE
 _STRETCHED_S = 3.0  # A verdict that comes this long after its timeout was put off by activity.
 _LOSSES = {"compile": "recompilation", "gc": "garbage collection"}
 _WHY_HOOKED = {
-    "recorder": "Flight Recorder could not take over: it needs torch 2.9 and its usual settings",
+    "recorder": "Flight Recorder could not take over: it needs torch 2.9, gloo or NCCL, and its"
+    " usual settings",
     "numbering": "Flight Recorder could not take over: it numbers these calls in another way",
-    "threads": "calls from other threads than the main one stay hooked",
+    "threads": "the hook stays where other threads than the main one make the calls or steps",
     "kinds": "sends, receives and barriers stay hooked",
 }
 

@@ -15,11 +15,20 @@ budget._FREQUENT_PER_S = 1e-9
 """
 _HELPERS = """\
 ones, groups = torch.ones, [dist.group.WORLD, dist.new_group([0, 1]), dist.new_group([1, 2])]
+from torch.distributed import _functional_collectives as functional
+sixes = [ones(6), ones(6)]
 def parts(group):
     return [ones(2) for _ in range(group.size())]
 def message(group, source, target):
     if rank in (source, target):
         dist.send(ones(2), target, group) if rank == source else dist.recv(ones(2), source, group)
+def exchange(group):
+    peers = [peer for peer in dist.get_process_group_ranks(group) if peer != rank]
+    calls = [dist.P2POp(op, ones(2), p, group) for p in peers for op in (dist.isend, dist.irecv)]
+    [work.wait() for work in dist.batch_isend_irecv(calls)]
+def coalesced(group):
+    with dist._coalescing_manager(group):
+        dist.all_reduce(ones(2), group=group), dist.all_reduce(ones(3), group=group)
 def step(number):
     dist.all_reduce(values := ones(4)), values.tolist()
     budget.LOOK_EVERY_S = 0 if number >= moment else 1e9
@@ -38,6 +47,13 @@ _CALLS = (
     "dist.all_gather(parts({g}), ones(2), {g})",
     "dist.reduce_scatter(ones(2), parts({g}), group={g})",
     "dist.all_to_all_single(ones(6), ones(6), group={g})",
+    "dist.gather(ones(2), parts({g}) if rank == {a} else None, {a}, {g})",
+    "dist.scatter(ones(2), parts({g}) if rank == {a} else None, {a}, {g})",
+    "dist.all_gather_object(parts({g}), rank, {g})",
+    "functional.all_gather_tensor(ones(2), 0, {g}).wait()",
+    "[t.wait() for t in functional.reduce_scatter_tensor_coalesced(sixes, 'sum', [0, 0], {g})]",
+    "coalesced({g})",
+    "exchange({g})",
     "dist.barrier({g})",
     "message({g}, {a}, {b})",
 )

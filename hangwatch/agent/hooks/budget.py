@@ -14,6 +14,7 @@ from time import monotonic
 
 from .. import flight, recorded
 from . import dispatcher
+from .collectives import RARE
 from .polling import TorchPoller
 
 TYPE_CHECKING = False
@@ -39,6 +40,9 @@ class Budget:
         self._c10d, self._rank, self._hook = c10d, rank, hook
         self._since: float | None = None
         self._group_made_at = 0.0
+        self._hook_s = self._total_s = 0.0  # The hook's time and the job's, over all looks.
+        self._obstacle: str | None = None  # At the last look that was over the budget.
+        self._misnumbered = False  # Whether torch has ever counted otherwise than the hook.
 
     def group_made(self) -> None:
         """Hook everything again, since a group's first call can hang before Flight Recorder."""
@@ -51,41 +55,56 @@ class Budget:
         now = monotonic()
         if self._since is not None and now - self._since < LOOK_EVERY_S:
             return
-        if _thread.get_ident() != self._rank.endpoint.main_thread:
-            return
         since, self._since = self._since, now
         calls, call_s = self._hook.take_tally()
-        if since is None:
+        if since is None or now <= since:
             return
         rates = {name: count / (now - since) for name, count in calls.items()}
         rate = sum(rates.values())
         share = rate * call_s * _DISPATCH_FACTOR
+        self._hook_s += share * (now - since)
+        self._total_s += now - since
         if rate > MAX_CALLS_PER_S and share > MAX_SHARE:
-            obstacle = self._hand_over(rates, now)
-            self._note(None if obstacle is None else (round(min(share, 1.0), 3), obstacle))
+            self._obstacle = self._hand_over(rates, now)
         elif self._rank.poller is None:
             self._hook.poller = None
+        self._publish_cost()
 
-    def _note(self, over_budget: tuple[float, str] | None) -> None:
-        if over_budget != self._rank.over_budget:
-            self._rank.over_budget = over_budget
+    def _publish_cost(self) -> None:
+        """Tell the hook's share of all steps so far, if an obstacle has kept it over the budget."""
+        share, cost = min(self._hook_s / self._total_s, 1.0), None
+        if self._obstacle is not None and share > MAX_SHARE:
+            cost = (round(share, 2), self._obstacle)
+        if cost != self._rank.over_budget:
+            self._rank.over_budget = cost
             self._rank.publish()
+
+    def _lasting_obstacle(self) -> str | None:
+        """Return why Flight Recorder cannot take over any of this job's calls, if it cannot."""
+        poller = self._hook.poller
+        if poller is not None:
+            poller.poll(self._rank)
+            self._misnumbered |= not poller.agrees
+        if not _has_recorder(self._c10d):
+            return "recorder"
+        batched = any(group.queue.batches_collectives for group in [*flight.nccl_groups.values()])
+        return "numbering" if batched or self._misnumbered else None
 
     def _hand_over(self, rates: dict[str, float], now: float) -> str | None:
         """Take the next step towards unhooking frequent operators, or return what prevents it."""
         rank, hook = self._rank, self._hook
-        if not _has_recorder(self._c10d):
-            return "recorder"
-        poller = hook.poller
-        if poller is not None:
-            poller.poll(rank)
-        batched = any(group.queue.batches_collectives for group in [*flight.nccl_groups.values()])
-        if batched or (poller is not None and not poller.agrees):
-            return "numbering"
+        if obstacle := self._lasting_obstacle():
+            if rank.poller is None:
+                hook.poller = None  # A trial adds to the cost of every call.
+            return obstacle
+        frequent = {name for name, rate in rates.items() if rate >= _FREQUENT_PER_S}
+        names = [name for name in hook.removable() if name in frequent]
+        if not names:
+            return "threads" if frequent.difference(RARE) & hook.pinned else "kinds"
         moment = dispatcher.quiet_moment()
-        names = [name for name in hook.removable() if rates[name] >= _FREQUENT_PER_S]
-        if moment is None or not names:
-            return "threads" if moment is None or hook.pinned else "kinds"
+        if moment is None or _thread.get_ident() != rank.endpoint.main_thread:
+            return "threads"
+        poller = hook.poller
         if poller is None:
             hook.poller = TorchPoller(self._c10d, alone=False)
             return None

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from _thread import get_ident
-from time import thread_time
+from time import perf_counter
 
 from .. import backward, callers, flight, layout, process
 from ..safety import attempt, hide_frame, note_fault
@@ -75,7 +75,7 @@ class CollectiveRecorder:
         self.poller: TorchPoller | None = None
         self.pinned: set[str] = set()  # The operators that other threads than the main one call.
         self._calls = dict.fromkeys(_OPS, 0)  # Since the last tally.
-        self._costs_s = [0.0] * 9  # The CPU time that it took to record some recent calls.
+        self._costs_s = [0.0] * 9  # The time that it took to record some recent calls.
         self._owners: dict[int, GroupChannels] = {}  # By channel.
         self._groups: dict[tuple[str, bool], GroupChannels] = {}
         self._templates: dict[tuple[object, ...], _CallTemplate] = {}
@@ -148,7 +148,7 @@ class CollectiveRecorder:
             if rank is not None:
                 try:
                     number = tally[name] = tally[name] + 1
-                    began = thread_time() if number % _TIME_EVERY == 1 else 0.0
+                    began = perf_counter() if number % _TIME_EVERY == 1 else 0.0
                     if get_ident() != rank.endpoint.main_thread and _has_own_will(rank):
                         self.pinned.add(name)
                     try:
@@ -168,7 +168,7 @@ class CollectiveRecorder:
                     if poller is not None and channel:
                         counter = poller.enter(owners[channel], message)
                     if began:
-                        costs_s[number % len(costs_s)] = thread_time() - began
+                        costs_s[number % len(costs_s)] = perf_counter() - began
                 except Exception as error:
                     rank.journal.counters[layout.BROKEN] = 1
                     note_fault(error)

@@ -107,12 +107,14 @@ class TorchPoller:
         batched = not self._alone and flight.options_of(counter.name).batching
         if blind or batched or graphs.capturing:
             rank.journal.distrust(channel)
-        rank.journal.skip(channel, calls)
         nccl = flight.by_channel.get(channel)
         if nccl is not None:
+            # A group that has the name and members of a destroyed one continues its channel.
+            nccl.queue.issued[channel] = rank.journal.issued(channel)
             nccl.queue.lost |= blind
             nccl.queue.captured |= graphs.capturing
             nccl.queue.catch_up(calls)
+        rank.journal.skip(channel, calls)
 
     def _channel(self, rank: RankAgent, counter: Counter) -> int:
         channels = counter.channels
