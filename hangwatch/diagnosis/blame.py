@@ -85,10 +85,15 @@ def _history(state: RankState, first_step: int, exact: bool, recorded: bool) -> 
         if call.step >= first_step and channel is not None:
             rooted = call.root is not None and channel.kind == "group"
             root = sum(rank < (call.root or 0) for rank in channel.members) if rooted else None
-            size = call.elements if exact else sizes.setdefault(call.elements, len(sizes))
+            op, elements = call.op, call.elements
+            # Gloo records a reduce_scatter as an all_reduce of its whole input.
+            as_one = channel.traits.runs_as_all_reduce == "reduce_scatter"
+            if recorded and as_one and op in ("all_reduce", "reduce_scatter"):
+                op, elements = "all_reduce", None
+            size = elements if exact else sizes.setdefault(elements, len(sizes))
             number = numbers.setdefault(call.channel, len(numbers))
             shape = (size, call.dtype, None if recorded else (call.reduce_op, root))
-            history.append((call.step, number, call.op, call.site, shape))
+            history.append((call.step, number, op, call.site, shape))
     return tuple(history)
 
 

@@ -277,6 +277,21 @@ def test_replicas_break_a_tie_whenever_each_rank_has_left_the_hook(handed_over):
     assert blamed(diagnose(snapshot(*map(rank_state, range(4))))) == [(1, 1)]
 
 
+def test_on_gloo_a_recorded_reduce_scatter_is_like_a_replicas_hooked_one():
+    def rank_state(rank):
+        pair = channel([rank & 2, rank | 1], f"pair{rank & 2}")
+        recorded = (pair, "all_reduce", 1, {"recorded": True, "elements": 8})
+        calls = [(pair, "reduce_scatter", 1)] * 2 + [recorded] * (rank == 0)
+        calls += [(pair, "reduce_scatter", 1)] * (rank != 0)
+        calls.append((pair, "broadcast" if rank == 1 else "all_gather", 2))
+        found = state(rank, calls)
+        found.calls = [replace(call, step=call.seq) for call in found.calls]
+        found.beat.step, found.beat.unhooked = 4, ["reduce_scatter"] * (rank == 0)
+        return found
+
+    assert blamed(diagnose(snapshot(*map(rank_state, range(4))))) == [(1, 2)]
+
+
 def behind_a_stale_count(issued):
     """Return the verdict on a group whose rank 0 holds the GIL, and was last counted at 2 calls.
 
