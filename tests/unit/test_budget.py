@@ -54,6 +54,8 @@ class Training:
         self.c10d = SimpleNamespace(
             _world=world,
             GroupMember=SimpleNamespace(WORLD=None),
+            DebugLevel=SimpleNamespace(DETAIL=2),
+            get_debug_level=lambda: 0,
             is_initialized=lambda: True,
             get_backend_config=lambda handle: "cuda:nccl",
         )
