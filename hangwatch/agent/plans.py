@@ -48,7 +48,7 @@ class BarCounts:
         self.series = series  # Identifies the line that made the bar; 0 if it counts no steps.
         self.opened_at = self.moved_at = step  # Both are step numbers.
         self.iterated = False  # Whether the job loops over the bar, instead of calling `update`.
-        self.uncounted = False  # Whether it has made moves that neither tqdm nor the agent knows.
+        self.hot = False  # Whether its updates only add to `done`, until the next catch-up.
         self.moves = 0
         self.lap = (0.0, 0)  # The time and the step from which its speed is being measured.
         self.done: float = 0
@@ -123,7 +123,6 @@ class PlanTracker:
         short = [
             b for b in bars if b.total and b.moves > 1 and b.done < _COMPLETE_FRACTION * b.total
         ]
-        short = [b for b in short if not b.uncounted]
         if not short or step < 2:
             return None
         return {

@@ -76,23 +76,25 @@ def test_a_job_that_skips_ahead_keeps_its_plan(make, tracker, how, disable):
     assert (plan["done"], plan["total"]) == (pytest.approx(1050, abs=1), 9000)
 
 
-def test_a_disabled_bar_whose_position_is_lost_is_no_plan(make, tracker):
-    bar = make(total=20_000, disable=True)
-    progress_of(tracker, lambda: bar.update(), 19_990)
+@pytest.mark.parametrize("disable", [False, True])
+@pytest.mark.parametrize(("total", "done"), [(20_000, None), (40_000, 20_000)])
+def test_a_hot_bar_keeps_its_position(make, tracker, disable, total, done):
+    bar = make(total=total, disable=disable)
     for _ in range(10):
         bar.update()
         tracker.declared_step()
-    assert tracker.plans.shortfall(tracker.steps) is None
+    progress_of(tracker, lambda: bar.update(2), 9995)
+    assert (tracker.plans.shortfall(tracker.steps) or {}).get("done") == done
 
 
-def test_a_hot_bar_keeps_nothing_alive_and_is_copied_as_itself(make):
+def test_a_hot_bar_keeps_nothing_alive_and_stays_as_it_is(make):
     gc.disable()
     try:
         bar = make(total=9000, disable=True)
-        kind, gone = type(bar), weakref.ref(bar)
+        before, gone = (type(bar), dict(vars(bar))), weakref.ref(bar)
         for _ in range(6000):
             bar.update()
-        assert type(bar) is not kind and type(copy.copy(bar)) is kind
+        assert (type(bar), vars(bar)) == before  # Dynamo guards on both.
         for item in make(range(999), disable=True):
             if item == 900:
                 break
@@ -128,10 +130,9 @@ def test_an_error_thrown_into_a_loop_closes_its_bar(make, items):
 
 
 def heat(bar):
-    kind = type(bar)
-    for _ in range(6000):
+    for _ in range(1000):
         bar.update()
-    assert type(bar) is not kind
+    assert plans.hot_bars
     return bar
 
 
@@ -139,43 +140,19 @@ def heat(bar):
 def test_a_method_that_was_kept_while_its_bar_was_hot_still_counts(make, tracker, disable):
     callback = heat(make(disable=disable)).update
     process.follow_hot_bars()
-    for _ in range(3):
-        assert progress_of(tracker, lambda: (callback(n=1), process.follow_hot_bars()), 1) == 1
+    assert progress_of(tracker, lambda: callback(n=1), 3) == 3
 
 
-def test_a_closed_bar_is_no_longer_followed(make):
-    bar = make()
-    for _ in range(3):
-        heat(bar)
-        process.follow_hot_bars()
-    assert len(plans.hot_bars) == 1
-    bar.close()
-    process.follow_hot_bars()
-    assert not plans.hot_bars
+def test_an_error_in_a_hot_update_shows_no_frame_of_the_agent(make):
+    bar = heat(make())
+    with pytest.raises(TypeError) as caught:
+        bar.update("one")
+    assert not [entry for entry in caught.traceback if "/agent/" in str(entry.path)]
 
 
-def test_a_bar_made_from_a_hot_bars_class_is_hooked(make, tracker):
-    other = type(heat(make(disable=True)))(total=3, disable=True)
-    assert (other.total, progress_of(tracker, other.update, 3)) == (3, 3)
-
-
-def test_the_class_of_a_hot_bar_is_not_kept_alive(make):
-    kind = type("Local", (type(make()),), {})
-    gone = weakref.ref(kind)
-    heat(kind(disable=True))
-    del kind
-    process.follow_hot_bars()
-    gc.collect()
-    assert gone() is None
-
-
-def test_a_hot_bar_that_is_shown_only_on_a_terminal_keeps_its_plan(make, tracker):
-    terminal = type("Terminal", (io.StringIO,), {"isatty": lambda self: True})()
-    bar = heat(type(make())(total=20_000, file=terminal, disable=None))
-    for _ in range(10):
-        bar.update()
-        tracker.declared_step()
-    assert tracker.plans.shortfall(tracker.steps)["done"] == 6010
+def test_a_copy_that_has_no_counts_still_shows_progress(make, tracker):
+    bar = copy.deepcopy(heat(make(disable=True)))
+    assert progress_of(tracker, bar.update, 3) == 3
 
 
 def test_each_of_two_hot_loops_over_one_bar_counts(make, tracker):

@@ -1,4 +1,4 @@
-"""Takes the agent's Python code out of the loop of a bar that moves thousands of times a second.
+"""Takes the agent's work out of the loop of a bar that moves thousands of times a second.
 
 Such a bar is *hot*. It is followed by a `CatchUp`, which the agent's thread calls on its
 next tick, as does the next step. So the moves still count, only later.
@@ -11,9 +11,6 @@ from itertools import chain, compress, repeat
 from time import monotonic
 from types import GeneratorType
 from weakref import ref
-
-from .. import plans
-from ..safety import copy_metadata
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -75,68 +72,18 @@ class Loop(chain):  # type: ignore[type-arg]
         self._items.close()
 
 
-class Unhooker:
-    """Takes the hook out of one bar's `update`, each time until the next catch-up.
+def follow_updates(counts: BarCounts) -> CatchUp:
+    """Have a bar's `update` only add to its position, and return the catch-up that ends this.
 
-    The bar gets a subclass for that time. An attribute would make a reference cycle, and the bar
-    would no longer close when the job drops it.
+    The hook itself has to stay. Dynamo guards on a bar's class and attributes, and fails if they
+    change while it compiles.
     """
+    done, counts.hot = counts.done, True
 
-    def __init__(self, bar: Any, hook: Any, counts: BarCounts) -> None:
-        self._bar, self._counts, self._own = ref(bar), counts, type(bar)
-        self._disabled = bool(bar.disable)
-        self._unhooked = self._followed = False
-
-        # The job may keep the method, as a callback. A disabled bar shows no move without the hook,
-        # so its method must lead back there.
-        def update(bar: Any, n: Any = 1) -> Any:
-            if not (self._unhooked and bar.disable):
-                return hook(bar, n)
-            return None
-
-        original = hook.__wrapped__
-        direct = copy_metadata(update, original) if self._disabled else original
-        self._subclass = _subclass(self._own, direct) if self._own.update is hook else None
-
-    def unhook(self, bar: Any) -> None:
-        """Leave the bar's next updates to tqdm, unless its class has an `update` of its own."""
-        if self._subclass is None or bar is not self._bar() or type(bar) is not self._own:
-            return
-        object.__setattr__(bar, "__class__", self._subclass)
-        self._unhooked = True
-        self._counts.uncounted |= self._disabled
-        if not self._followed:
-            self._followed = True
-            # Each entry is unique, or a thread that removes the last one late would take this one.
-            plans.hot_bars.append(lambda step: self._catch_up(step))
-
-    def _catch_up(self, step: int) -> tuple[bool, bool]:
-        bar, counts, before = self._bar(), self._counts, self._counts.done
-        # A bar that is shown is followed until it closes, in case the job has kept its method.
-        self._followed = followed = bar is not None and not bar.disable
-        if self._unhooked:
-            self._unhooked, counts.lap = False, (monotonic(), counts.lap[1])
-        if type(bar) is self._subclass:
-            object.__setattr__(bar, "__class__", self._own)
-        if bar is not None:
-            counts.read(bar)
-        if counts.done > before:
+    def catch_up(step: int) -> tuple[bool, bool]:
+        counts.hot, counts.lap = False, (monotonic(), counts.lap[1])
+        if moved := counts.done > done:
             counts.moved_at = step
-        return counts.done > before, followed
+        return moved, False
 
-
-def _subclass(own: type, update: Any) -> type | None:
-    """Return a class like `own` with another `update`, unless that would run the job's code."""
-    if type(own) is not type or any("__init_subclass__" in vars(c) for c in own.__mro__[:-1]):
-        return None
-
-    def new(_: type, *args: Any, **kwargs: Any) -> Any:
-        return own(*args, **kwargs)  # A bar that is made by `type(bar)(...)` needs the hook.
-
-    def reduce(bar: Any, protocol: int) -> Any:
-        object.__setattr__(bar, "__class__", own)  # A copy or a pickle must have the real class.
-        return bar.__reduce_ex__(protocol)
-
-    names = {name: getattr(own, name) for name in ("__module__", "__qualname__", "__doc__")}
-    methods = {"update": update, "__new__": new, "__reduce_ex__": reduce}
-    return type(own.__name__, (own,), {**names, **methods, "__slots__": ()})
+    return catch_up

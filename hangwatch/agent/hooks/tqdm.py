@@ -38,10 +38,6 @@ _OTHER_WORK_WORDS = (
 _NAME = "_hangwatch_bar"
 # A bar that moves this often in this time counts items, not steps, and is hot.
 _QUICK_MOVES, _QUICK_S = 200, 0.1
-# A disabled bar does not count its own updates, so unhooking it loses its position. It gets this
-# many moves first, which lets a resumed job skip ahead and keep its plan.
-_COUNTED_UPDATES = 2000
-_update_hook: Any = None
 
 
 def _series(bar: Any) -> int:
@@ -67,8 +63,6 @@ def _series(bar: Any) -> int:
 
 class _TrackedBar(plans.BarCounts):
     """The counts that the agent stores on each tqdm object."""
-
-    unhooker: hot_bars.Unhooker | None = None  # once its updates have been hot
 
     def __reduce__(self) -> tuple[Any, ...]:
         return int, ()  # Pickle as 0, since the bar may be loaded where there is no agent.
@@ -112,28 +106,53 @@ def _moved(tracked: _TrackedBar, n: float) -> bool:
     return hot and process.endpoint is not None and process.endpoint.agent_thread is not None
 
 
-def _updated(bar: Any, n: Any = 1, *args: Any, **kwargs: Any) -> None:
+def _updated(bar: Any, n: Any) -> None:
     tracked = _tracked(bar)
     if not isinstance(n, (int, float)):
         process.tracker.progress()  # `n` may be a tensor, and reading it could block.
     elif n > 0 and tracked is not None and not tracked.iterated:
         tracked.read(bar)
         if _moved(tracked, n):
-            _unhook(bar, tracked)
+            plans.hot_bars.append(hot_bars.follow_updates(tracked))
     elif n > 0:  # A loop that waits may redraw its bar with update(0).
         process.tracker.progress()
 
 
-def _unhook(bar: Any, tracked: _TrackedBar) -> None:
-    if tracked.moves >= _COUNTED_UPDATES or not bar.disable:
-        tracked.unhooker = tracked.unhooker or hot_bars.Unhooker(bar, _update_hook, tracked)
-        tracked.unhooker.unhook(bar)
+def _hooked_update(original: Any) -> Any:
+    """Wrap `update` as `observe` would, but with as little as possible in the way of a hot bar."""
+    # Bound here, because module globals are cleared while the interpreter shuts down.
+    finalizing, dynamo = sys.is_finalizing, compiler
+
+    def update(self: Any, n: Any = 1) -> Any:
+        if dynamo.is_tracing():
+            return original(self, n)
+        try:
+            tracked = self._hangwatch_bar
+            hot = tracked.hot and type(n) is int
+        except AttributeError:
+            hot = False  # The bar was unpickled, or is not ready yet.
+        if hot:
+            tracked.done += n
+            if self.disable:
+                return None  # as tqdm's own would
+        else:
+            try:
+                _updated(self, n)
+            except Exception as error:
+                if not finalizing():
+                    note_fault(error)
+        try:
+            return original(self, n)
+        except BaseException as error:
+            hide_frame(error)
+            raise
+
+    return copy_metadata(update, original)
 
 
 def _closed(bar: Any, *args: Any, **kwargs: Any) -> None:
     if (tracked := _tracked(bar)) is not None:
         tracked.read(bar)
-        tracked.unhooker = None  # It holds the bar's class, and the counts outlive the bar.
         process.tracker.bar_closed(tracked.series)
 
 
@@ -160,7 +179,6 @@ def _counted(items: Iterator[Any], tracked: _TrackedBar, tally: hot_bars.Tally) 
 
 def watch_bars(module: Any) -> None:
     """Hook the creation, update, iteration and closing of tqdm's bars."""
-    global _update_hook
     iterate = module.tqdm.__iter__
 
     def counting(bar: Any) -> Any:
@@ -173,9 +191,8 @@ def watch_bars(module: Any) -> None:
         return hot_bars.Loop.over(_counted(items, tracked, tally), items, tally)
 
     observe(module.tqdm, "__init__", after=_opened)
-    observe(module.tqdm, "update", _updated)
     observe(module.tqdm, "close", _closed)
     module.tqdm.__iter__ = copy_metadata(counting, iterate)
-    _update_hook = module.tqdm.update
-    # A forked child may get no thread, so it needs the hooks back.
+    module.tqdm.update = _hooked_update(module.tqdm.update)
+    # A forked child may get no thread, so its updates must count at once again.
     os.register_at_fork(after_in_child=lambda: attempt(plans.catch_up, 0))
