@@ -21,7 +21,8 @@ Runs = tuple[tuple[Rank, Rank, Size], ...]  # a set of ranks, as arguments for `
 Location = tuple[str, int | None]  # a file's short name, and a line
 # The share of a rank's time that the hook takes, and why it stays although that is over its budget.
 OverBudget = tuple[
-    Annotated[float, Meta(ge=0, le=1)], Literal["recorder", "numbering", "threads", "kinds"]
+    Annotated[float, Meta(ge=0, le=1)],
+    Literal["recorder", "numbering", "threads", "kinds", "timing"],
 ]
 
 

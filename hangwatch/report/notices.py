@@ -36,6 +36,7 @@ _WHY_HOOKED = {
     "numbering": "Flight Recorder could not take over: it numbers these calls in another way",
     "threads": "the hook stays where other threads than the main one make the calls or steps",
     "kinds": "sends, receives and barriers stay hooked",
+    "timing": "`--gpu-timing on` needs the hook to find a slow GPU",
 }
 
 

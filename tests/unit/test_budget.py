@@ -128,6 +128,13 @@ def test_a_job_that_steps_in_another_thread_keeps_the_hook_and_is_told_its_cost(
     assert (job.hook.removed, job.rank.over_budget) == (set(), (0.1, "threads"))
 
 
+def test_a_job_that_looks_for_a_slow_gpu_keeps_the_hook(job):
+    os.environ["_HANGWATCH_GPU_TIMING"] = "on"
+    flight.add_group(1, "0", job.group)
+    job.steps(5, allreduce_=4000)
+    assert (job.hook.removed, job.rank.over_budget) == (set(), (0.1, "timing"))
+
+
 def test_a_group_that_reuses_a_name_goes_on_from_its_channels_count(job):
     poller = job.rank.poller = TorchPoller(job.c10d, alone=True)
     job.group.calls = 5

@@ -12,7 +12,7 @@ import os
 import sys
 from time import monotonic
 
-from .. import flight, recorded
+from .. import discovery, flight, recorded
 from . import dispatcher
 from .collectives import RARE
 from .polling import TorchPoller
@@ -87,6 +87,8 @@ class Budget:
             self._misnumbered |= not poller.agrees
         if not _has_recorder(self._c10d):
             return "recorder"
+        if flight.nccl_groups and discovery.wants_start_events():
+            return "timing"
         batched = any(group.queue.batches_collectives for group in [*flight.nccl_groups.values()])
         return "numbering" if batched or self._misnumbered else None
 
