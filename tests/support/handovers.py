@@ -15,8 +15,10 @@ budget._FREQUENT_PER_S = 1e-9
 """
 _HELPERS = """\
 ones, groups = torch.ones, [dist.group.WORLD, dist.new_group([0, 1]), dist.new_group([1, 2])]
-from torch.distributed import _functional_collectives as functional
-sixes = [ones(6), ones(6)]
+ops, sixes = torch.ops._c10d_functional, [ones(6), ones(6)]  # Their wrappers import Dynamo.
+def scattered(group):
+    name, size = group.group_name, group.size()
+    [*map(ops.wait_tensor, ops.reduce_scatter_tensor_coalesced(sixes, "sum", size, name))]
 def parts(group):
     return [ones(2) for _ in range(group.size())]
 def message(group, source, target):
@@ -50,8 +52,8 @@ _CALLS = (
     "dist.gather(ones(2), parts({g}) if rank == {a} else None, {a}, {g})",
     "dist.scatter(ones(2), parts({g}) if rank == {a} else None, {a}, {g})",
     "dist.all_gather_object(parts({g}), rank, {g})",
-    "functional.all_gather_tensor(ones(2), 0, {g}).wait()",
-    "[t.wait() for t in functional.reduce_scatter_tensor_coalesced(sixes, 'sum', [0, 0], {g})]",
+    "ops.wait_tensor(ops.all_gather_into_tensor(ones(2), {g}.size(), {g}.group_name))",
+    "scattered({g})",
     "coalesced({g})",
     "exchange({g})",
     "dist.barrier({g})",
