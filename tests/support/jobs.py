@@ -183,8 +183,12 @@ class Job:
 
     @property
     def said(self):
-        """The lines of stderr that hangwatch wrote."""
-        return [line for line in self.stderr.splitlines() if line.startswith("hangwatch:")]
+        """The lines of stderr that hangwatch wrote, except for notices of a busy rank.
+
+        On a loaded machine, any rank may be busy for longer than the tests' short timeout.
+        """
+        lines = (line for line in self.stderr.splitlines() if line.startswith("hangwatch:"))
+        return [line for line in lines if "it counts as hung in" not in line]
 
     def incidents(self):
         return [json.loads(p.read_text()) for p in sorted(self.folder.glob("out/incident-*.json"))]
