@@ -43,6 +43,7 @@ from hangwatch.transport import keys, link, wire
 
 PER_NODE = 8
 _NODES_A_PROCESS = 4096  # A connection takes two descriptors on this side.
+_CONNECTS_A_SECOND = 80  # of each process; with more, its own half of the handshakes falls behind
 _SITE = "/venv/lib/python3.11/site-packages/torch/"
 
 
@@ -222,17 +223,20 @@ def _gpu(rank, utilisation):
 
 
 def _connect(relays, key, port):
+    """Connect the relays, and yield after each few."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))
     context = zmq.Context()
     context.set(zmq.MAX_SOCKETS, len(relays) + 16)
     pair, server = link.key_pair(key, "relay"), link.key_pair(key, "coordinator")[0]
-    for relay in relays:
+    for count, relay in enumerate(relays, 1):
         relay.socket = context.socket(zmq.DEALER)
         relay.socket.curve_publickey, relay.socket.curve_secretkey = pair
         relay.socket.curve_serverkey = server
         relay.socket.setsockopt(zmq.IMMEDIATE, 1)
         relay.socket.connect(link.endpoint("127.0.0.1", port))
+        if count % _CONNECTS_A_SECOND == 0:
+            yield
 
 
 def _simulate(indexes, size, recorded, key, port, began, shared_fault, connected, messages):
@@ -240,9 +244,9 @@ def _simulate(indexes, size, recorded, key, port, began, shared_fault, connected
     fault, cache, parent = [0.0] * 4, {}, os.getppid()
     relays = [_Relay(index, size, fault, recorded) for index in indexes]
     _Relay.began = began
-    _connect(relays, key, port)
-    acked = set()
+    connecting, acked = _connect(relays, key, port), set()
     while os.getppid() == parent:
+        next(connecting, None)
         round_at, sent = time.monotonic(), 0
         fault[:] = shared_fault[:]
         for turn, relay in enumerate(relays):
@@ -255,7 +259,8 @@ def _simulate(indexes, size, recorded, key, port, began, shared_fault, connected
 
 
 def _serve(relay, now, cache, acked, connected):
-    peer = relay.socket
+    if (peer := relay.socket) is None:
+        return 0
     with contextlib.suppress(zmq.Again):
         while peer.get(zmq.EVENTS) & 1:
             message = wire.decode(peer.recv())
