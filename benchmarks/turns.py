@@ -1,6 +1,7 @@
 """Runs one script twice, watched and alone, and lets the two take turns on a machine.
 
-Whatever else the machine does then falls on both alike.
+Whatever else the machine does then falls on both alike. A watched job that waits for its turn may
+report that wait as a slowdown, which does not spoil the figures.
 """
 
 import argparse
@@ -25,6 +26,7 @@ WAYS = {
     "alone": (),
     "watched": WATCH,
     "hook": (*WATCH[:-1], "--collectives=hook", "--"),
+    "recorder": (*WATCH[:-1], "--collectives=recorder", "--"),
     "no-recorder": ("env", "TORCH_FR_BUFFER_SIZE=0"),
     "detail": ("env", "TORCH_DISTRIBUTED_DEBUG=DETAIL"),
 }
