@@ -13,6 +13,7 @@ from _collections import deque  # type: ignore[import-not-found,unused-ignore]
 from _thread import get_ident
 
 from . import backward, callers, flight, layout, phases
+from .core_share import CoreShare
 from .instructions import current_call
 from .safety import module_attribute
 from .watchdogs import Watchdogs
@@ -45,7 +46,7 @@ class RecorderReader:
         self._counters_seen: tuple[int, int] | None = None
         self._moved_at = self._allowed_at = self._dumped_at = self._status_due_at = clock()
         self._pause_s = _FIRST_PAUSE_S
-        self._status_cost_s = 0.0
+        self._status_share = CoreShare(_STATUS_SHARE, float("inf"))
         self._statuses: dict[tuple[str, str], tuple[int, int, int]] = {}
         self._queued = False  # Whether the status shows an unfinished NCCL call.
         self._watchdogs = Watchdogs()
@@ -137,8 +138,8 @@ class RecorderReader:
             self._statuses.get((g.recorder, str(g.row))) for g in [*flight.nccl_groups.values()]
         )
         self._queued = any(row[0] != row[2] for row in rows if row)
-        previous_s, self._status_cost_s = self._status_cost_s, time.thread_time() - began
-        self._status_due_at = now + min(previous_s, self._status_cost_s) / _STATUS_SHARE
+        self._status_share.spend(time.thread_time() - began)
+        self._status_due_at = now + self._status_share.pause_s
         return True
 
     def _step_s(self) -> float:
