@@ -39,21 +39,18 @@ def test_a_place_that_has_recovered_is_not_named_again_on_any_rank_but_another_i
     assert not job.incidents
 
 
-def test_a_loop_of_several_lines_is_one_place():
+@pytest.mark.parametrize(
+    ("spells", "stuck_s"),
+    [
+        (((30, 31, 32, 32, 32, 32, 33, 33), (31,) * 8, (33,) * 8), 16),
+        (((30, 31, 32, 33), (34, 31, 35, 36), (36, 37, 38, 39)), 8),
+    ],
+    ids=["at lines that were seen", "at a line that was never seen"],
+)
+def test_a_loop_of_several_lines_is_not_named_again(spells, stuck_s):
     job = training(timeout=5)
-    for lines in ((30, 31, 32, 32, 32, 32, 33, 33), (31,) * 8, (33,) * 8):
-        job.stick(2, 16, doing="work")
-        for line in lines:
-            job.ranks[2].fields["place"] = states.at(line)
-            job.run(2)
-        job.run(3)
-    assert len(job.warnings) == 1
-
-
-def test_a_long_loop_is_not_named_again_at_a_line_that_was_never_seen():
-    job = training(timeout=5)
-    for lines in ((30, 31, 32, 33), (34, 31, 35, 36), (36, 37, 38, 39)):
-        job.stick(2, 8, doing="work")
+    for lines in spells:
+        job.stick(2, stuck_s, doing="work")
         for line in lines:
             job.ranks[2].fields["place"] = states.at(line)
             job.run(2)
