@@ -9,7 +9,7 @@ from collections import deque
 from msgspec.structs import replace
 
 from hangwatch.coordinator.core import effects
-from hangwatch.coordinator.core.coordinator import REPORT_WAIT_S, TICK_S, Coordinator
+from hangwatch.coordinator.core.coordinator import TICK_S, Coordinator
 from hangwatch.coordinator.core.events import (
     Event,
     HandshakeRefused,
@@ -20,7 +20,7 @@ from hangwatch.coordinator.core.events import (
     Tick,
     TickMeasured,
 )
-from hangwatch.coordinator.core.states import Reporting
+from hangwatch.coordinator.core.states import REPORT_WAIT_S, Reporting
 from hangwatch.coordinator.exporter import MetricsExporter
 from hangwatch.coordinator.output import OutputThread
 from hangwatch.coordinator.recording import EventRecorder, describe
@@ -140,6 +140,8 @@ class Server:
                 self.output.say(notices.warning_line(effect.warning))
             case effects.Kill():
                 self._kill(effect)
+            case effects.KillRanks():
+                self._kill_ranks(effect)
             case effects.AnswerQuery(topic="status"):
                 self.sockets.send(effect.peer, wire.Reply(status=self._status.read(now)))
             case effects.AnswerQuery():
@@ -169,10 +171,18 @@ class Server:
             if node.heartbeat.own_log:
                 self.sockets.send(node.peer, wire.PrintLine(line))
 
+    def _kill_reason(self, incident: int, several_nodes: bool) -> str:
+        stored = self._store.stored[incident]
+        host = self._plan.node if several_nodes else None
+        return notices.kill_reason(stored.incident, stored.short_path, host)
+
+    def _kill_ranks(self, kill: effects.KillRanks) -> None:
+        reason = self._kill_reason(kill.incident, not all(peer.local for peer in kill.ids))
+        for peer, ids in kill.ids.items():
+            self.sockets.send(peer, wire.RankKillOrder(reason, ids))
+
     def _kill(self, kill: effects.Kill) -> None:
-        stored = self._store.stored[kill.incident]
-        host = self._plan.node if kill.several_nodes else None
-        reason = notices.kill_reason(stored.incident, stored.short_path, host)
+        reason = self._kill_reason(kill.incident, kill.several_nodes)
         for peer in kill.peers:
             order = wire.KillOrder(reason, kill.step, kill.bad_nodes, peer == kill.leader)
             self.sockets.send(peer, order)

@@ -219,7 +219,9 @@ class HelperProcesses:
                 process.wait(2)  # It may be stuck in a GPU's driver.
         for descriptor in (self._orders, self._to_relay, *self._claim):
             os.close(descriptor)
-        kill = self._read_kill()
+        kill = _read_kill(self._run_dir.killed)
+        if status and kill is None:  # The launcher may have given up after `kill-ranks`.
+            kill = _read_kill(self._run_dir.ranks_killed)
         if self._run_dir.key.exists():  # A job without a key need not wait for that file system.
             discard(self._key_file)
         shutil.rmtree(self._run_dir.path, ignore_errors=True)
@@ -227,16 +229,17 @@ class HelperProcesses:
             self._cleanup.stop()
         return kill
 
-    def _read_kill(self) -> KillOrder | None:
-        """Return the order that the relay saved before it ended the job, if it did."""
-        try:
-            return msgspec.json.decode(self._run_dir.killed.read_bytes(), type=KillOrder)
-        except OSError:
-            return None
-        except msgspec.DecodeError:
-            return KillOrder("the disk was too full to hold the reason")
-
     def _exit_timeout_s(self) -> float:
         if self._run_dir.killed.exists() or self._run_dir.linked.exists():
             return _LONG_EXIT_TIMEOUT_S
         return _EXIT_TIMEOUT_S if self._coordinator.process else 0.0
+
+
+def _read_kill(path: Path) -> KillOrder | None:
+    """Return the order that the relay saved before it ended the job or its ranks, if it did."""
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=KillOrder)
+    except OSError:
+        return None
+    except msgspec.DecodeError:
+        return KillOrder("the disk was too full to hold the reason")

@@ -99,7 +99,7 @@ def _after_kill(plan: JobPlan, outcome: _RunOutcome, kill: KillOrder) -> bool:
 
     # The reason is repeated here because the launcher's complaints have buried the verdict.
     announce(f"ended the hung job: {kill.reason}")
-    if action == "kill":
+    if action in ("kill", "kill-ranks"):
         return False
     if outcome.interrupted:
         announce(f"no {action}, since the job was told to stop")

@@ -109,7 +109,13 @@ class ActionDue(Struct, frozen=True):
     action: str
 
 
-IncidentNote = HangResolved | TrendResolved | HandedOver | EndedUnresolved | ActionDue
+class EndingRanks(Struct, frozen=True):
+    """`kill-ranks` is due, and ends the hung world's ranks and the suspects."""
+
+    found: bool  # There are none while the launchers still wait for each other.
+
+
+IncidentNote = HangResolved | TrendResolved | HandedOver | EndedUnresolved | ActionDue | EndingRanks
 
 
 class StepTimes(Struct, frozen=True):

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 Timeout = float | Literal["auto", "off"]
 
-ACTIONS = ("report", "kill", "restart", "requeue")
+ACTIONS = ("report", "kill", "kill-ranks", "restart", "requeue")
 SHELL_HOOKS = ("auto", "on", "off")
 COLLECTIVES = ("auto", "hook", "recorder")
 ON_OFF = ("on", "off")

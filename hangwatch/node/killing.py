@@ -76,6 +76,15 @@ def end(find: Callable[[], set[int]], kill_at_once: set[int]) -> set[int]:
     return set(left)
 
 
+def end_ranks(ranks: set[int], spared: frozenset[int]) -> None:
+    """Kill the ranks and their descendants at once, except for the subtrees of `spared`.
+
+    They get no SIGTERM. A rank that handles it may exit with status 0, which its launcher takes for
+    success, or may begin a checkpoint that a hung job cannot finish.
+    """
+    _send(ranks.union(*(procfs.descendants(pid, spared) for pid in ranks)), signal.SIGKILL)
+
+
 def _send(pids: set[int], number: int) -> None:
     for pid in sorted(pids):
         with contextlib.suppress(OSError):

@@ -8,7 +8,7 @@ from hangwatch.node import journal_guard
 from hangwatch.node.tracker import RankTracker
 from hangwatch.node.transfers import TransferWatch
 from hangwatch.probes import procfs
-from hangwatch.runtime.rundir import discard
+from hangwatch.runtime.rundir import RunDir, discard
 
 log = logging.getLogger(__name__)
 
@@ -81,6 +81,7 @@ class RankRegistry:
         self._trackers[name] = new
         log.info("registered %s", new)
         journal_guard.hide(new.path)
+        discard(RunDir(self._run_dir).ranks_killed)
 
     def forget(self, ids: list[str]) -> None:
         """Drop those of these ranks that are dead."""

@@ -10,6 +10,7 @@ import shutil
 import sys
 import time
 import zlib
+from pathlib import Path
 
 import msgspec
 import zmq
@@ -228,18 +229,27 @@ class Relay:
             say(message.line)
         elif isinstance(message, wire.KillOrder) and not self._run_dir.killed.exists():
             self._kill(message)
+        elif isinstance(message, wire.RankKillOrder):
+            self._kill_ranks(message)
         elif isinstance(message, wire.Release):
             log.info("the coordinator has released this relay")
             self._done = self._ended_at is not None
             self._registry.forget([tracker.id for tracker in self._registry.ranks()])
 
+    def _kill_ranks(self, order: wire.RankKillOrder) -> None:
+        """End the ranks, and save the reason in case their launcher gives up."""
+        live = {t.id: t.pid for t in self._registry.ranks() if t.lifetime.check()}
+        ranks = {live.pop(one) for one in order.ids if one in live}
+        if ranks:
+            log.warning("ending pids %s: %s", sorted(ranks), order.reason)
+            kill = wire.KillOrder(order.reason, acts_for_job=not self._uplink.reports_to_head)
+            _save_order(self._run_dir.ranks_killed, kill)
+            killing.end_ranks(ranks, spared=frozenset((self._plan.owner, *live.values())))
+
     def _kill(self, kill: wire.KillOrder) -> None:
         """Save the order, so that the owner learns the reason, and end the job's processes."""
         log.warning("ending the job: %s", kill.reason)
-        try:
-            self._run_dir.killed.write_bytes(msgspec.json.encode(kill))
-        except OSError:
-            log.exception("cannot save the reason for the kill")
+        _save_order(self._run_dir.killed, kill)
         plan, description = self._plan, os.environ.get(layout.DAEMON_VARIABLE, "")
         launcher = self._head_finder.launcher
 
@@ -259,6 +269,13 @@ class Relay:
             say(f"even SIGKILL has not ended pid {', '.join(map(str, sorted(survivors)))}")
         log.info("the kill is over; surviving pids: %s", sorted(survivors))
         self._ended_at = self._clock.now()
+
+
+def _save_order(path: Path, order: wire.KillOrder) -> None:
+    try:
+        path.write_bytes(msgspec.json.encode(order))
+    except OSError:
+        log.exception("cannot save the reason for the kill")
 
 
 def _is_stopped(pid: int | None) -> bool:

@@ -9,6 +9,7 @@ from hangwatch.model.notices import (
     BusyPastTimeout,
     ClosingSummary,
     EndedUnresolved,
+    EndingRanks,
     GroupTimeoutAhead,
     HandedOver,
     HangResolved,
@@ -122,6 +123,10 @@ def note_line(note: IncidentNote) -> str:
             return "--on-hang kill would have ended the job now"
         case ActionDue():
             return f"ending the job (--on-hang {note.action})"
+        case EndingRanks(found=True):
+            return "ending the ranks, for their launcher to restart (--on-hang kill-ranks)"
+        case EndingRanks():
+            return "--on-hang kill-ranks ends nothing, since no rank has started"
 
 
 def with_timing(incident: Incident, stall: Stall | None, stalled_for_s: float) -> Incident:

@@ -32,6 +32,8 @@ class RunDir:
         self._plan = self.path / "plan.json"
         # Written before the first signal of a kill, so that the wrapper knows why its job ended.
         self.killed = self.path / "killed"
+        # The same for `kill-ranks`. It is removed when a new rank shows that the job goes on.
+        self.ranks_killed = self.path / "ranks-killed"
         self.key = self.path / "key"  # the job's key, once another node needs it
         self.spread = self.path / "spread"  # the wrapper's variables are going to other nodes
         self.linked = self.path / "linked"  # the job has other nodes, so its end takes longer

@@ -213,6 +213,13 @@ class KillOrder(_Message, tag="Kill"):
     acts_for_job: bool = False  # This node does what is done once per job, such as a requeue.
 
 
+class RankKillOrder(_Message, tag="KillRanks"):
+    """To a relay: end these ranks and their children, but not their launcher."""
+
+    reason: str
+    ids: list[str]
+
+
 class Release(_Message, tag="Dismiss"):
     """To a relay: no more requests will come, because its command or the head node's has ended."""
 
@@ -253,6 +260,7 @@ Message = (
     | ForgetRanks
     | PrintLine
     | KillOrder
+    | RankKillOrder
     | Release
     | Query
     | Reply

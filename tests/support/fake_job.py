@@ -46,6 +46,7 @@ class FakeRank:
     rank: int
     node: str
     step_s: float
+    run: int = 0  # how many processes have had this rank before
     step: int = 0
     calls: list = field(default_factory=list)  # the latest ones
     issued: int = 0
@@ -147,6 +148,12 @@ class FakeJob:
                     signalled = Ending("signal", 0.0, "train", signal=15)
                     self._end(one.rank, signalled if status else Ending("return", 0.0, "train", 0))
 
+    def restart(self):
+        """Replace all ranks by new processes, as an elastic launcher does."""
+        self.ranks = [
+            FakeRank(r.rank, r.node, r.step_s, r.run + 1, progress_at=self.now) for r in self.ranks
+        ]
+
     def _end(self, rank, ending):
         one = self.ranks[rank]
         one.ending, one.dead = one.ending or (ending, self.now), True
@@ -185,6 +192,9 @@ class FakeJob:
             elif isinstance(effect, effects.Kill):
                 for peer in effect.peers:
                     self.receive(peer, wire.KillOrder(""))
+            elif isinstance(effect, effects.KillRanks):
+                for peer, ids in effect.ids.items():
+                    self.receive(peer, wire.RankKillOrder("", ids))
 
     def receive(self, peer, message):
         """Act as the relay does that gets this message."""
@@ -199,6 +209,11 @@ class FakeJob:
         elif isinstance(message, wire.KillOrder):
             self.kills.append((self.now, node.name))
             self.end(137, node.name)
+        elif isinstance(message, wire.RankKillOrder):
+            self.kills.append((self.now, node.name))
+            for one in self.ranks:
+                if _id(one) in message.ids:
+                    self._end(one.rank, Ending("signal", 0.0, "train", signal=9))
         elif isinstance(message, wire.Release):
             node.released = True
 
@@ -343,7 +358,7 @@ class FakeJob:
 
 
 def _id(one):
-    return f"{one.node}/{100 + one.rank}"
+    return f"{one.node}/{100 + one.rank}" + "+" * one.run
 
 
 def training(**options):

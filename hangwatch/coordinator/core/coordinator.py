@@ -29,6 +29,7 @@ from hangwatch.coordinator.core.queries import QueryHandler
 from hangwatch.coordinator.core.rendezvous import RendezvousMonitor
 from hangwatch.coordinator.core.requests import PendingRequests
 from hangwatch.coordinator.core.states import (
+    REPORT_WAIT_S,
     Active,
     Done,
     Draining,
@@ -45,7 +46,6 @@ from hangwatch.model.plan import JobPlan, Meeting
 from hangwatch.transport import wire
 
 TICK_S = 0.1
-REPORT_WAIT_S = 5.0  # A dead mount or an unread stderr delays a kill by no more than this.
 _TICK_S_PER_NODE = 0.5 / 2**14
 _ORPHANED_S = 10.0
 _DRAINING_S = 15.0
@@ -87,6 +87,7 @@ class Coordinator:
                 saved = (event.incident, event.revision)
                 if isinstance(state := job.state, Reporting) and saved == state.awaited:
                     self._kill(state.incident, "the report is saved", now)
+                job.rank_kills.note_saved(*saved)
             case ListenFailed():
                 job.nodes.cannot_listen = True
             case HandshakeRefused():
@@ -167,6 +168,7 @@ class Coordinator:
         node = heartbeats.take_heartbeat(job, peer, heartbeat, read_at, now)
         if node is job.nodes.home:
             self._follow_home(heartbeat)
+        job.rank_kills.follow(node)
         if heartbeat.last:
             self._take_last_heartbeat(node, now)
         else:
@@ -232,6 +234,7 @@ class Coordinator:
 
     def _tick(self, now: float) -> None:
         job = self.job
+        job.rank_kills.tick(now)
         if isinstance(job.state, Reporting):
             if job.state.until is not None and now >= job.state.until:
                 self._kill(job.state.incident, "the report is taking too long", now)

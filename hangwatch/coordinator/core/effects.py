@@ -81,6 +81,13 @@ class Kill(Struct, frozen=True):
     several_nodes: bool
 
 
+class KillRanks(Struct, frozen=True):
+    """Tell these relays to end only these processes, because of this incident."""
+
+    incident: int
+    ids: dict[Peer, list[str]]
+
+
 class AnswerQuery(Struct, frozen=True):
     """Tell a user's command the job's status, or its record."""
 
@@ -132,6 +139,7 @@ Effect = (
     | SaveRecord
     | Warn
     | Kill
+    | KillRanks
     | AnswerQuery
     | AnswerStacks
     | Exit

@@ -3,8 +3,9 @@
 from hangwatch.coordinator.core.effects import Effect, Observation, Transition
 from hangwatch.coordinator.core.incidents import Incidents, OpenIncident
 from hangwatch.coordinator.core.nodes import Nodes
+from hangwatch.coordinator.core.rank_kills import RankKills
 from hangwatch.coordinator.core.states import Finishing, JobState, Killing, Reporting, Standby
-from hangwatch.coordinator.core.worlds import Worlds
+from hangwatch.coordinator.core.worlds import World, Worlds
 from hangwatch.model.notices import ActionDue
 from hangwatch.model.plan import JobPlan
 
@@ -22,6 +23,7 @@ class Job:
         self.worlds = Worlds()
         self.nodes = Nodes()
         self.incidents = Incidents(self.emit)
+        self.rank_kills = RankKills(self.worlds, self.nodes, self.emit)
         self.setup: dict[str, str] = {}  # rank 0's library versions and NCCL settings
 
     def enter(self, state: JobState, reason: str) -> None:
@@ -33,12 +35,15 @@ class Job:
         if self.settings.debug:
             self.emit(Observation(subject, text, facts))
 
-    def act(self, incident: OpenIncident) -> None:
+    def act(self, incident: OpenIncident, world: World | None = None) -> None:
         """Take the `--on-hang` action, once per incident. This is the only way to a kill."""
         if incident.acted or self.is_killing:
             return
         incident.acted = True
         action = self.settings.on_hang
+        if action == "kill-ranks":
+            self.rank_kills.begin(incident, world)
+            return
         incident.note(ActionDue(action))
         if action != "report":
             reporting = Reporting(incident, (incident.id, incident.revision))

@@ -98,6 +98,8 @@ class WorldMonitor:
         """Decide whether a snapshot is needed now, and if so, set `request`."""
         world, closing = self.world, self._has_ended
         self._follow_end(closing)
+        if world.killed:
+            return self._enter(Done(self.incident), "its ranks were killed") if closing else None
         if self._job.worlds.pause.active and not (closing or self._owes_positions):
             self.schedule.deadline_at = math.inf
             return None
@@ -267,7 +269,8 @@ class WorldMonitor:
             stall = stall if down else None
         proven = incident.verdict.proven
         quiet_s = min(incident.quiet_s(beats), self._job.worlds.pause.running_s(now))
-        recovers = any(beat.recovers for beat in beats.values())
+        helps_recovery = self._job.settings.on_hang == "kill-ranks"
+        recovers = not helps_recovery and any(beat.recovers for beat in beats.values())
         allowed = policy.allows_action(proven, quiet_s, stall, recovers)
         if not allowed:
             self.log.report_no_action(proven, quiet_s, stall, recovers, bool(lost), now)
@@ -394,7 +397,7 @@ class WorldMonitor:
         hung = Hung(incident, call_counts(beats, incident.ranks), retries)
         self._enter(hung, f"{verdict.kind}: {cause}")
         if self._may_act(incident, beats, snapshot.stall, now):
-            self._job.act(incident)
+            self._job.act(incident, self.world)
 
     def _conclude(self, verdict: Verdict | None, snapshot: Snapshot, taken_at: float) -> None:
         endings.report_end(self._job, self.world, verdict, snapshot, taken_at)

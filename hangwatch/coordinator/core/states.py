@@ -12,6 +12,7 @@ from hangwatch.model import RankHeartbeat, Snapshot
 from hangwatch.model.findings import Verdict
 
 FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 60.0
+REPORT_WAIT_S = 5.0  # A dead mount or an unread stderr delays a kill by no more than this.
 
 
 @dataclass

@@ -88,6 +88,7 @@ class World:
     beside_others: bool = False  # It has run at the same time as a world that trains.
     trains: bool = False  # One of its ranks has made a training step.
     interrupted: bool = False  # The scheduler has told its ranks to stop.
+    killed: bool = False  # `kill-ranks` has ended it, so its deaths are no fault.
     healing_until: float = 0.0  # After a lost node returns, no deadline applies until then.
 
     def ranks(self, among: Iterable[WorldMember] | None = None) -> dict[int, WorldMember]:
@@ -329,7 +330,7 @@ class Worlds:
     def retire(self, world: World) -> None:
         """Drop a closed world, and ignore its members until their relays drop them too."""
         for name, member in list(world.members.items()):
-            if not member.lost:  # It may be heard again.
+            if world.killed or not member.lost:  # A lost one may be heard again.
                 self._retired.add(name)
             self._remove(name)
 
@@ -348,6 +349,8 @@ def _differ(one: RankHeartbeat, other: RankHeartbeat) -> bool:
 
 def _has_room(world: World, node: str, beat: RankHeartbeat) -> bool:
     """Return whether the process fits into the world. If its rank is taken, it is a restart."""
+    if world.killed:
+        return False
     holders = (world.members.get(other) for other in world.by_rank.get(beat.rank, ()))
     rivals = (member for member in holders if member and member.beat.rank == beat.rank)
     return not any(member.beat.asked or member.node != node for member in rivals)
