@@ -5,48 +5,119 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from hangwatch.diagnosis.context import RuleContext
-from hangwatch.model.findings import Finding, HardwareFault
+from hangwatch.model import gaps
+from hangwatch.model.findings import Effect, Finding, HardwareFault
 from hangwatch.model.reasons import NodeLost, NodesAbsent
+from hangwatch.model.suspects import TimeShare
 
-_CODE_FAULTS = ("collective_mismatch", "deadlock")
+# What hardware must do to the suspects to explain a finding. Calls that do not match are the
+# code's fault, whatever hardware runs it.
+_EXPLAINED_BY: dict[str, Effect] = {
+    "lagging_rank": "stops",
+    "missing_rank": "stops",
+    "all_stalled": "stops",
+    "communication_stall": "stops",
+    "rank_exited": "kills",
+    "straggler": "slows",
+    "slowdown": "slows",
+}
+# What it must do instead to any rank, if the suspects only wait for their peers.
+_CUT_BY: dict[str, set[Effect]] = {
+    "communication_stall": {"cuts"},
+    "missing_rank": {"cuts"},
+    "node_lost": {"cuts"},
+    "straggler": {"cuts", "slows"},
+    "slowdown": {"cuts", "slows"},
+}
+# A fault may come a little before the last progress, since a host runs ahead of its GPU. It may
+# also be seen well after the last call, since drivers and links first try again for a while.
+_BEFORE_S, _AFTER_S = 30.0, 60.0
 
 
-def rank_findings(
-    context: RuleContext, about_ranks: Finding | None, added: Sequence[Finding]
-) -> tuple[Finding, ...]:
-    """Return the findings that count, the most likely cause first.
+def weigh_hardware(
+    context: RuleContext, symptom: Finding, faults: Sequence[Finding]
+) -> tuple[tuple[Finding, ...], tuple[Finding, ...]]:
+    """Return the faults that explain the symptom, and the rest, which are only evidence.
 
-    `about_ranks` is from the surest rule about ranks, and `added` from those about nodes and
-    hardware. A hardware fault never makes a verdict alone, since a job can run on with one.
+    A fault explains it if the job uses the part, the fault came at about the same time, and no
+    suspect is left whose own code may be at fault.
     """
-    symptom = _main_finding(context, about_ranks, added)
-    return () if symptom is None else with_hardware(context, symptom, added)
-
-
-def with_hardware(
-    context: RuleContext, symptom: Finding, added: Sequence[Finding]
-) -> tuple[Finding, ...]:
-    """Order a finding and the hardware faults that bear on it, and drop the other faults.
-
-    A fault outranks a stall in communication, which has no cause of its own. It follows any
-    other finding whose suspects run on the faulty hardware.
-    """
-    before, after = [], []
-    blamed = {suspect.rank for suspect in symptom.suspects}
-    for finding in added:
+    if not faults:
+        return (), ()
+    blamed = {suspect.rank for suspect in symptom.suspects if suspect.rank is not None}
+    involved = blamed | symptom.waiting | context.stalled | context.snapshot.lost_ranks
+    by_themselves = _stuck_by_themselves(context, symptom)
+    unexplained = set(by_themselves)
+    causes, asides = [], []
+    for finding in faults:
         fault = finding.reason
-        # Calls that do not match are the code's fault, whatever hardware runs it.
-        if not isinstance(fault, HardwareFault) or symptom.kind in _CODE_FAULTS:
-            continue
-        if symptom.kind == "communication_stall":
-            named = {suspect.rank for suspect in finding.suspects}
-            before.append(replace(finding, waiting=symptom.waiting - named))
-        elif ranks := tuple(rank for rank in fault.ranks if rank in blamed):
-            after.append(_narrowed(context, finding, fault, ranks))
-    return (*before, symptom, *after)
+        assert isinstance(fault, HardwareFault)
+        hit = (
+            blamed & set(fault.ranks) if _EXPLAINED_BY.get(symptom.kind) in fault.effects else set()
+        )
+        needed = _CUT_BY.get(symptom.kind)
+        cuts = needed and needed <= set(fault.effects) and not (by_themselves or symptom.cause)
+        users = hit or (involved.intersection(fault.ranks) if cuts else set())
+        if users and _is_close_in_time(context, symptom, fault, users):
+            causes.append(_leading(symptom, finding))
+            unexplained -= hit
+        else:
+            asides.append(finding)
+    return ((), tuple(faults)) if unexplained else (tuple(causes), tuple(asides))
 
 
-def _main_finding(
+def _stuck_by_themselves(context: RuleContext, symptom: Finding) -> set[int]:
+    """Return the suspects that a failure of communication would not excuse."""
+    if symptom.kind == "communication_stall":
+        return set()
+    suspects = (
+        one.rank
+        for one in symptom.suspects
+        if not any(isinstance(fact, TimeShare) and fact.communicating for fact in one.facts)
+    )
+    heard = context.snapshot.ranks.keys() & suspects
+    return heard - context.held_up if symptom.kind == "missing_rank" else heard
+
+
+def _is_close_in_time(
+    context: RuleContext, symptom: Finding, fault: HardwareFault, ranks: set[int]
+) -> bool:
+    """Return whether the fault changed at about the time at which these ranks stopped."""
+    snapshot = context.snapshot
+    if fault.age_s is None or not snapshot.coverage.timing or snapshot.trend is not None:
+        return True
+    states = [snapshot.ranks[rank] for rank in ranks & snapshot.ranks.keys()]
+    if symptom.kind == "rank_exited":
+        ages = [(s.ending.age_s, s.ending.age_s) for s in states if s.ending]
+    else:
+        beats = [state.beat for state in states or snapshot.ranks.values()]
+        ages = [(beat.quiet_s, beat.progress_age_s) for beat in beats]
+    if not ages:
+        return True
+    # An automatic timeout is ten steps, and a fault may strike a whole step after the last call.
+    step_s = snapshot.stall.timeout_s / 10 if snapshot.stall else 0.0
+    last_call_s, progress_s = min(age[0] for age in ages), min(age[1] for age in ages)
+    began_s = fault.first_age_s or fault.age_s
+    return fault.age_s <= progress_s + _BEFORE_S and began_s >= last_call_s - _AFTER_S - step_s
+
+
+def _leading(symptom: Finding, finding: Finding) -> Finding:
+    """Restate a hardware finding as the cause of the symptom, whose kind and proof it takes."""
+    if symptom.kind != "communication_stall":
+        lost = symptom.bad_nodes if symptom.kind == "node_lost" else ()
+        return replace(symptom, reason=finding.reason, bad_nodes=lost or finding.bad_nodes)
+    answered = (gaps.WhichLink, gaps.GpuOrLink, gaps.NoFirstCause, gaps.NoStartEvents)
+    return replace(
+        symptom,
+        reason=finding.reason,
+        suspects=finding.suspects,
+        waiting=symptom.waiting - {suspect.rank for suspect in finding.suspects},
+        gaps=(*finding.gaps, *(gap for gap in symptom.gaps if not isinstance(gap, answered))),
+        bad_nodes=finding.bad_nodes,
+    )
+
+
+def main_finding(
     context: RuleContext, found: Finding | None, added: Sequence[Finding]
 ) -> Finding | None:
     """Choose between the finding about ranks and those about nodes.
@@ -71,16 +142,3 @@ def _main_finding(
     if absent is not None and found is not None and found.kind == "missing_rank":
         return absent
     return found
-
-
-def _narrowed(
-    context: RuleContext, finding: Finding, fault: HardwareFault, ranks: tuple[int, ...]
-) -> Finding:
-    """Limit a hardware finding to the ranks that the main finding blames."""
-    hosts = dict.fromkeys(context.snapshot.ranks[rank].beat.host for rank in ranks)
-    return replace(
-        finding,
-        reason=replace(fault, ranks=ranks),
-        suspects=tuple(suspect for suspect in finding.suspects if suspect.rank in ranks),
-        bad_nodes=tuple(hosts),
-    )

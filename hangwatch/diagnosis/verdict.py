@@ -6,9 +6,9 @@ from hangwatch.diagnosis import acting, counts, gpus, proofs, races, stacks
 from hangwatch.diagnosis.activity import SampledJob
 from hangwatch.diagnosis.causes import with_cause
 from hangwatch.diagnosis.context import RuleContext
-from hangwatch.diagnosis.ranking import rank_findings, with_hardware
+from hangwatch.diagnosis.ranking import main_finding, weigh_hardware
 from hangwatch.diagnosis.reading import enqueues
-from hangwatch.diagnosis.rules import RULES, early, mismatch, slowness
+from hangwatch.diagnosis.rules import HARDWARE_RULES, RULES, early, mismatch, slowness
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import RankState, Snapshot, Unavailable, gaps
 from hangwatch.model.findings import Finding, MergedStack, Verdict
@@ -33,13 +33,13 @@ def diagnose(snapshot: Snapshot, graph: Graph | None = None) -> Verdict | None:
         clearer = _about_ranks(RuleContext(seen.snapshot))
         surest = acting.restate(clearer, seen, snapshot) if clearer else surest
     added = [found for rule in rules if rule.about != "ranks" and (found := rule.check(context))]
-    findings = rank_findings(context, surest, added)
-    if not findings:
+    symptom = main_finding(context, surest, added)
+    if symptom is None:
         return None
-    certain = findings[0].proven or findings[0].kind == "node_lost"
+    certain = symptom.proven or symptom.kind == "node_lost"
     if not certain and context.stage in ("running", "exiting"):
         return None
-    return _verdict(snapshot, findings, crashed=snapshot.over or context.stage == "ended")
+    return _verdict(snapshot, context, symptom, crashed=snapshot.over or context.stage == "ended")
 
 
 def _about_ranks(context: RuleContext) -> Finding | None:
@@ -124,18 +124,22 @@ def missing_readings(snapshot: Snapshot) -> list[Gap]:
 
 def _advisory(snapshot: Snapshot, finding: Finding) -> Verdict:
     """Complete a finding about a job that neither hangs nor fails. Hardware may explain it too."""
-    context = RuleContext(snapshot)
-    rules = (rule for rule in RULES if rule.about == "hardware" and rule.applies(context))
-    faults = [found for rule in rules if (found := rule.check(context))]
-    return _verdict(snapshot, with_hardware(context, finding, faults), advisory=True)
+    return _verdict(snapshot, RuleContext(snapshot), finding, advisory=True)
 
 
 def _verdict(
-    snapshot: Snapshot, findings: tuple[Finding, ...], crashed: bool = False, advisory: bool = False
+    snapshot: Snapshot,
+    context: RuleContext,
+    symptom: Finding,
+    crashed: bool = False,
+    advisory: bool = False,
 ) -> Verdict:
-    findings = tuple(races.with_race(snapshot, finding) for finding in findings)
+    symptom = races.with_race(snapshot, symptom)
     if not advisory:
-        findings = tuple(with_cause(snapshot, finding) for finding in findings)
+        symptom = with_cause(snapshot, symptom)
+    faults = [finding for rule in HARDWARE_RULES for finding in rule(context)]
+    leading, asides = weigh_hardware(context, symptom, faults)
+    findings = (*leading, symptom)
     suspects = next((finding.suspects for finding in findings if finding.suspects), ())
     blamed = {suspect.rank for suspect in suspects if suspect.rank is not None}
     known, waiting = snapshot.ranks.keys(), findings[0].waiting
@@ -153,6 +157,7 @@ def _verdict(
     with_stacks = snapshot.coverage.stacks and not advisory
     return Verdict(
         findings=findings,
+        asides=asides,
         phase=phase,
         step=step if snapshot.coverage.steps and (step or phase == "train") else None,
         crashed=crashed,

@@ -6,13 +6,17 @@ the tags that they do not know, so an older version can still read the rest.
 
 import contextlib
 from collections.abc import Iterable, Set
+from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from hangwatch.model.calls import Rank
+from hangwatch.model.node_reading import NodeReading
 from hangwatch.model.samples import ProcessSamples, Sampling
+
+T = TypeVar("T")
 
 # An Xid is an error code of NVIDIA's driver. For these, NVIDIA's catalogue asks for a reset of the
 # GPU, a reboot or a repair. For the others it asks at most for a restart of the program.
@@ -110,6 +114,14 @@ def known(items: Iterable[object]) -> list[Evidence]:
         with contextlib.suppress(*_ERRORS):
             found.append(msgspec.convert(item, Evidence))
     return found
+
+
+def aged(item: T, by_s: float) -> T:
+    """Return the evidence as it reads that much later."""
+    if not isinstance(item, NodeReading):
+        return item
+    ages = {"age_s": item.age_s or 0.0, "first_age_s": item.first_age_s or item.age_s or 0.0}
+    return replace(item, **{name: age_s + by_s for name, age_s in ages.items()})
 
 
 def ranks_with_faults(evidence: Iterable[Evidence]) -> set[int]:

@@ -20,10 +20,20 @@ class Reason(Struct, frozen=True, tag=True):
     """Why a rule reached its finding. `model/reasons.py` has the kinds."""
 
 
-class HardwareFault(Reason, frozen=True):
-    """A reason that blames the hardware under these ranks, and not their code."""
+# What a fault can do to a job. cuts: the calls of its ranks, and so of their peers, cannot finish.
+# stops, kills, slows: it does that to each of its ranks, in or out of communication.
+Effect = Literal["cuts", "stops", "kills", "slows"]
 
-    ranks: tuple[int, ...]
+
+class HardwareFault(Reason, frozen=True, kw_only=True):
+    """A reason that blames a machine. `diagnosis/ranking.py` decides whether it is the cause."""
+
+    hosts: tuple[str, ...]  # where it is; none if it is somewhere in the fabric
+    ranks: tuple[int, ...]  # those that use the faulty part; none if the job does not
+    effects: tuple[Effect, ...]  # none if it can only be a line of evidence
+    blames_node: bool  # False if it is usually the job's own doing, or the node may be innocent
+    age_s: float | None = None  # as in `NodeReading`
+    first_age_s: float | None = None
 
 
 class CallComparison(Struct, frozen=True):
@@ -115,7 +125,9 @@ class GpuOverview(Struct, frozen=True):
 class Verdict(Struct, frozen=True, kw_only=True):
     """The ranked findings about one snapshot, the most likely cause first."""
 
+    # The last describes the job. Any before it are the hardware faults that explain it.
     findings: tuple[Finding, ...]
+    asides: tuple[Finding, ...] = ()  # the other hardware faults, which are only evidence
     phase: str
     step: int | None
     crashed: bool = False  # the job is ending by itself, and does not hang
@@ -143,7 +155,8 @@ class Verdict(Struct, frozen=True, kw_only=True):
 
     @property
     def bad_nodes(self) -> list[str]:
-        return list(dict.fromkeys(host for f in self.findings for host in f.bad_nodes))
+        causes = self.findings[:-1] or self.findings
+        return list(dict.fromkeys(host for f in causes for host in f.bad_nodes))
 
     @property
     def is_tie(self) -> bool:

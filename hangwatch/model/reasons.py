@@ -229,7 +229,7 @@ class NodesAbsent(Reason, frozen=True):
     absence: Absence
 
 
-class GpuFault(HardwareFault, frozen=True):
+class GpuFault(HardwareFault, frozen=True, kw_only=True):
     """The GPUs of these ranks report hardware errors."""
 
     first: GpuReading  # the one that the headline names

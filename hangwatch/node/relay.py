@@ -21,7 +21,7 @@ from hangwatch.node.head_finder import HeadFinder
 from hangwatch.node.no_ranks import NoRanksWarning
 from hangwatch.node.pacing import HeartbeatPacer
 from hangwatch.node.registry import RankRegistry
-from hangwatch.node.responder import StateResponder
+from hangwatch.node.responder import StateResponder, target
 from hangwatch.node.uplink import Uplink
 from hangwatch.probes import procfs
 from hangwatch.probes.gpus import GpuProbe
@@ -112,13 +112,15 @@ class Relay:
             self._responder.send_final_states(now)
 
     def _note_first_rank(self, now: float) -> None:
-        """Start the probes once a rank has registered. Until then, check why none has."""
+        """Tell the probes of the ranks, once one has registered. Until then, check why none has."""
         if not self._has_ranks and self._registry.ranks():
             self._has_ranks = True
-            self._probes.start()
             if self._no_ranks is not None:
                 mark(self._run_dir.registered)
                 self._no_ranks = None
+        if self._has_ranks:
+            live = (tracker for tracker in self._registry.ranks() if not tracker.dead)
+            self._probes.watch([target(tracker, tracker.quiet_s(now)) for tracker in live])
         self._warn_if_no_ranks(now, ended=False)
 
     def _warn_if_no_ranks(self, now: float, ended: bool) -> None:
@@ -182,7 +184,10 @@ class Relay:
         ranks, launcher = self._registry.ranks(), self._head_finder.launcher
         interrupted = now - self._interrupted_at < INTERRUPT_LASTS_S
         last = self._ended_at is not None
-        if self._ended_at is not None and self._uplink.awaits_head and self._failed:
+        unsent = self._uplink.awaits_head or (
+            self._uplink.reports_to_head and self._responder.pending
+        )
+        if self._ended_at is not None and unsent and self._failed:
             last = now - self._ended_at > _HEAD_WAIT_S
         policy = self._pacer.policy
         # A rank that has just gone quiet or been read is reported at once, for an early proof.

@@ -15,6 +15,7 @@ from hangwatch.model import Evidence, RankHeartbeat, RankState, evidence
 from hangwatch.node import states
 from hangwatch.node.abridging import abridge
 from hangwatch.node.registry import RankRegistry
+from hangwatch.node.tracker import RankTracker
 from hangwatch.probes.base import ProbeTarget
 from hangwatch.probes.frames import FrameBuilder
 from hangwatch.probes.runner import ProbeRunner
@@ -77,7 +78,22 @@ class StateResponder:
         if new:
             log.info("sending the final states of %d ranks", len(new))
             calls = max(1, min(_FINAL_CALLS, _FINAL_CALLS_PER_WORLD // new[0].identity.size))
-            self._begin(None, [states.read(tracker, now, calls) for tracker in new], {})
+            readings = [states.read(tracker, now, calls) for tracker in new]
+            self._begin(None, readings, {})
+            if any(reading.beat.failed for reading in readings):
+                self._begin_final_evidence(now)
+
+    def _begin_final_evidence(self, now: float) -> None:
+        """Follow a failure up with evidence. It travels apart, so that the states need not wait."""
+        targets = [target(one, one.quiet_s(now)) for one in self._registry.ranks()]
+
+        def build_reply() -> None:
+            self._probes.prepare()
+            found = evidence.pack(self._probes.collect(targets))
+            self._ready.put(wire.StateReply(self._node, None, [], evidence=found))
+
+        self.pending += 1
+        threading.Thread(target=build_reply, daemon=True).start()
 
     def take(self, wait_s: float) -> list[wire.StateReply]:
         """Return the finished replies, waiting up to `wait_s` for each that is still pending."""
@@ -128,13 +144,18 @@ class StateResponder:
             if wants_evidence:
                 self._probes.prepare()
             found = states.complete(self._run_dir, readings, pids, request.stacks, request.native)
-        targets = []
         for state, reading in zip(found, readings, strict=True):
-            tracker, beat = reading.tracker, reading.beat
+            tracker = reading.tracker
             frames, history = FrameBuilder(tracker.identity), tracker.history
             state.periods = [history.period(*steps, frames) for steps in request.periods]
             state.line_samples = history.by_step.line_samples(frames) if request.periods else []
-            targets.append(
-                ProbeTarget(beat.rank, beat.pid, tracker.environment, tracker.identity.gpu)
-            )
-        return found, self._probes.collect(targets) if wants_evidence else []
+        return found, self._collect(readings) if wants_evidence else []
+
+    def _collect(self, readings: list[states.JournalReading]) -> list[Evidence]:
+        return self._probes.collect([target(one.tracker, one.beat.quiet_s) for one in readings])
+
+
+def target(tracker: RankTracker, quiet_s: float) -> ProbeTarget:
+    """Describe a rank to the probes."""
+    identity = tracker.identity
+    return ProbeTarget(identity.rank, tracker.pid, tracker.environment, identity.gpu, quiet_s)

@@ -17,6 +17,7 @@ class ProbeTarget(NamedTuple):
     pid: int
     environment: Mapping[str, str]  # as it was when the process started
     gpu_uuid: str | None = None  # None unless the rank has said which GPU it uses
+    quiet_s: float = 0.0  # the time since it last made progress or a call
 
 
 class Probe:
@@ -27,12 +28,19 @@ class Probe:
     """
 
     name: ClassVar[str]  # the tag of the evidence that it collects
+    interval_s: ClassVar[float | None] = None  # between the calls of `poll`; None for no calls
 
     def __init__(self, host: str) -> None:
         self.host = host
 
     def start(self) -> None:
         """Take a baseline, if the probe needs one. This runs once, when watching begins."""
+
+    def poll(self, targets: Sequence[ProbeTarget]) -> None:
+        """Take a cheap reading, so that a change can be dated. `targets` are the living ranks.
+
+        This runs right after `start`, and then every `interval_s`, or less often if it is costly.
+        """
 
     def prepare(self) -> None:
         """Begin any slow reading. `collect` follows when the ranks' stacks have been taken."""

@@ -49,7 +49,7 @@ class GpuProbe(Probe):
         own, own_problem = self._poller.read(self._asked_at or self._poller.refresh(), allowed_s)
         evidence: list[Evidence] = []
         unread: dict[str, list[int]] = {}
-        for rank, _, environment, uuid in users:
+        for rank, _, environment, uuid, *_ in users:
             gpu, problem = self._among_own(own, uuid, environment), own_problem
             if gpu is None and rank in readers:
                 theirs, problem = readers[rank].read(asked_at[rank], allowed_s)

@@ -1,14 +1,16 @@
 """The list of probes, and the runner that keeps a faulty probe from harming anything else."""
 
+import contextlib
 import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
+from hangwatch.agent.core_share import CoreShare
 from hangwatch.model import Evidence, Unavailable
 from hangwatch.model.evidence import pack
 from hangwatch.probes.base import Probe, ProbeTarget
@@ -23,6 +25,8 @@ PROBES: tuple[type[Probe], ...] = (GpuProbe,)
 
 TIMEOUT_S = 0.5
 _GRACE_S = 0.25  # A probe that has used all its time still needs a moment to return what it has.
+_POLL_SHARE = 0.001  # of a core, for each probe
+_LONGEST_PAUSE_S = 20.0
 
 
 class ProbeRunner:
@@ -45,6 +49,12 @@ class ProbeRunner:
                 self._started = True
                 for worker in self._workers:
                     worker.start()
+
+    def watch(self, targets: Sequence[ProbeTarget]) -> None:
+        """Name the living ranks for the probes' next polls, and start the probes if need be."""
+        for worker in self._workers:
+            worker.targets = targets
+        self.start()
 
     def prepare(self) -> None:
         """Tell the probes that `collect` will follow soon, without waiting for them."""
@@ -88,6 +98,8 @@ class _ProbeWorker:
 
     def __init__(self, probe: Probe) -> None:
         self.probe = probe
+        self.targets: Sequence[ProbeTarget] = ()
+        self._share = CoreShare(_POLL_SHARE, _LONGEST_PAUSE_S)
         self._queue: SimpleQueue[tuple[Callable[[], object], futures.Future[Any]]] = SimpleQueue()
         self._start_call: futures.Future[None] | None = None
         self._late_call: futures.Future[Any] | None = None
@@ -119,10 +131,25 @@ class _ProbeWorker:
         return evidence
 
     def _run(self) -> None:
+        wait_s: float | None = None
+        due_at = 0.0
         while True:
-            function, call = self._queue.get()
-            try:
-                call.set_result(function())
-            except Exception as error:
-                log.info("the %s probe failed", self.probe.name, exc_info=True)
-                call.set_exception(error)
+            with contextlib.suppress(Empty):
+                self._call(*self._queue.get(timeout=wait_s))
+            if self.probe.interval_s is not None:
+                if time.monotonic() >= due_at:
+                    self._poll()
+                    due_at = time.monotonic() + max(self.probe.interval_s, self._share.pause_s)
+                wait_s = max(0.0, due_at - time.monotonic())
+
+    def _poll(self) -> None:
+        began_s = time.thread_time()
+        self._call(partial(self.probe.poll, self.targets), futures.Future())
+        self._share.spend(time.thread_time() - began_s)
+
+    def _call(self, function: Callable[[], object], call: futures.Future[Any]) -> None:
+        try:
+            call.set_result(function())
+        except Exception as error:
+            log.info("the %s probe failed", self.probe.name, exc_info=True)
+            call.set_exception(error)

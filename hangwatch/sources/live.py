@@ -61,6 +61,10 @@ class SnapshotBuilder:
                 )
         return fresh
 
+    def add_final_evidence(self, packed: bytes, age_s: float) -> None:
+        """Add the evidence that a relay sent `age_s` ago, since it can no longer be asked."""
+        self.evidence += (evidence.aged(item, age_s) for item in evidence.unpack(packed))
+
     def add_unasked(self, beat: RankHeartbeat) -> None:
         """Add a rank of a large world that was left out of the request."""
         self.states[beat.rank] = RankState(beat, _UNASKED, abridged=True)

@@ -23,20 +23,19 @@ def verdict(job, driver, trouble, gpu="GPU-bbbb"):
 
 
 @pytest.mark.parametrize(
-    ("trouble", "facts", "hardware"),
+    ("trouble", "facts"),
     [
-        ("hot", "100% busy, 112 W, 61 of 80 GiB, slowed by heat.", False),
-        ("xid", "reports Xid 79 (it has fallen off the bus), 100% busy", True),
-        ("ecc", "has had uncorrected ECC errors (2), 100% busy", True),
-        ("lost", "is lost to the driver.", True),
+        ("hot", "100% busy, 112 W, 61 of 80 GiB, slowed by heat."),
+        ("xid", "reports Xid 79 (it has fallen off the bus), 100% busy"),
+        ("ecc", "has had uncorrected ECC errors (2), 100% busy"),
+        ("lost", "is lost to the driver."),
     ],
 )
-def test_what_ails_a_suspects_gpu_is_in_the_verdict(job, driver, trouble, facts, hardware):
+def test_what_ails_a_suspects_gpu_is_in_the_verdict(job, driver, trouble, facts):
     incident = verdict(job, driver, trouble)
     [line] = [line for line in incident["evidence"] if line.startswith("GPU 1 of ")]
     assert f"rank 0's: {facts}" in line
-    advised = any("not the code" in advice for advice in incident["advice"])
-    assert (advised, bool(incident["bad_nodes"])) == (hardware, hardware)
+    assert incident["bad_nodes"] == []  # The rank sleeps in its own code.
 
 
 READS = """\

@@ -39,10 +39,12 @@ def test_a_gpu_fault_outranks_a_stalled_call_and_leaves_that_finding_as_it_was()
     assert verdict.findings[1:] == diagnose(job(CALL, CALL, CALL)).findings
 
 
-def test_a_gpu_fault_follows_the_finding_that_blames_its_rank():
+def test_a_gpu_fault_explains_its_rank_only_if_that_waits_for_the_gpu():
     found = job(CALL, CALL, None, faulty=[0, 2])
+    assert (reasons(diagnose(found)), diagnose(found).bad_nodes) == ([Lagging], [])
+    found.ranks[2].beat.awaits_gpu = True
     verdict = diagnose(found)
-    assert reasons(verdict) == [Lagging, GpuFault]
+    assert reasons(verdict) == [GpuFault, Lagging]
     assert (verdict.kind, blamed(verdict), verdict.bad_nodes) == ("lagging_rank", [(2, 99)], ["n2"])
     [advice] = reported(found).advice
     assert "have node n2 checked" in advice

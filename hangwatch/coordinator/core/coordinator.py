@@ -142,6 +142,8 @@ class Coordinator:
             self._take_heartbeat(peer, message, read_at, now)
         elif message.request_id is None:
             job.worlds.keep_final_states(message.states, now)
+            if message.evidence and message.node in job.nodes.all:
+                job.nodes.all[message.node].final_evidence = (message.evidence, now)
         else:
             self._requests.take_reply(message, now)
 

@@ -19,7 +19,12 @@ def complete(
     are replaced by those at `now`, which may lie in the future.
     """
     ranks, unanswered = builder.states, {}
-    for rank, member in world.ranks().items():
+    members = world.ranks().items()
+    answered = {member.node for rank, member in members if rank in ranks}
+    for node in dict.fromkeys(member.node for _, member in members if member.node not in answered):
+        packed, arrived_at = job.nodes.all[node].final_evidence
+        builder.add_final_evidence(packed, now - arrived_at)
+    for rank, member in members:
         state = ranks.get(rank)
         if state is not None:
             world.settle_phase(state.beat)

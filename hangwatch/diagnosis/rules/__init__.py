@@ -5,7 +5,7 @@ here and give it a row in `RULES`. Wrong data, slowness and early exits have mod
 no rows, because the coordinator asks for each of them separately.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
 from hangwatch.diagnosis.context import RuleContext, Stage
@@ -19,15 +19,14 @@ class Rule(NamedTuple):
     """One row of `RULES`.
 
     Of the rules about ranks, only the first that finds something counts. `nobody_behind` explains
-    nearly any passed deadline, so a new rule for one belongs above it. The other rules are all
-    checked besides, but `ranking.py` drops a finding that it does not know: one about hardware
-    needs a `HardwareFault` as its reason, and one about nodes needs a case in `_main_finding`.
+    nearly any passed deadline, so a new rule for one belongs above it. The rules about nodes are
+    all checked besides, and each needs a case in `ranking.main_finding`.
     """
 
     check: Callable[[RuleContext], Finding | None]
     needs: tuple[Capability, ...]
     stages: tuple[Stage, ...] | None = None  # None for every stage
-    about: Literal["ranks", "nodes", "hardware"] = "ranks"
+    about: Literal["ranks", "nodes"] = "ranks"
 
     def applies(self, context: RuleContext) -> bool:
         """Whether the snapshot covers what the rule needs, and the job is at one of its stages."""
@@ -70,5 +69,10 @@ RULES = (
     Rule(sampled.idle_ranks, _SAMPLES, _SAMPLED),
     Rule(nodes.node_lost, ("timing",), about="nodes"),
     Rule(nodes.nodes_absent, (), about="nodes"),
-    Rule(hardware.gpu_fault, (), about="hardware"),
+)
+
+# These are all checked once there is a verdict, since a job can run on with a hardware fault.
+# Of the faults that explain it, the first leads the headline.
+HARDWARE_RULES: tuple[Callable[[RuleContext], Iterable[Finding]], ...] = (
+    hardware.gpu_fault,  # one rule to a line
 )

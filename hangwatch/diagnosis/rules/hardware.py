@@ -1,33 +1,73 @@
 """Rules that blame hardware. A device is only blamed for a fault that it has reported itself."""
 
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
 from hangwatch.diagnosis import gpus, suspects
 from hangwatch.diagnosis.context import RuleContext
-from hangwatch.model import Gpu, GpuReading, gaps
+from hangwatch.diagnosis.reading import reads_from_gpu, sleeps_in_host_code
+from hangwatch.model import Gpu, GpuReading, RankState, gaps
 from hangwatch.model.evidence import NVLINK_5_XIDS
-from hangwatch.model.findings import Finding
+from hangwatch.model.findings import Effect, Finding, HardwareFault
 from hangwatch.model.reasons import GpuFault
+from hangwatch.model.stacks import passes_through
 
 _LINK_XIDS = NVLINK_5_XIDS | {74}
+_GPU_ERRORS = ("cuda", "cublas", "cudnn", "nccl", "ecc error", "acceleratorerror")
 
 
-def gpu_fault(context: RuleContext) -> Finding | None:
+def accusing(context: RuleContext, fault: HardwareFault) -> Finding:
+    """Return the finding of a hardware rule. Its suspects are the users on the fault's hosts.
+
+    They become the verdict's suspects only in a stall of communication that the fault explains.
+    """
+    states = context.snapshot.ranks
+    users = (states[rank] for rank in sorted(fault.ranks) if rank in states)
+    return Finding(
+        "communication_stall",
+        fault,
+        tuple(suspects.stuck(state)[0] for state in users if state.beat.host in fault.hosts),
+        bad_nodes=fault.hosts if fault.blames_node else (),
+    )
+
+
+def gpu_fault(context: RuleContext) -> Iterator[Finding]:
     """Find the ranks whose GPU is lost, needs a reset, or reports a hardware Xid or ECC errors."""
     states, readings = context.snapshot.ranks, gpus.by_rank(context.snapshot)
     faulty = sorted(rank for rank, gpu in readings.items() if gpu.faulty)
     # When a GPU fails, those at the other ends of its links report errors too.
     faulty = [rank for rank in faulty if not _only_a_link_fails(readings[rank])] or faulty
-    if not faulty:
-        return None
-    # A guessed GPU is certainly on the rank's node, but another rank there may be its user.
-    certain = [rank for rank in faulty if not readings[rank].guessed]
-    first = (certain or faulty)[0]
-    return Finding(
-        "communication_stall",
-        GpuFault(tuple(faulty), GpuReading(first, readings[first])),
-        tuple(suspects.stuck(states[rank])[0] for rank in certain),
-        gaps=() if certain else (gaps.GuessedGpu(),),
-        bad_nodes=tuple(dict.fromkeys(states[rank].beat.host for rank in faulty)),
-    )
+    for rank in sorted(faulty, key=lambda rank: readings[rank].guessed):
+        fault = GpuFault(
+            hosts=(states[rank].beat.host,),
+            ranks=(rank,),
+            effects=_gpu_effects(context, states[rank]),
+            blames_node=True,
+            first=GpuReading(rank, readings[rank]),
+        )
+        finding = accusing(context, fault)
+        # A guessed GPU is certainly on the rank's node, but another rank there may be its user.
+        guessed = readings[rank].guessed
+        yield replace(finding, suspects=(), gaps=(gaps.GuessedGpu(),)) if guessed else finding
+
+
+def _gpu_effects(context: RuleContext, state: RankState) -> tuple[Effect, ...]:
+    """Return what a faulty GPU may have done to its rank. It never excuses the rank's code."""
+    effects: list[Effect] = ["cuts"]
+    lag = context.snapshot.trend.lag if context.snapshot.trend else None
+    if lag is None or (lag.gpu and not lag.gpu.hosts_late):
+        effects.append("slows")
+    process, ending = state.process, state.ending
+    in_torch = passes_through(process.stack[-1:], "/torch/") or reads_from_gpu(state)
+    unseen = process.main is None or process.holds_gil or not context.snapshot.coverage.timing
+    may_wait = state.beat.awaits_gpu or in_torch or unseen or process.state == "disk"
+    if may_wait and process.state != "stopped" and not sleeps_in_host_code(state):
+        effects.append("stops")
+    error = ending.error.text.lower() if ending and ending.error else ""
+    if ending and (ending.how in ("signal", "unknown") or any(w in error for w in _GPU_ERRORS)):
+        effects.append("kills")
+    return tuple(effects)
 
 
 def _only_a_link_fails(gpu: Gpu) -> bool:

@@ -5,7 +5,7 @@ The modules in `__all__` register one function for each reason with `passage.des
 """
 
 from hangwatch.model import INCIDENT_FORMAT, Incident, Snapshot
-from hangwatch.model.findings import HardwareFault, Verdict
+from hangwatch.model.findings import Verdict
 from hangwatch.model.incident import INCIDENT_REVISION
 from hangwatch.report.wording import (
     calls,
@@ -41,13 +41,12 @@ __all__ = [
 def render(verdict: Verdict, snapshot: Snapshot) -> Incident:
     """Return the incident for a verdict on this snapshot. The caller adds its times and notes.
 
-    The text is about the finding that describes the job. A hardware fault that bears on it gives
-    the advice instead, and adds to the headline if it outranks that finding.
+    The text is about the finding that describes the job. A hardware fault that explains it leads
+    the headline and gives the advice instead.
     """
-    symptom = next(f for f in verdict.findings if not isinstance(f.reason, HardwareFault))
+    symptom = verdict.findings[-1]
     passage = with_cause(describe(symptom.reason, symptom, snapshot), symptom, snapshot)
-    faults = [describe(f.reason, f, snapshot) for f in verdict.findings if f is not symptom]
-    leading = faults[: verdict.findings.index(symptom)]
+    machine = hardware.describe_faults(verdict, snapshot)
     gave_up = words.ranks(symptom.gave_up, "gave up waiting, and failed only for that")
     incident = Incident(
         format=INCIDENT_FORMAT,
@@ -59,7 +58,7 @@ def render(verdict: Verdict, snapshot: Snapshot) -> Incident:
         proven=verdict.proven,
         crashed=verdict.crashed,
         advisory=verdict.advisory,
-        headline="; ".join(part.headline for part in (passage, *leading)),
+        headline="; ".join(filter(None, (machine.headline, passage.headline))),
         suspects=describe_suspects(verdict.suspects),
         waiting=sorted(verdict.waiting),
         calls=passage.calls,
@@ -69,12 +68,12 @@ def render(verdict: Verdict, snapshot: Snapshot) -> Incident:
             *threads.thread_wait_lines(symptom.thread_waits),
             *passage.evidence,
             *([words.sentence(gave_up)] if symptom.gave_up else []),
-            *(line for fault in faults for line in fault.evidence),
+            *machine.evidence,
             *hardware.gpu_lines(verdict.gpus, snapshot),
         ],
         stacks=describe_stacks(verdict.stacks),
         unknown=describe_gaps((*verdict.findings[0].gaps, *verdict.gaps)),
-        advice=[line for fault in faults for line in fault.advice]
+        advice=list(machine.advice)
         or [*threads.order_advice(symptom), *passage.advice, *hardware.gpu_advice(verdict.gpus)],
         bad_nodes=verdict.bad_nodes,
     )

@@ -1,8 +1,10 @@
 """Words hardware faults, and the GPU readings that accompany any verdict."""
 
+from msgspec.structs import replace
+
 from hangwatch.model import Gpu, GpuReading, Snapshot, from_runs
 from hangwatch.model.evidence import CONTAINED_XID, NVLINK_5_XIDS
-from hangwatch.model.findings import Finding, GpuOverview
+from hangwatch.model.findings import Finding, GpuOverview, Verdict
 from hangwatch.model.reasons import GpuFault
 from hangwatch.report.wording.passage import Passage, describe
 from hangwatch.runtime import words
@@ -18,6 +20,28 @@ _XID_MEANINGS = {
     109: "a context switch timed out",
 }
 _BUSY_PERCENT = 90
+_MAX_FAULTS = 4
+
+
+def describe_faults(verdict: Verdict, snapshot: Snapshot) -> Passage:
+    """Word all hardware faults of a verdict. The headline is empty if none explains it.
+
+    Each fault but the leading one is a line of evidence, which is its own passage's headline.
+    """
+    causes = verdict.findings[:-1]
+    # `gpu_lines` has the GPUs' faults.
+    rest = [f for f in (*causes[1:], *verdict.asides) if not isinstance(f.reason, GpuFault)]
+    lines = []
+    for finding in rest[:_MAX_FAULTS]:
+        label = "Not shown to be the cause" if finding in verdict.asides else "Likewise"
+        lines.append(f"{label}: {describe(finding.reason, finding, snapshot).headline}.")
+    if more := len(rest[_MAX_FAULTS:]):
+        lines.append(f"The nodes have {more} more odd reading{'s' * (more > 1)}.")
+    if not causes:
+        return Passage("", lines)
+    first = replace(causes[0], bad_nodes=tuple(verdict.bad_nodes))
+    passage = describe(first.reason, first, snapshot)
+    return passage._replace(evidence=[*passage.evidence, *lines])
 
 
 @describe.register
