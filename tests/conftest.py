@@ -1,5 +1,6 @@
 """The fixtures that several tiers share, and the settings of the property tests."""
 
+import os
 import subprocess
 
 import hypothesis
@@ -17,6 +18,16 @@ _UNTIMED = {"deadline": None, "suppress_health_check": [hypothesis.HealthCheck.t
 hypothesis.settings.register_profile("thorough", max_examples=5000, **_UNTIMED)
 hypothesis.settings.register_profile("quick", max_examples=60, derandomize=True, **_UNTIMED)
 hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _without_own_settings():
+    """Keep the settings files of this machine and of its user away from the tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("hangwatch.runtime.settings.SITE_FILE", os.devnull)
+        patch.setenv("HANGWATCH_SITE_CONFIG", os.devnull)
+        patch.setenv("XDG_CONFIG_HOME", os.devnull)
+        yield
 
 
 @pytest.fixture

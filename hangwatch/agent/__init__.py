@@ -15,22 +15,41 @@ arguments must not change.
 
 from __future__ import annotations
 
+import os
+
+from .layout import INTERPRETER_VARIABLE
 from .safety import attempt, compiler, note_fault
 
 
 def install() -> None:
     """Start the agent if this process belongs to a watched job. `sitecustomize` calls this."""
+    if INTERPRETER_VARIABLE in os.environ:
+        from . import identity, unprefixed
+
+        if unprefixed.applies():
+            role, pid = identity.role(), os.getpid()
+            if role != identity.WRAPPER:
+                unprefixed.sleep(lambda: _wake(role if os.getpid() == pid else identity.CHILD))
+            return
     from . import hooks, process
 
     if process.begin():
         hooks.install()
 
 
+def _wake(role: str) -> None:
+    """Hook a process that is about to import a framework, under `hangwatch env`."""
+    from . import hooks, process
+
+    process.await_job(role)
+    hooks.install()
+
+
 def claim() -> None:
     """Treat this process as a rank, whatever its command line and environment suggest."""
     from . import process
 
-    attempt(process.become_rank)
+    attempt(process.claim)
 
 
 def _call_tracker(method: str, *args: object) -> object:

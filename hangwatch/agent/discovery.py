@@ -16,10 +16,11 @@ from .safety import warn
 
 SITE_DIR = os.path.dirname(os.path.abspath(__file__)) + "/site"
 SOLE_ENTRY = SITE_DIR + "/."  # This spelling tells sitecustomize that PYTHONPATH was empty before.
+ANY_STEP = "*"  # in place of the wrapper's Slurm step, for a job that has no wrapper
 _MARK = "."  # ends a description; decoders of base64 skip it
 _DAEMON_LOCK_FD = 3  # The daemon inherits the lock on its folder as this descriptor.
 # hangwatch's own interpreter may need these, and the job's script may have changed them.
-_INTERPRETER_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "LD_LIBRARY_PATH")
+INTERPRETER_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "LD_LIBRARY_PATH")
 # These are meant for the job's Python. They would make a helper print, fail or wait for input.
 _DEBUGGING_VARIABLES = (
     "PYTHONDEVMODE",
@@ -53,17 +54,18 @@ class JobDescription(JobLocation):
         super().__init__(text)
         packed = binascii.a2b_base64(text.partition(".")[2])
         self.python, self.plan, *values = os.fsdecode(zlib.decompress(packed)).split("\0")
-        self.variables = dict(zip(_INTERPRETER_VARIABLES, values))
+        self.variables = dict(zip(INTERPRETER_VARIABLES, values))
 
 
-def describe(run_dir: str, plan: str, settings: str = "auto") -> str:
+def describe(run_dir: str, plan: str, settings: str = "auto", wrapped: bool = True) -> str:
     """Encode this job's description, as the value of `layout.JOB_VARIABLE`."""
     import binascii
     import zlib
 
     jobs = (value for name, value in os.environ.items() if name.startswith("SLURM_JOB_ID"))
-    head = [run_dir, host_name(), node_name(), slurm_step(), " ".join(jobs), settings]
-    rest = [sys.executable, plan, *(os.environ.get(name, "") for name in _INTERPRETER_VARIABLES)]
+    step = slurm_step() if wrapped else ANY_STEP
+    head = [run_dir, host_name(), node_name(), step, " ".join(jobs), settings]
+    rest = [sys.executable, plan, *(os.environ.get(name, "") for name in INTERPRETER_VARIABLES)]
     packed = binascii.b2a_base64(zlib.compress(os.fsencode("\0".join(rest))), newline=False)
     return os.fsencode("\0".join(head)).hex() + "." + packed.decode() + _MARK
 
@@ -147,6 +149,20 @@ def helper_environment() -> dict[str, str]:
     return kept | {layout.HELPER_VARIABLE: "1"}
 
 
+def own_interpreter() -> tuple[str, dict[str, str]]:
+    """Return the Python and the environment for the first helper of a job without a wrapper."""
+    python, environment = os.environ.get(layout.INTERPRETER_VARIABLE), helper_environment()
+    for name in INTERPRETER_VARIABLES if python else ():
+        environment[name] = os.environ.get(f"{layout.INTERPRETER_VARIABLE}_{name}", "")
+    return python or sys.executable, {name: value for name, value in environment.items() if value}
+
+
+def is_disabled() -> bool:
+    """Return whether the user has turned hangwatch off. `sitecustomize` has the same test."""
+    value = os.environ.get(layout.DISABLE_VARIABLE, "")
+    return value.strip().lower() not in ("", "0", "false", "no", "off")
+
+
 def private_folder(path: str) -> str:
     """Create a folder that only this user can access, or check an existing one. Return `path`."""
     os.makedirs(path, 0o700, exist_ok=True)
@@ -191,7 +207,7 @@ def find_run_dir(needed: bool) -> str:
     apply_settings(job.settings)
     node = os.environ.get("SLURMD_NODENAME", job.node)
     on_wrapper_node = (host_name(), node) == (job.host, job.node)
-    if on_wrapper_node and (slurm_step() == job.step or os.path.isdir(job.run_dir)):
+    if on_wrapper_node and (job.step in (slurm_step(), ANY_STEP) or os.path.isdir(job.run_dir)):
         return job.run_dir
     import zlib
 

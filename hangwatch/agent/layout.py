@@ -16,6 +16,9 @@ CRC-32, and the relay ignores any that is half written or damaged.
 RUN_DIR_VARIABLE = "_HANGWATCH_RUN_DIR"
 SITE_VARIABLE = "_HANGWATCH_SITE"
 JOB_VARIABLE = "_HANGWATCH_JOB"
+# The Python that runs hangwatch. `hangwatch env` sets this, and so has every job watched.
+INTERPRETER_VARIABLE = "_HANGWATCH_INTERPRETER"
+DISABLE_VARIABLE = "HANGWATCH_DISABLE"
 DAEMON_VARIABLE = "_HANGWATCH_KEPT"  # The job's description, as passed to a node daemon.
 # Set in hangwatch's own processes, so that killing the job spares them.
 HELPER_VARIABLE = "_HANGWATCH_HELPER"

@@ -24,6 +24,8 @@ endpoint: StackEndpoint | None = None
 rank: RankAgent | None = None
 run_dir = ""
 _failed = False
+# Under `hangwatch env`, the role of a process that belongs to no job yet. Otherwise it is empty.
+_jobless_role = ""
 
 
 def get_tracker() -> ProgressTracker:
@@ -34,6 +36,7 @@ def get_tracker() -> ProgressTracker:
 
         made = ProgressTracker()
         made.on_progress = _child_progressed
+        made.on_step = _first_step if _jobless_role else None
         tracker = globals().setdefault("tracker", made)  # Another thread may have been quicker.
     return tracker
 
@@ -78,6 +81,15 @@ def begin() -> bool:
         # A nested `hangwatch` command watches its own ranks, so the outer relay should expect none.
         _mark("nested")
         return False
+    _enter_job(role)
+    if role == identity.RANK:
+        become_rank(identity.rank_from_environment())
+    elif role != identity.LAUNCHER:
+        _become_child(listening=role == identity.WORKER)
+    return True
+
+
+def _enter_job(role: str) -> None:
     if "SLURM_STEP_GPUS" in os.environ and role in (identity.RANK, identity.LAUNCHER):
         from . import task_gpus
 
@@ -85,11 +97,60 @@ def begin() -> bool:
     os.register_at_fork(after_in_child=lambda: attempt(_forked))
     if role == identity.LAUNCHER:
         identity.mark_children(role)
-    elif role == identity.RANK:
-        become_rank(identity.rank_from_environment())
-    else:
-        _become_child(listening=role == identity.WORKER)
-    return True
+
+
+def await_job(role: str) -> None:
+    """Under `hangwatch env`, become a rank now if a launcher says so, or else when that shows."""
+    global _jobless_role
+    from . import unprefixed
+
+    _jobless_role = role
+    if role == identity.RANK and (launched := unprefixed.launched_rank()):
+        become_rank(launched)
+
+
+def _first_step() -> None:
+    """Make a rank of a script that trains, although nothing has launched it as one."""
+    if _jobless_role == identity.RANK:
+        from . import unprefixed
+
+        tracker.on_step = None
+        become_rank(unprefixed.launched_rank())
+
+
+def find_job(member: identity.RankIdentity | None, claimed: bool = False) -> None:
+    """If this process awaits a job, join that of the launch which it is a `member` of.
+
+    With None, it begins a job of its own. `claimed` says that the user has asked for it.
+    """
+    global run_dir, _jobless_role
+    if not _jobless_role:
+        return
+    from . import standalone, unprefixed
+
+    role = identity.LAUNCHER if _jobless_role == identity.LAUNCHER else identity.RANK
+    if claimed or role == identity.LAUNCHER or not unprefixed.is_interactive():
+        _jobless_role = ""
+        if standalone.join(member):
+            run_dir = discovery.find_run_dir(needed=False)
+            _enter_job(role)
+
+
+def launch_begins() -> None:
+    """Begin a job if this is a launcher that awaits one, so that its ranks inherit the job."""
+    if _jobless_role == identity.LAUNCHER:
+        import atexit
+
+        from . import standalone
+
+        find_job(None)
+        atexit.register(attempt, standalone.leave, run_dir, os.getpid())
+
+
+def claim() -> None:
+    """Make this process a rank, for `hangwatch.start()`."""
+    find_job(identity.rank_from_environment(), claimed=True)
+    become_rank()
 
 
 def _mark(name: str) -> None:
@@ -103,6 +164,7 @@ def _mark(name: str) -> None:
 def become_rank(launched: identity.RankIdentity | None = None) -> RankAgent | None:
     """Make this process a rank if it is not one yet. Return None if it cannot have a journal."""
     global endpoint, rank, _failed
+    find_job(launched)
     if rank is None and not _failed and os.path.isdir(run_dir):
         import atexit
 

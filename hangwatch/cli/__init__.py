@@ -8,6 +8,8 @@ from hangwatch.runtime.search_path import put_job_last
 
 put_job_last()  # This must come before any other import.
 
+import os
+import shlex
 import signal
 from pathlib import Path
 from typing import Any
@@ -16,8 +18,9 @@ import click
 from click.shell_completion import CompletionItem
 
 from hangwatch import __version__
+from hangwatch.agent.discovery import is_disabled
 from hangwatch.cli import live, reports, trial, unwatched
-from hangwatch.cli.options import a_path, chosen_settings, settings_options
+from hangwatch.cli.options import a_path, chosen_settings, given_flags, settings_options
 from hangwatch.model.settings import Settings
 from hangwatch.runtime import logs, words
 from hangwatch.runtime.errors import EXIT_OWN_ERROR, HangwatchError
@@ -84,8 +87,9 @@ def cli(context: click.Context, /, **flags: Any) -> None:
         logs.silence()  # The wrapper sets up its own logging, at no cost to the job's start.
 
 
-def _watch(command: list[str], chosen: Settings) -> int:
-    if Path(command[0]).name == "sbatch":
+def _watch(command: list[str], context: click.Context, flags: dict[str, Any]) -> int:
+    chosen = Settings() if is_disabled() else chosen_settings(context, flags)
+    if Path(command[0]).name == "sbatch" and not is_disabled():
         from hangwatch.launch.slurm import sbatch
 
         return sbatch.submit(command, chosen)
@@ -96,7 +100,7 @@ def _watch(command: list[str], chosen: Settings) -> int:
 
 def _prefix() -> int:
     context = click.get_current_context()
-    return _watch([str(context.info_name), *context.args], chosen_settings(context, {}))
+    return _watch([str(context.info_name), *context.args], context, {})
 
 
 for _name, _example in LAUNCHERS.items():
@@ -117,7 +121,24 @@ def run(context: click.Context, /, command: tuple[str, ...], **flags: Any) -> in
     """
     if not command:
         raise HangwatchError("no command to run; write: hangwatch run [OPTIONS] -- COMMAND...")
-    return _watch(list(command), chosen_settings(context, flags))
+    return _watch(list(command), context, flags)
+
+
+@cli.command()
+@settings_options
+@click.pass_context
+def env(context: click.Context, /, **flags: Any) -> None:
+    """Print the variables after which every job is watched.
+
+    \b
+    Example:
+      eval "$(hangwatch env)"
+      torchrun --nproc-per-node 4 train.py
+    """
+    from hangwatch.launch import environment
+
+    for name, value in environment.variables(given_flags(context, flags)).items():
+        click.echo(os.fsencode(f"export {name}={shlex.quote(value)}"))
 
 
 cli.add_command(trial.demo)

@@ -37,6 +37,13 @@ _OPTIONS = (
         help="Where incidents go.  [default: hangwatch-logs/JOB]",
     ),
     click.option(
+        "--logs",
+        metavar="DIR",
+        shell_complete=a_path("dir"),
+        help="Where each job without --out gets a folder.  [default: hangwatch-logs]",
+    ),
+    click.option("--report-group", metavar="GROUP", help="Let this Unix group read the reports."),
+    click.option(
         "--timeout",
         metavar="[PHASE=]DURATION",
         multiple=True,
@@ -108,10 +115,15 @@ def settings_options(function: _Function) -> _Function:
     return function
 
 
-def chosen_settings(context: click.Context, flags: dict[str, Any]) -> Settings:
-    """Load the settings, merging a subcommand's `flags` with those given before its name."""
+def given_flags(context: click.Context, flags: dict[str, Any]) -> dict[str, Any]:
+    """Merge a subcommand's `flags` with those given before its name."""
     merged = dict(context.find_root().params)
     for key, value in flags.items():
         if value is not None:
             merged[key] = merged[key] + value if isinstance(value, tuple) else value
-    return settings.load(merged, os.environ)
+    return merged
+
+
+def chosen_settings(context: click.Context, flags: dict[str, Any]) -> Settings:
+    """Load the settings, given a subcommand's `flags`."""
+    return settings.load(given_flags(context, flags), os.environ)

@@ -5,15 +5,16 @@ from pathlib import Path
 
 import click
 
+from hangwatch.cli.options import chosen_settings
 from hangwatch.runtime import words
 
 
 @click.command()
-@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path), default="hangwatch-logs")
+@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path), required=False)
 @click.option("--full", is_flag=True, help="Add every stack of every thread, whole.")
 @click.option("--html", is_flag=True, help="Write pages instead, also of a healthy job.")
 @click.pass_context
-def report(context: click.Context, folder: Path, full: bool, html: bool) -> None:
+def report(context: click.Context, folder: Path | None, full: bool, html: bool) -> None:
     """Print saved incidents again.
 
     DIR is a job's folder or one incident's file. Of a folder of jobs, the newest is taken.
@@ -24,8 +25,10 @@ def report(context: click.Context, folder: Path, full: bool, html: bool) -> None
     Example:
       hangwatch report hangwatch-logs
     """
+    from hangwatch.launch.plan import logs_folder
     from hangwatch.report import loading, text
 
+    folder = folder or Path(logs_folder(chosen_settings(context, {}).logs))
     if html:
         _write_pages(folder, context.find_root().params["out"])
         return

@@ -1,8 +1,22 @@
 """The commands that try out an installation: `doctor` and `demo`."""
 
+import os
+
 import click
 
-from hangwatch.cli.options import chosen_settings
+from hangwatch.cli.options import chosen_settings, given_flags
+from hangwatch.model.settings import Settings
+from hangwatch.runtime import settings
+from hangwatch.runtime.errors import HangwatchError
+
+
+def _strict_settings(context: click.Context) -> Settings:
+    """Load the settings, and take a fault in the site's file for an error too."""
+
+    def refuse(line: str) -> None:
+        raise HangwatchError(line)
+
+    return settings.load(given_flags(context, {}), os.environ, warn=refuse)
 
 
 @click.command()
@@ -22,7 +36,7 @@ def doctor(context: click.Context, python: str | None) -> int:
     from hangwatch.doctor import format_check, run_checks
 
     broken = False
-    for name, check in run_checks(python, lambda: chosen_settings(context, {})):
+    for name, check in run_checks(python, lambda: _strict_settings(context)):
         click.echo(format_check(name, check))
         broken |= check.level == "broken"
     return int(broken)

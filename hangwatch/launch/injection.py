@@ -60,19 +60,24 @@ def given_environment() -> dict[str, str]:
     return environment
 
 
-def _environment(run_dir: RunDir, plan: JobPlan) -> dict[str, str]:
-    environment = given_environment()
-    for name in (layout.PARENT_VARIABLE, keys.KEY_VARIABLE):  # set by an enclosing job
-        environment.pop(name, None)
+def description(run_dir: RunDir, plan: JobPlan) -> str:
+    """Return the job's description, by which its processes find it on any node."""
     # Only the head node sends notifications, and a webhook's URL is a secret.
     public = replace(plan.settings, notify_command=None, notify_url=None)
     withheld = tuple(n for n in ("notify_command", "notify_url") if getattr(plan.settings, n))
     shared = replace(plan, settings=public, meeting=None, withheld=withheld)
     described = msgspec.json.encode(shared).decode()
     for_agent = discovery.pack_settings(public.collectives, public.gpu_timing)
+    return discovery.describe(str(run_dir.path), described, for_agent, plan.wrapped)
+
+
+def _environment(run_dir: RunDir, plan: JobPlan) -> dict[str, str]:
+    environment = given_environment()
+    for name in (layout.PARENT_VARIABLE, keys.KEY_VARIABLE):  # set by an enclosing job
+        environment.pop(name, None)
     return environment | {
         layout.RUN_DIR_VARIABLE: str(run_dir.path),
-        layout.JOB_VARIABLE: discovery.describe(str(run_dir.path), described, for_agent),
+        layout.JOB_VARIABLE: description(run_dir, plan),
         layout.SITE_VARIABLE: discovery.SITE_DIR,
         "PYTHONPATH": discovery.with_agent(os.environ.get("PYTHONPATH", "")),
     }

@@ -1,7 +1,7 @@
 """The node daemon, which runs the helpers on a node that has no wrapper.
 
 The first agent on the node starts it. That happens where srun, pdsh or mpirun has spread a wrapped
-job to other nodes, and where ranks call `hangwatch.start()`.
+job to other nodes, under `hangwatch env`, and where ranks call `hangwatch.start()`.
 """
 
 import contextlib
@@ -20,16 +20,17 @@ from msgspec.structs import replace
 
 from hangwatch import schedulers
 from hangwatch.agent import discovery, layout
-from hangwatch.launch import key_file, signals
+from hangwatch.launch import injection, key_file, signals
 from hangwatch.launch.helpers import HelperProcesses
 from hangwatch.launch.plan import make_plan
 from hangwatch.model.plan import JobPlan, Meeting
 from hangwatch.node import killing
 from hangwatch.probes import procfs
-from hangwatch.runtime import logs, settings
+from hangwatch.runtime import logs, settings, words
 from hangwatch.runtime.errors import HangwatchError
-from hangwatch.runtime.rundir import RunDir, journal_owners
+from hangwatch.runtime.rundir import RunDir, journal_owners, mark
 from hangwatch.runtime.stderr import hold_closed_streams, say
+from hangwatch.transport.wire import KillOrder
 
 _POLL_S = 0.1
 _LINGER_S = 0.5
@@ -39,7 +40,7 @@ _log = logs.LazyLogger(__name__)
 
 
 def main() -> None:
-    """Serve the node. The arguments are the run folder and the pid of the calling rank."""
+    """Serve the node. The arguments are as for `_detach`, or only the first two of those."""
     run_dir, starter = RunDir(sys.argv[1]), int(sys.argv[2])
     hold_closed_streams()
     # Slurm signals every process of a step, and the daemon must live on to report.
@@ -51,8 +52,10 @@ def main() -> None:
         plan = _plan_from_wrapper(job)
         key_file.inherit(plan, os.path.basename(job.run_dir))
         _serve(run_dir, plan, set(killing.lineage(starter, description)), _StderrForwarder(plan))
-    elif (own_plan := _detach(run_dir)) is not None:
-        _serve(run_dir, own_plan, {starter}, None)
+    else:
+        own_plan = _detach(run_dir, starter, int(sys.argv[3]), bool(sys.argv[4]))
+        if own_plan is not None and (kill := _serve(run_dir, own_plan, {starter}, None)):
+            say(f"ended the hung job: {kill.reason}")
 
 
 def _plan_from_wrapper(job: discovery.JobDescription) -> JobPlan:
@@ -76,33 +79,58 @@ def _plan_from_wrapper(job: discovery.JobDescription) -> JobPlan:
     )
 
 
-def _detach(run_dir: RunDir) -> JobPlan | None:
-    """Make a plan for `hangwatch.start()`, then fork into the background.
+def _detach(run_dir: RunDir, starter: int, stderr: int, is_task: bool) -> JobPlan | None:
+    """Make the plan of a job without a wrapper, print its description, and go to the background.
 
-    The rank waits for the parent process, so it learns of a bad setting before it goes on. Returns
-    None if another rank has already started a daemon.
+    The starter waits for the parent process, so it learns of a bad setting before it goes on.
+    `stderr` is a descriptor of the job's own stream. `is_task` says that the job's ranks are the
+    tasks of a scheduler's launch. Returns None if another rank has already started a daemon.
     """
+    remarks: list[str] = []
     try:
-        chosen = settings.load({}, os.environ)
-        plan = make_plan(replace(chosen, on_hang="report"))
+        chosen = settings.load({}, os.environ, warn=remarks.append)
+        if chosen.on_hang in ("restart", "requeue"):
+            remarks.append(
+                f"only the prefix can {chosen.on_hang} a job, so a hang will just end it"
+            )
+            chosen = replace(chosen, on_hang="kill")
+        plan = make_plan(chosen)
     except HangwatchError as error:
-        say(f"this rank runs unwatched: {error}")
-        with contextlib.suppress(OSError):
-            run_dir.path.rmdir()
-        sys.exit(error.status)
-    os.write(1, discovery.pack_settings(chosen.collectives, chosen.gpu_timing).encode())
+        sys.exit(words.plain(str(error)))
+    meeting = schedulers.current().task_meeting(shared=True) if is_task else None
+    plan = replace(plan, meeting=meeting, name=plan.scheduler.job_id or str(starter))
+    is_first = _lock(run_dir)
+    os.write(1, f"{layout.JOB_VARIABLE}={injection.description(run_dir, plan)}".encode())
+    if not is_first:
+        return None
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    try:
-        fcntl.flock(os.open(run_dir.path, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return None  # Another rank was first.
-    if chosen.on_hang in ("restart", "requeue"):
-        say(f"only the prefix can {chosen.on_hang} a job, so a hang will just end it")
-        chosen = replace(chosen, on_hang="kill")
+    os.dup2(stderr, 2)
+    os.close(stderr)
+    for remark in remarks:
+        say(remark)
     if os.fork():
         os._exit(0)
     os.setsid()
-    return replace(plan, settings=chosen, owner=os.getpid())
+    return replace(plan, owner=os.getpid())
+
+
+def _lock(run_dir: RunDir) -> bool:
+    """Lock the run folder for this daemon's life, unless another daemon serves the job.
+
+    The folder may still be that of the previous job at the same address, whose end is awaited.
+    """
+    while True:
+        is_ending = run_dir.closing.exists() or run_dir.killed.exists()
+        descriptor = os.open(discovery.private_folder(str(run_dir.path)), os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            if not is_ending:
+                return False
+            time.sleep(_POLL_S)
+        else:
+            return True
 
 
 class _StderrForwarder:
@@ -148,8 +176,11 @@ def _append(path: str, data: bytes, flags: int) -> bool:
 
 def _serve(
     run_dir: RunDir, plan: JobPlan, job_pids: set[int], stderr: _StderrForwarder | None
-) -> None:
-    """Keep the helpers running while a rank is alive, or a launcher that may start another."""
+) -> KillOrder | None:
+    """Keep the helpers running while a rank is alive, or a launcher that may start another.
+
+    Returns the order to kill the job, if hangwatch ended it.
+    """
     logs.start("daemon", plan)
     _log.info("serving pids %s, with the run folder %s", sorted(job_pids), run_dir.path)
     try:
@@ -159,7 +190,7 @@ def _serve(
         shutil.rmtree(run_dir.path, ignore_errors=True)
         if stderr is not None:
             stderr.forward(job_pids)
-        return
+        return None
     helpers = HelperProcesses(run_dir, plan)
     elastic = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
     seen_at = time.monotonic()
@@ -174,8 +205,12 @@ def _serve(
         seen_at = time.monotonic() if job_pids else seen_at
         if stderr is not None:
             stderr.forward(job_pids)
+        if run_dir.left.exists():
+            break
+    mark(run_dir.closing)
     _log.info("no process of the job is left on this node")
     if kill := helpers.finish(0):
         _log.info("the job was ended: %r", kill)
     if stderr is not None:
         stderr.forward(set())
+    return kill

@@ -10,7 +10,7 @@ from pathlib import Path
 from hangwatch import schedulers
 from hangwatch.agent.discovery import node_name
 from hangwatch.model.plan import JobPlan
-from hangwatch.model.settings import Settings
+from hangwatch.model.settings import DEFAULT_LOGS, Settings
 from hangwatch.runtime.errors import HangwatchError
 from hangwatch.runtime.stderr import say
 
@@ -32,7 +32,7 @@ def make_plan(settings: Settings, command: Sequence[str] | None = None) -> JobPl
     launches_tasks = command is not None and schedulers.is_launcher(command[0])
     return JobPlan(
         settings=settings,
-        out=str(out_folder(settings.out)),
+        out=str(out_folder(settings.out, logs=settings.logs)),
         node=node_name(),
         owner=os.getpid(),
         wrapped=command is not None,
@@ -51,18 +51,23 @@ def _absolute(path: str) -> Path:
         return Path("/proc/self/cwd", path)
 
 
-def out_folder(given: str | None, quiet: bool = False) -> Path:
+def logs_folder(logs: str) -> str:
+    """Return the value of `--logs` with `~` and variables expanded, as a site's file needs."""
+    return os.path.expanduser(os.path.expandvars(logs))
+
+
+def out_folder(given: str | None, quiet: bool = False, logs: str = DEFAULT_LOGS) -> Path:
     """Return the job's folder as an absolute path.
 
-    A folder that the user has named is created and tested at once. The default one is created only
-    when there is something to save.
+    A folder that the user has named is created and tested at once. The default one, in `logs`, is
+    created only when there is something to save.
     """
     if given is None:
         # It is named by the job's id, so that a requeued job finds its earlier incidents.
         job_id = (schedulers.current().job_id() or "").strip()
         number = int(job_id) if job_id.isdecimal() else None
         job = number or f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
-        return _absolute(f"hangwatch-logs/{job}")
+        return _absolute(f"{logs_folder(logs)}/{job}")
     folder = _absolute(os.path.expanduser(given))
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from hangwatch import schedulers
-from hangwatch.agent.discovery import scratch_root
+from hangwatch.agent.discovery import is_disabled, scratch_root
 from hangwatch.launch import injection, nesting, signals, spawning
 from hangwatch.launch.helpers import HelperProcesses
 from hangwatch.launch.plan import make_plan
@@ -61,13 +61,14 @@ def run(
     temporary files, to be removed when the job ends even if this process is killed.
     """
     hold_closed_streams()
+    if is_disabled():
+        return _run_unwatched(command, _take_over_signals()).status
     plan = make_plan(settings, command)
     if settings.on_hang == "requeue":
         plan = replace(plan, reruns=schedulers.current().earlier_runs(plan.out))
     _introduce(plan)
     since = plan.reruns.since or int(time.time())
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Ignoring it would lose the exit status.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
+    mask = _take_over_signals()
     while True:
         outcome = _run_once(command, plan, mask, spreads, leftovers)
         _log.info("the run is over: %r", outcome)
@@ -76,6 +77,12 @@ def run(
         plan = replace(plan, reruns=Reruns(plan.reruns.count + 1, since, outcome.kill.step))
         if not _after_kill(plan, outcome, outcome.kill):
             return EXIT_HUNG
+
+
+def _take_over_signals() -> Iterable[int]:
+    """Block the signals that the wrapper waits for, and return the mask for the command."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Ignoring it would lose the exit status.
+    return signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
 
 
 def _introduce(plan: JobPlan) -> None:

@@ -10,6 +10,7 @@ ACTIONS = ("report", "kill", "kill-ranks", "restart", "requeue")
 SHELL_HOOKS = ("auto", "on", "off")
 COLLECTIVES = ("auto", "hook", "recorder")
 ON_OFF = ("on", "off")
+DEFAULT_LOGS = "hangwatch-logs"
 MAX_RESTARTS = 1000
 EVERY_PHASE = "default"  # the key of the timeout for phases that have none of their own
 
@@ -33,6 +34,8 @@ class Settings(Struct, frozen=True):
     metrics: tuple[str, int] | None = None
     debug: bool = False
     gpu_timing: bool = False
+    logs: str = DEFAULT_LOGS
+    report_group: str | None = None
 
     def timeout_for(self, phase: str) -> Timeout:
         return self.timeout.get(phase, self.timeout.get(EVERY_PHASE, "auto"))

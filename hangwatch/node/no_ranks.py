@@ -72,6 +72,8 @@ class NoRanksWarning:
 
 def _why_no_agent(argv: list[str], environment: dict[str, str]) -> str | None:
     """Return why this Python process cannot have loaded the agent, or None if it can have."""
+    if environment.get(layout.DISABLE_VARIABLE) == "1":
+        return f"the job sets {layout.DISABLE_VARIABLE}"
     if layout.SITE_VARIABLE not in environment:
         return f"{argv[0]} was started with a cleared environment; put the prefix right before it"
     if SITE_DIR not in environment.get("PYTHONPATH", ""):

@@ -263,7 +263,7 @@ class Relay:
             if plan.wrapped and self._owner_pipe is not None:
                 roots |= set(procfs.children(plan.owner))  # The wrapper adopts orphans.
             elif not plan.wrapped:
-                if launcher and description and not launcher.ended:
+                if launcher and not launcher.ended:
                     roots.add(launcher.pid)
                 roots = {pid for root in roots for pid in killing.lineage(root, description)}
             return killing.job_processes(str(self._run_dir.path), roots) - {plan.owner}

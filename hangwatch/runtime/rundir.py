@@ -34,6 +34,8 @@ class RunDir:
         self.killed = self.path / "killed"
         # The same for `kill-ranks`. It is removed when a new rank shows that the job goes on.
         self.ranks_killed = self.path / "ranks-killed"
+        self.left = self.path / "left"  # the launcher that began the job waits for its end
+        self.closing = self.path / "closing"  # the node daemon takes no more ranks
         self.key = self.path / "key"  # the job's key, once another node needs it
         self.spread = self.path / "spread"  # the wrapper's variables are going to other nodes
         self.linked = self.path / "linked"  # the job has other nodes, so its end takes longer

@@ -1,10 +1,13 @@
-"""Reads the settings from flags, `HANGWATCH_*` variables and a TOML file, in that precedence.
+"""Reads the settings from flags, `HANGWATCH_*` variables and TOML files, in that precedence.
+
+The files are the one that is given, the user's and the site's, again in that precedence.
 
 To add a setting, give it a field in `Settings`, a parser in `_PARSERS`, and a flag in
 `cli/options.py`.
 """
 
 import codecs
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -12,7 +15,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from hangwatch.agent.layout import PHASES
+from hangwatch.agent.layout import DISABLE_VARIABLE, PHASES
 from hangwatch.model.settings import (
     ACTIONS,
     COLLECTIVES,
@@ -24,10 +27,14 @@ from hangwatch.model.settings import (
 )
 from hangwatch.runtime.errors import HangwatchError
 from hangwatch.runtime.secret import SECRET_VARIABLE
+from hangwatch.runtime.stderr import say
 from hangwatch.runtime.words import suggestion
 
 MAX_FILE_BYTES = 64 * 1024
+SITE_FILE, SITE_FILE_VARIABLE = "/etc/hangwatch/config.toml", "HANGWATCH_SITE_CONFIG"
 _PREFIX = "HANGWATCH_"
+_OTHER_VARIABLES = (SECRET_VARIABLE, DISABLE_VARIABLE, SITE_FILE_VARIABLE)
+_Entry = tuple[str, str, object]  # where a value was given, the setting's name, and the value
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 _DURATION = re.compile(rf"(?:{_NUMBER}h)?(?:{_NUMBER}m)?(?:{_NUMBER}s?)?", re.ASCII)
 _COMMA_IN_NUMBER = re.compile(r"(?:^|,)\s*(\w+\s*=\s*)?(\d+)((?:,\d+)+)([^,]*)", re.ASCII)
@@ -183,6 +190,8 @@ def split_address(address: str) -> tuple[str, str]:
 
 _PARSERS: dict[str, Callable[[Any], object]] = {
     "out": _text("folder's name; give a path"),
+    "logs": _text("folder's name; give a path"),
+    "report_group": _text("group; give its name in quotes"),
     "timeout": _timeouts,
     "on_hang": _choice("action", ACTIONS),
     "max_restarts": _restarts,
@@ -198,20 +207,55 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
 }
 
 
-def load(flags: Mapping[str, object], environ: Mapping[str, str]) -> Settings:
+def load(
+    flags: Mapping[str, object],
+    environ: Mapping[str, str],
+    site: bool = True,
+    warn: Callable[[str], None] = say,
+) -> Settings:
     """Return the checked settings, or raise an error that names the source of the bad value.
 
     `flags` maps the names of settings, and `config`, to their values. None or () means that the
-    flag was not given.
+    flag was not given. A user cannot mend the site's file, so a fault in it only goes to `warn`.
     """
     variables = _variables(environ)
     given = {key: value for key, value in flags.items() if value is not None and value != ()}
     path = given.pop("config", variables.pop("config", None))
-    entries: list[tuple[str, str, object]] = []
-    if path is not None:
-        entries += [(f"{path}: {key}", key, value) for key, value in _file(str(path))]
+    entries: list[_Entry] = []
+    try:
+        entries += _site_file(environ.get(SITE_FILE_VARIABLE) or SITE_FILE) if site else []
+    except HangwatchError as error:
+        warn(f"the site's settings are ignored: {error}")
+    for file in (_user_file(environ), path):
+        entries += [] if file is None else _file(str(file))
     entries += [(_PREFIX + key.upper(), key, value) for key, value in variables.items()]
     entries += [("--" + key.replace("_", "-"), key, value) for key, value in given.items()]
+    return _parse(entries)
+
+
+def _site_file(path: str) -> list[_Entry]:
+    """Return the entries of the site's file, once it is clear that no job can fail over them."""
+    if path == os.devnull or (path == SITE_FILE and not os.path.lexists(path)):
+        return []
+    if os.path.exists(path) and not os.path.isfile(path):  # Reading a pipe could block.
+        raise HangwatchError(f"{path} is not a regular file")
+    entries = list(_file(path))
+    chosen = _parse(entries)
+    if chosen.out is not None:
+        raise HangwatchError(f"{path}: out would put all jobs into one folder; set logs instead")
+    if chosen.on_hang == "requeue":
+        raise HangwatchError(f"{path}: on_hang: only some jobs can be requeued; write kill")
+    return entries
+
+
+def _user_file(environ: Mapping[str, str]) -> str | None:
+    home = environ.get("HOME")
+    folder = environ.get("XDG_CONFIG_HOME") or (home and f"{home}/.config")
+    path = f"{folder}/hangwatch/config.toml"
+    return path if folder and os.path.exists(path) else None
+
+
+def _parse(entries: list[_Entry]) -> Settings:
     values: dict[str, Any] = {}
     for source, key, value in entries:
         try:
@@ -228,20 +272,20 @@ def _variables(environ: Mapping[str, str]) -> dict[str, str]:
     for name, value in environ.items():
         if name in known and value.strip():
             found[known[name]] = value
-        elif name.startswith(_PREFIX) and name not in (*known, SECRET_VARIABLE):
-            short = [other.removeprefix(_PREFIX) for other in (*known, SECRET_VARIABLE)]
+        elif name.startswith(_PREFIX) and name not in (*known, *_OTHER_VARIABLES):
+            short = [other.removeprefix(_PREFIX) for other in (*known, *_OTHER_VARIABLES)]
             remedy = suggestion(name.removeprefix(_PREFIX), short)
             remedy = remedy.replace("did you mean ", f"did you mean {_PREFIX}")
             raise HangwatchError(f"the variable {name} is no setting; {remedy}")
     return found
 
 
-def _file(path: str) -> Iterable[tuple[str, object]]:
+def _file(path: str) -> Iterable[_Entry]:
     for name, value in _read_toml(path).items():
         key = name.lower().replace("-", "_")
         if key not in _PARSERS:
             raise HangwatchError(f"{path}: unknown key {name!r}; {suggestion(key, _PARSERS)}")
-        yield key, value
+        yield f"{path}: {key}", key, value
 
 
 def _read_toml(path: str) -> dict[str, object]:

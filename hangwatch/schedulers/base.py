@@ -55,8 +55,11 @@ class Scheduler(ABC):
         """Return whether the job was given more nodes than this one."""
 
     @abstractmethod
-    def task_meeting(self) -> Meeting | None:
-        """Return where the wrappers meet if the launcher has started one in each task."""
+    def task_meeting(self, shared: bool = False) -> Meeting | None:
+        """Return where the wrappers meet if the launcher has started one in each task.
+
+        With `shared`, the tasks of a node have one node daemon instead.
+        """
 
     @abstractmethod
     def launcher_address(self) -> str:

@@ -21,7 +21,7 @@ class LocalScheduler(Scheduler):
     def has_other_nodes(self) -> bool:
         return False
 
-    def task_meeting(self) -> Meeting | None:
+    def task_meeting(self, shared: bool = False) -> Meeting | None:
         return None
 
     def launcher_address(self) -> str:

@@ -20,7 +20,9 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
 WAIT_LIMIT_S = int(os.environ.get("TEST_WAIT_LIMIT_S", "240"))
-_INHERITED = re.compile("HANGWATCH_|^SLURM|^S(BATCH|RUN)_|(?i:_proxy$)")
+_INHERITED = re.compile(
+    "HANGWATCH_|^XDG_CONFIG_HOME$|^PYTEST_VERSION$|^SLURM|^S(BATCH|RUN)_|(?i:_proxy$)"
+)
 # Start-up is slow on a busy machine, and no test is about that unless it says so.
 QUICK = ("--timeout", "3s", "--timeout", "startup=2m")
 KILL = (*QUICK, "--on-hang", "kill")
@@ -135,6 +137,7 @@ class Job:
             "GLOO_SOCKET_IFNAME": "lo",
             "TEST_JOB": str(folder),
             "HOME": str(folder / "home"),  # where the shared secret is made
+            "HANGWATCH_SITE_CONFIG": os.devnull,
             "HANGWATCH_QUIET": "1",
             "DS_ACCELERATOR": "cpu",
         }

@@ -201,7 +201,12 @@ def _watch_futures(futures: Any) -> None:
 def _printing_error(*args: Any, **kwargs: Any) -> None:
     """Save the exception that ends a child of `multiprocessing`, which `_bootstrap` prints."""
     _, error, entry = sys.exc_info()
-    if error is not None and entry and entry.tb_frame.f_code.co_name == "_bootstrap":
+    if (
+        error is not None
+        and entry
+        and entry.tb_frame.f_code.co_name == "_bootstrap"
+        and process.run_dir
+    ):
         from .. import child_errors
 
         child_errors.save(process.run_dir, error)

@@ -47,6 +47,7 @@ class _GroupHooks:
         self._budget: Budget | None = None
 
     def _enter(self, key: str, number: int, size: int, timeout_s: float | None) -> None:
+        process.find_job(identity.RankIdentity(key, number, size))
         rank = process.become_rank()
         if rank is not None:
             self._initialising = rank.begin_rendezvous(key, number, size, timeout_s)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 def _announce(kind: str, **fields: object) -> None:
     """Describe a launch to the relay, in the run folder's `PID.launch`."""
+    process.launch_begins()
     path = f"{process.run_dir}/{os.getpid()}.launch"
     if os.path.isdir(process.run_dir):
         with open(path + ".new", "w") as file:
@@ -78,6 +79,7 @@ def _export(runner: Any, environment: Any, *args: Any, **kwargs: Any) -> None:
 
     This runs after the runner has read the user's `.deepspeed_env`, which may set PYTHONPATH.
     """
+    process.launch_begins()
     if layout.JOB_VARIABLE not in os.environ:
         return
     if leftovers.is_copy(runner.exports):

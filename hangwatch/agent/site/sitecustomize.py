@@ -47,6 +47,7 @@ if _HERE + "/." in _entries and len(_entries) > 1 and not sys.flags.ignore_envir
     sys.path.append("")
 if (
     "_HANGWATCH_SITE" in os.environ
+    and os.environ.get("HANGWATCH_DISABLE", "").strip().lower() in ("", "0", "false", "no", "off")
     and "_hangwatch_agent" not in sys.modules
     and sys.hexversion >= 0x03090000
 ):

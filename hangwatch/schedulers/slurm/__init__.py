@@ -43,14 +43,16 @@ class SlurmScheduler(Scheduler):
     def has_other_nodes(self) -> bool:
         return os.environ.get("SLURM_JOB_NUM_NODES", "1") != "1" or "SLURM_HET_SIZE" in os.environ
 
-    def task_meeting(self) -> Meeting | None:
+    def task_meeting(self, shared: bool = False) -> Meeting | None:
         """Under `srun hangwatch run`, the step's first task hosts the meeting."""
         nodes = hostlist.expand(os.environ.get("SLURM_STEP_NODELIST", ""))
         if not (slurm_step() and nodes) or (identity.number("SLURM_STEP_NUM_TASKS") or 1) < 2:
             return None
         if "RANK" in os.environ and "TORCHELASTIC_RUN_ID" in os.environ:
             return None  # The task is torchrun, which has started several wrappers.
-        first = identity.number("SLURM_NODEID") == 0 and identity.number("SLURM_LOCALID") == 0
+        first = identity.number("SLURM_NODEID") == 0 and (
+            shared or identity.number("SLURM_LOCALID") == 0
+        )
         name = f"slurm {slurm_step()} {os.environ.get('SLURM_RESTART_COUNT', '0')}"
         return Meeting(name, (nodes[0],), hosting=first)
 
