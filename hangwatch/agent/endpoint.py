@@ -18,6 +18,7 @@ import sys
 import time
 
 from . import layout
+from .frameworks import step_source
 from .layout import encode
 from .safety import StandardStreamsReserved, attempt, copy_metadata, observe
 
@@ -172,6 +173,7 @@ class StackEndpoint:
             "dump_fd": self._dump,
             "progress": self._progress(),
             "place": self._place,
+            "steps": step_source(sys.modules),
         }
         self.write(".card", encode(record))
 

@@ -9,6 +9,10 @@ Every Python process of a job imports this module, so it holds plain data and im
 
 from __future__ import annotations
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Container
+
 # What a stack frame can mean besides a phase. The strings are written to the journal.
 TRANSFERRING = "flowing"  # Saving or loading, so bytes read or written count as progress.
 FETCHING = "fetching"  # Fetching a batch, which is part of whatever phase surrounds it.
@@ -249,6 +253,7 @@ FRAMEWORKS = (
         "jax",
         steps="bars",
         frames=(
+            ("/jax/_src/distributed.py", ("initialize",), "startup"),
             ("/jax/_src/compiler.py", ("compile_or_get_cached",), COMPILING),
             ("/jax/_src/interpreters/mlir.py", ("lower_jaxpr_to_module",), COMPILING),
         ),
@@ -288,6 +293,12 @@ FRAMEWORKS = (
         ),
     ),
 )
+
+
+def step_source(modules: Container[str]) -> str | None:
+    """Return the `steps` of the frameworks among these imported modules. "bars" wins."""
+    found = {row.steps for row in FRAMEWORKS if row.steps and row.name in modules}
+    return "bars" if "bars" in found else next(iter(found), None)
 
 
 def libraries() -> list[str]:

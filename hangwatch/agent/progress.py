@@ -141,6 +141,11 @@ class ProgressTracker:
     def steps(self) -> int:
         return int(self.counters[STEP])
 
+    @property
+    def counts_real_steps(self) -> bool:
+        """Whether a hook or the script has counted a step. A bar may count anything."""
+        return self._counter != _BAR
+
     def _count(self, counter: int, step: int | None = None, series: int = 0) -> None:
         """Set the step count on behalf of `counter`, unless a better source is counting.
 

@@ -8,6 +8,7 @@ import sys
 import time
 
 from . import backward, debuggers, layout, phases, places, plans
+from .frameworks import step_source
 from .other_threads import OtherThreads
 from .overheads import OverheadSampler
 from .safety import compiler, module_attribute
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from .rank import RankAgent
 
 TICK_S = 0.2
+_MAX_LOOP_THREADS = 16
 _PR_SET_PTRACER = 0x59616D61
 
 
@@ -30,6 +32,7 @@ class RankSampler:
     def __init__(self, rank: RankAgent) -> None:
         self._rank = rank
         self._modules = 0
+        self._step_source: str | None = None
         self._graphs = 0
         self._compiling = False
         self._positions: dict[int, float] = {}
@@ -45,6 +48,7 @@ class RankSampler:
         debuggers.spare_this_thread()
         if (modules := len(sys.modules) - rank.endpoint.own_imports) > self._modules:
             self._modules = modules
+            self._step_source = step_source(sys.modules)
             rank.tracker.progress()
             rank.publish()
             self._allow_ptrace()
@@ -89,6 +93,7 @@ class RankSampler:
         if gpu and gpu.queues.waiting and not rank.tracker.counters[layout.STEP]:
             flags.add(phases.COMMUNICATING)
         rank.tracker.check_evaluation()
+        steps = "hooks" if rank.tracker.counts_real_steps else self._step_source
         sample = {
             "at": time.monotonic(),
             "since": since,
@@ -100,6 +105,8 @@ class RankSampler:
             "recorder": recorder,
             "uses_gpu": gpu is not None,
             "stand": stand,
+            "steps": steps,
+            "loop_threads": [] if steps == "hooks" else self._loop_threads(),
             "debugger": debuggers.attended(
                 {**others.at_debugger, rank.endpoint.main_thread: stack}
             ),
@@ -109,6 +116,16 @@ class RankSampler:
             "collections": gc.get_stats()[-1]["collections"],
         }
         rank.journal.put(layout.SAMPLE_SLOT, sample)
+
+    def _loop_threads(self) -> list[int]:
+        """Return the kernel's ids of the other threads that may be running the script's loop.
+
+        Daemon threads are left out, since they mostly log or send heartbeats.
+        """
+        known = module_attribute("threading", "_active") or {}
+        threads = (known.get(ident) for ident in self._others.at_work)
+        ids = (getattr(one, "_native_id", 0) for one in threads if one and not one.daemon)
+        return [number for number in ids if number][:_MAX_LOOP_THREADS]
 
     def _gpu_in_use(self) -> GpuWatch | None:
         """Return the watch on the rank's GPU, if it uses one."""

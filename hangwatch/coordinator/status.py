@@ -49,7 +49,7 @@ class StatusReader:
             state="hung" if "hung" in states else next(iter(states), "starting"),
             worlds=worlds,
             incidents=notices,
-            notes=progress.node_notes(cut.head if cut else None, lost),
+            notes=progress.notes_on_gaps(cut.head if cut else None, lost, job.unjudged),
         )
         ranks = 0 if job.paused else sum(world.size for world in worlds)
         self._cached_until = now + _CACHE_S_PER_RANK * ranks

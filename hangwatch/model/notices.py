@@ -71,9 +71,16 @@ class BusyPastTimeout(Struct, frozen=True):
     left_s: float  # until they count as hung, if they stay busy
 
 
+class CannotJudge(Struct, frozen=True):
+    """A job has worked for a whole `auto` timeout without a step that hangwatch can see."""
+
+    worked_s: float
+
+
 JobWarning = (
     AtDebugger
     | BusyPastTimeout
+    | CannotJudge
     | NodesSilent
     | NodeReturned
     | TooManyNodes
@@ -127,6 +134,15 @@ class StepTimes(Struct, frozen=True):
     lost: dict[OverheadKind, float] = {}  # shares of the time in steps
 
 
+class OutOfSight(Struct, frozen=True):
+    """The parts of a job that hangwatch could not watch, and so cannot call healthy."""
+
+    training: bool = False  # No step, batch or process group was seen.
+    unjudged: bool = False  # It has worked for a long time without visible steps.
+    ranks: tuple[int, ...] = ()  # that joined the process group, but that no relay reported
+    left_running: int = 0  # the ranks that the command has left behind
+
+
 class ClosingSummary(Struct, frozen=True):
     """The figures that are printed when a job ends."""
 
@@ -140,3 +156,4 @@ class ClosingSummary(Struct, frozen=True):
     waiting_share: float | None
     unhooked: tuple[str, ...] = ()  # the ops that any rank has left to Flight Recorder
     over_budget: OverBudget | None = None  # of the rank on which the hook cost most
+    out_of_sight: OutOfSight = OutOfSight()

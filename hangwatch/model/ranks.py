@@ -44,6 +44,8 @@ class RankHeartbeat(Struct, omit_defaults=True, kw_only=True):
     bar: Bar | None = None
     frameworks: list[str] = []
     idle: bool = False  # a server that only waits for its next request
+    unseen: bool = False  # no hook counts its steps, as on JAX or in a plain loop
+    worked_age_s: Seconds | None = None  # since it was last found working while it was `unseen`
     compiling: bool = False
     communicating: bool = False
     holds_gil: bool = False  # the agent cannot sample it, so `place` may be out of date

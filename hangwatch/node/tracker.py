@@ -23,6 +23,7 @@ from hangwatch.node.main_loop import MainLoop
 from hangwatch.node.recorded import RecordedCalls
 from hangwatch.node.traffic import TrafficMeter
 from hangwatch.node.transfers import TransferWatch
+from hangwatch.node.unseen_work import UnseenWork
 from hangwatch.node.waiting import WaitingShare
 from hangwatch.probes import procfs, records
 from hangwatch.runtime.rundir import discard
@@ -66,6 +67,7 @@ class RankTracker:
         self.lifetime = Lifetime(self.pid)
         self.meter = ActivityMeter(path.parent, self.pid)
         self._traffic = TrafficMeter(path.parent, self.pid, transfers or TransferWatch(), now)
+        self._unseen = UnseenWork(path.parent, self.pid)
         self.history = SampleHistory(path.parent, self.pid)
         self._gpu_samples = GpuSamples(self.journal.channel_keys)
         self._waiting = WaitingShare(self.journal.groups)
@@ -199,6 +201,7 @@ class RankTracker:
         if activity.busy or released:
             self._active_at = now
         self._held_in = activity.held_in
+        self._unseen.follow(now, activity.busy, self.sample, self.ending is not None, other_ranks)
         self._follow_gpu(now)
 
     def _follow_gpu(self, now: float) -> None:
@@ -363,6 +366,8 @@ class RankTracker:
             loaded_at=self.counters.loaded_at,
             bar=self.sample.bar,
             frameworks=identity.frameworks,
+            unseen=self._unseen.is_unseen(self.sample),
+            worked_age_s=self._unseen.age_s(now),
             compiling=phases.COMPILING in flags,
             communicating=phases.COMMUNICATING in flags,
             holds_gil=self.gil_held() and not self.dead,

@@ -112,6 +112,8 @@ class SampleRecord(Struct):
     recorder: RecorderSample | None = None
     uses_gpu: bool = False
     stand: StandRecord | None = None
+    steps: str | None = "hooks"  # what counts them, as in `Framework.steps`; None for a plain loop
+    loop_threads: list[int] = []  # the kernel's ids of the other threads that may run its loop
     debugger: str | None = None  # set while a person can answer it
     elapsed_s: _Seconds = 0.0  # since the sample before
     pause_s: _Seconds = 0.0  # until the next sample, if the cost of sampling spaces them out
@@ -209,6 +211,7 @@ class EndpointRecord(Struct):
     dump_fd: int  # where faulthandler writes
     progress: int
     place: list[FrameRow]  # A worker records where it is, because it cannot once it is stopped.
+    steps: str | None = None  # as in `SampleRecord`
 
 
 class SyscallRecord(Struct):

@@ -7,6 +7,7 @@ from hangwatch.model.notices import (
     ActionDue,
     AtDebugger,
     BusyPastTimeout,
+    CannotJudge,
     ClosingSummary,
     EndedUnresolved,
     EndingRanks,
@@ -17,6 +18,7 @@ from hangwatch.model.notices import (
     JobWarning,
     NodeReturned,
     NodesSilent,
+    OutOfSight,
     RanksUnwatched,
     RerunFromStart,
     TooManyNodes,
@@ -69,6 +71,12 @@ def warning_line(warning: JobWarning) -> str:
             return (
                 f"rank {rank} has stopped in {debugger}{at(place)}: until it goes on, the clock "
                 "is paused for all ranks, and nothing is reported or ended"
+            )
+        case CannotJudge(worked_s):
+            return (
+                f"cannot judge this job: it has kept working for {words.duration(worked_s)}, but "
+                "its steps cannot be seen, so it will not be ended unless you set a --timeout. "
+                f"To have it watched, {advice.SHOW_STEPS}."
             )
         case GroupTimeoutAhead():
             return _group_timeout(warning)
@@ -157,12 +165,35 @@ def kill_reason(incident: Incident, path: str | None, host: str | None) -> str:
     return f"{incident.headline}; see {path}" + (f" on {host}" if host else "")
 
 
+def _out_of_sight(parts: OutOfSight) -> list[str]:
+    """Return a line of the summary for each part of the job that was not watched."""
+    lines = []
+    if parts.unjudged:
+        lines.append(f"not watched: work whose steps could not be seen; {advice.SHOW_STEPS}")
+    elif parts.training:
+        lines += [
+            "if the work ran elsewhere, as on a cluster or in a detached job, watch it there",
+            f"if it ran here, {advice.SHOW_STEPS}",
+        ]
+    if parts.ranks:
+        lines.append(f"not watched: {words.ranks(parts.ranks)}")
+    if count := parts.left_running:
+        ranks = f"{count} rank{'s' * (count != 1)}"
+        lines.append(f"no longer watched: {ranks} that the command has left running")
+    return [f"  {line}" for line in lines]
+
+
 def summary_text(summary: ClosingSummary) -> str:
     """Return the lines that close a job's log."""
     total = words.duration(sum(summary.phases_s.values()))
     ranks = f"{summary.size} rank{'s' * (summary.size != 1)}"
-    found = ", ".join(summary.incidents) or "none"
+    unseen = _out_of_sight(summary.out_of_sight)
+    if summary.out_of_sight.training:
+        head = f"no training was seen in {total}, so it is unknown whether the job was healthy"
+        return "\n".join([f"hangwatch: summary: {head}", *unseen]) + "\n"
+    found = ", ".join(summary.incidents) or ("unknown" if unseen else "none")
     lines = [f"hangwatch: summary: {summary.steps} steps on {ranks} in {total}; incidents: {found}"]
+    lines += unseen
     if spent := [f"{phase} {words.duration(s)}" for phase, s in summary.phases_s.items()]:
         lines.append(f"  time: {', '.join(spent)}")
     if times := summary.step_times:

@@ -24,9 +24,9 @@ def world_summary(world: WorldStatus, headline: str | None) -> str:
     return f"step {world.step}{pace}"
 
 
-def node_notes(unreachable_head: str | None, lost: list[str]) -> list[str]:
-    """Say which nodes the status does not cover."""
-    notes = []
+def notes_on_gaps(unreachable_head: str | None, lost: list[str], unjudged: bool) -> list[str]:
+    """Say what the status does not cover."""
+    notes = ["the job has worked without steps that hangwatch can see"] if unjudged else []
     if unreachable_head is not None:
         notes.append(f"this node is not in touch with {unreachable_head}, so it sees only itself")
     if lost:

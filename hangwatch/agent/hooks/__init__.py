@@ -43,6 +43,8 @@ def install() -> None:
             attempt(_load(*row.program_hooks[program]))
         for name, (module, function) in row.hooks.items():
             hooks[name] = _lazy(module, function)
+        if row.steps:
+            hooks[row.name] = _publishing(hooks.get(row.name))
     sys.meta_path.insert(0, _HookingFinder(hooks))
     for name, hook in hooks.items():
         if name in sys.modules:
@@ -63,6 +65,18 @@ def _lazy(module: str, function: str) -> Hook:
         _load(module, function)(target)
 
     return hook
+
+
+def _publishing(hook: Hook | None) -> Hook:
+    """Extend a framework's hook, so that a child tells the relay what it trains on."""
+
+    def extended(module: Any) -> None:
+        if process.rank is None and process.endpoint is not None:
+            process.endpoint.publish()
+        if hook is not None:
+            hook(module)
+
+    return extended
 
 
 def _default_given(environ: Any, key: object = None, value: object = None) -> None:

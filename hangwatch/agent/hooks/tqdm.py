@@ -12,7 +12,7 @@ from types import GeneratorType
 from zlib import crc32
 
 from .. import phases, places, plans, process
-from ..frameworks import FRAMEWORKS
+from ..frameworks import step_source
 from ..safety import attempt, compiler, copy_metadata, hide_frame, note_fault, observe
 from . import hot_bars
 
@@ -21,8 +21,6 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import Any
 
-_HOOKED = [row.name for row in FRAMEWORKS if row.steps == "hooks"]
-_COUNTED_BY_BARS = [row.name for row in FRAMEWORKS if row.steps == "bars"]
 # A bar with one of these in its label or unit does not count training steps.
 _OTHER_WORK_WORDS = (
     "conver",
@@ -45,10 +43,7 @@ def _series(bar: Any) -> int:
 
     Using the line puts the bars of all epochs into one series.
     """
-    hooked = any(name in sys.modules for name in _HOOKED)
-    if process.rank is None or (
-        hooked and not any(name in sys.modules for name in _COUNTED_BY_BARS)
-    ):
+    if process.rank is None or step_source(sys.modules) == "hooks":
         return 0
     stack = places.rows(sys._getframe())
     caller = next((row for row in reversed(stack) if "/tqdm/" not in row[0]), None)

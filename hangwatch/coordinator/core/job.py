@@ -18,6 +18,7 @@ class Job:
         self.settings = plan.settings
         self.state: JobState = Standby()
         self.command_ended = False  # on this node
+        self.unjudged = False  # The user has been told that its steps cannot be seen.
         self.effects: list[Effect] = []  # of the event that is being handled
         self.emit = self.effects.append
         self.worlds = Worlds()

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from hangwatch.agent.layout import RING_RECORDS
-from hangwatch.coordinator.core import deadlines, endings, focus, policy
+from hangwatch.coordinator.core import deadlines, endings, focus, policy, unseen
 from hangwatch.coordinator.core.effects import SavePositions, Transition
 from hangwatch.coordinator.core.incidents import OpenIncident, fault_key
 from hangwatch.coordinator.core.job import Job
@@ -178,7 +178,8 @@ class WorldMonitor:
     ) -> tuple[Stall | None, float, str | None]:
         """Return the stall, the time of the next deadline, and why none applies if none does."""
         world, worlds = self.world, self._job.worlds
-        if exempt := deadlines.exemption(world, worlds, beats, now):
+        exempt = deadlines.exemption(world, worlds, beats, now)
+        if exempt := exempt or unseen.exemption(self._job, world, beats, now):
             return None, math.inf, exempt
         may_idle = deadlines.may_idle(world, worlds, beats)
         stall, left_s = deadlines.assess(beats, graph, self._job.settings, world.pace, may_idle)
@@ -267,6 +268,8 @@ class WorldMonitor:
             # that has failed, and the ranks over there may still be working.
             down = incident.verdict.kind == "node_lost" and any(node.coincides for node in lost)
             stall = stall if down else None
+        if unseen.forbids_action(self._job, self.world, beats):
+            stall = None
         proven = incident.verdict.proven
         quiet_s = min(incident.quiet_s(beats), self._job.worlds.pause.running_s(now))
         helps_recovery = self._job.settings.on_hang == "kill-ranks"

@@ -67,6 +67,9 @@ class Pace:
     def longest_step_s(self) -> float:
         return self._seen["train"][0][1] if self._seen["train"] else 0.0
 
+    def has_timed(self, phase: str) -> bool:
+        return bool(self._seen.get(phase))
+
     def timeout_s(self, phase: str, compiling: bool) -> float:
         """Return the `auto` timeout of a phase."""
         seen = self._seen.get(phase)

@@ -6,7 +6,7 @@ from hangwatch.agent.layout import PHASES
 from hangwatch.coordinator.core.effects import SaveRecord
 from hangwatch.coordinator.core.job import Job
 from hangwatch.coordinator.core.worlds import World
-from hangwatch.model.notices import ClosingSummary
+from hangwatch.model.notices import ClosingSummary, OutOfSight
 from hangwatch.model.record import Record
 
 _SAVE_EVERY_S = 60.0
@@ -22,6 +22,8 @@ class JobHistory:
         self._saved_at: float | None = None
         self._main: World | None = None
         self._steps = self._size = 0
+        self._saw_training = False
+        self._left_running: int | None = None  # counted when the job ends
 
     def tick(self, now: float) -> None:
         job = self._job
@@ -29,6 +31,9 @@ class JobHistory:
         firsts = {world: next(iter(world.members.values())).beat for world in job.worlds.all}
         if not firsts:
             return
+        self._saw_training = self._saw_training or any(map(_shows_training, firsts))
+        if job.is_finishing and self._left_running is None:
+            self._left_running = 0 if job.failed or job.interrupted else _running_ranks(job)
         world, beat = max(firsts.items(), key=lambda item: (item[1].step, item[0].size))
         if self._main in (None, world) or (beat.step, world.size) >= (self._steps, self._size):
             self._main, self._steps, self._size = world, beat.step, world.size
@@ -71,4 +76,26 @@ class JobHistory:
             trends.lateness.waiting_share,
             tuple(sorted(self._main.unhooked)),
             max(self._main.over_budget.values(), default=None),
+            self._out_of_sight(self._main),
         )
+
+    def _out_of_sight(self, main: World) -> OutOfSight:
+        unheard = set(range(main.size)).difference(main.hosts) if self._steps else ()
+        return OutOfSight(
+            training=not (self._saw_training or self._job.incidents.all),
+            unjudged=self._job.unjudged,
+            ranks=tuple(sorted(unheard)),
+            left_running=self._left_running or 0,
+        )
+
+
+def _shows_training(world: World) -> bool:
+    beats = (member.beat for member in world.members.values())
+    return any(beat.asked or beat.step or beat.phase in ("train", "eval") for beat in beats)
+
+
+def _running_ranks(job: Job) -> int:
+    """Count the ranks that are still in their scripts, apart from helpers such as tensorboard."""
+    worlds = (world for world in job.worlds.all if world.size > 1 or _shows_training(world))
+    beats = (member.beat for world in worlds for member in world.ranks().values())
+    return sum(not (beat.dead or beat.left) for beat in beats)

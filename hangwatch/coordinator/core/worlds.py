@@ -1,5 +1,6 @@
 """Sorts the processes that relays report into worlds, and keeps their last heartbeats."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -180,6 +181,7 @@ class Worlds:
         self.all: list[World] = []
         self.furthest_step = 0
         self.stepped_keys: set[str] = set()
+        self.worked_unseen_at = -math.inf  # when a process without visible steps last worked
         self._of: dict[str, World] = {}
         self._by_node: dict[str, set[str]] = {}
         self._retired: set[str] = set()
@@ -227,6 +229,8 @@ class Worlds:
                 self.furthest_step = max(self.furthest_step, beat.step)
                 if beat.step:
                     self.stepped_keys.add(world.key)
+                if beat.worked_age_s is not None and not (beat.aside or beat.idle):
+                    self.worked_unseen_at = max(self.worked_unseen_at, now - beat.worked_age_s)
         for gone in self._by_node.get(node, set()) - heard:
             self._retired.discard(gone)
             self._remove(gone)

@@ -8,6 +8,7 @@ from hangwatch.model import INCIDENT_FORMAT, Incident, Snapshot
 from hangwatch.model.findings import Verdict
 from hangwatch.model.incident import INCIDENT_REVISION
 from hangwatch.report.wording import (
+    advice,
     calls,
     exits,
     hardware,
@@ -77,4 +78,5 @@ def render(verdict: Verdict, snapshot: Snapshot) -> Incident:
         or [*threads.order_advice(symptom), *passage.advice, *hardware.gpu_advice(verdict.gpus)],
         bad_nodes=verdict.bad_nodes,
     )
+    incident.advice.extend(advice.for_unseen_work(snapshot))
     return sampled.with_caveats(incident, snapshot) if snapshot.coverage.samples else incident

@@ -3,7 +3,7 @@
 import signal
 from collections.abc import Collection, Iterable, Sequence
 
-from hangwatch.model import Count, Ending, RankState
+from hangwatch.model import Count, Ending, RankState, Snapshot
 from hangwatch.model.findings import Finding
 from hangwatch.model.reasons import FirstCollective
 from hangwatch.model.suspects import Obstacle
@@ -51,6 +51,7 @@ _SETTINGS = {
 LEAVE_TOGETHER = "Let all ranks leave together, or exit with an error so that the launcher acts."
 SAME_BRANCH = "Make every rank take the same branch there: decide it on all together."
 STUCK_GPU = "Look for an Xid in dmesg. To see the kernel's line, rerun with CUDA_LAUNCH_BLOCKING=1."
+SHOW_STEPS = "call hangwatch.step() after each step, or give the loop a tqdm bar"
 _SIGKILL = "SIGKILL is most often the out-of-memory killer: see dmesg and the job's limit."
 _MAX_LINES = 3
 _TEST_WORKERS = "To see if workers are the cause: {workers}."
@@ -114,6 +115,15 @@ def for_obstacles(obstacles: Iterable[Obstacle]) -> list[str]:
         if len(lines) == _MAX_LINES:
             break
     return list(lines)
+
+
+def for_unseen_work(snapshot: Snapshot) -> list[str]:
+    """Return the advice for a stall in which a rank has kept working without any visible step."""
+    stall, beats = snapshot.stall, snapshot.beats.values()
+    ages_s = (b.worked_age_s for b in beats if b.unseen and not b.step)
+    if stall and any(age_s is not None and age_s < stall.stalled_for_s / 2 for age_s in ages_s):
+        return [f"The job keeps running, but shows no steps. If it is healthy, {SHOW_STEPS}."]
+    return []
 
 
 def for_divergence(finding: Finding) -> list[str]:

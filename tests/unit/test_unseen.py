@@ -1,0 +1,157 @@
+"""A job whose steps cannot be seen is not hung, and its summary does not call it healthy."""
+
+import itertools
+import json
+import os
+import subprocess
+
+import pytest
+from fake_job import FakeJob, training
+from jobs import until
+
+from hangwatch.coordinator.core import effects
+from hangwatch.node.unseen_work import UnseenWork
+from hangwatch.probes import procfs
+from hangwatch.probes.records import SampleRecord
+from hangwatch.report.notices import summary_text
+
+ALONE = {"key": None, "rank": 0, "size": 1, "asked": None, "epoch": 0, "counts": []}
+
+
+def stepless(size=1, **options):
+    """Return a job of separate scripts that make no visible progress."""
+    job = FakeJob(size=size, tick_s=1, on_hang="kill", **options)
+    for rank in job.ranks:
+        job.stick(rank.rank, phase="startup")
+        rank.fields = {**ALONE, "unseen": True}
+    return job
+
+
+def work(job, seconds):
+    job.ranks[0].fields["worked_age_s"] = 0.0
+    job.run(seconds).ranks[0].fields["worked_age_s"] = None
+    return job
+
+
+def summary_of(job):
+    job.end()
+    return summary_text(job.run(5).effects(effects.Exit)[0][1].summary)
+
+
+def test_a_job_that_works_unseen_is_told_so_once_and_its_idle_processes_are_spared_too():
+    job = work(stepless(size=2), 600)
+    assert (job.incidents, job.killed_at) == ([], None)
+    [warning] = job.warnings
+    assert warning.startswith("cannot judge this job") and "hangwatch.step()" in warning
+    assert "it is unknown whether the job was healthy" in summary_of(job)
+
+
+@pytest.mark.parametrize("worked_s", [0, 250])
+def test_a_process_that_gets_stuck_at_start_up_is_hung(worked_s):
+    job = work(stepless(), worked_s).run(600)
+    assert job.reported_at == pytest.approx(worked_s + 300, abs=3)
+    assert job.killed_at == pytest.approx(max(480, worked_s + 300), abs=3)
+    assert job.warnings == []
+
+
+def test_a_standstill_after_long_unseen_work_is_reported_but_not_ended():
+    job = work(stepless(), 310).run(350)
+    assert (job.reported_at, job.killed_at) == (pytest.approx(610, abs=3), None)
+
+
+@pytest.mark.parametrize(
+    "fields", [{"unseen": False}, {"asked": ("n1", 0)}], ids=["torch", "process group"]
+)
+def test_a_job_is_judged_again_once_it_can_be_seen(fields):
+    job = work(stepless(), 400)
+    job.ranks[0].fields |= fields
+    assert work(job, 200).killed_at == pytest.approx(480, abs=3)
+
+
+def test_a_helper_that_polls_does_not_hide_a_stuck_script():
+    job = stepless(size=2)
+    job.ranks[0].fields["aside"] = True
+    assert work(job, 500).killed_at == pytest.approx(480, abs=3)
+
+
+def test_an_explicit_timeout_holds_and_the_report_says_what_to_add():
+    job = work(stepless(timeout=20), 30)
+    assert job.killed_at == pytest.approx(20, abs=3)
+    assert "call hangwatch.step()" in job.incidents[0].advice[-1]
+
+
+def test_steps_that_a_bar_has_timed_set_the_deadline():
+    job = training(size=1)
+    job.ranks[0].fields = {**ALONE, "unseen": True}
+    job.run(5).stick(0)
+    assert work(job, 60).reported_at == pytest.approx(40, abs=2)
+
+
+def test_a_summary_is_clean_only_if_every_rank_was_watched_to_its_end():
+    assert "incidents: none\n" in summary_of(training())
+
+    partial = FakeJob(size=2)
+    for rank in partial.ranks:
+        rank.fields["size"] = 4
+    text = summary_of(partial.run(3))
+    assert "incidents: unknown\n  not watched: ranks 2-3\n" in text
+
+    detached = training()
+    detached.nodes["n1"].status = 0
+    text = summary_text(detached.run(5).effects(effects.Exit)[0][1].summary)
+    assert "incidents: unknown\n  no longer watched: 3 ranks that the command has left" in text
+
+
+class Sleeper:
+    """A real process that runs only when the test wakes it, and a meter that follows it."""
+
+    def __init__(self, folder, process):
+        self.folder, self.process, self.pid = folder, process, process.pid
+        self.meter, self.clock = UnseenWork(folder, self.pid), itertools.count(10, 10)
+        self.wake()
+
+    def wake(self):
+        self.process.stdin.write(b"x")
+        self.process.stdout.read(1)
+        until(lambda: procfs.read(self.pid, "stat").split()[2] == "S", pause_s=0.001)
+
+    def worked(self, wakes, left=False, **sample):
+        """Take a reading for each of `wakes`, and return whether the last ones showed work."""
+        record = SampleRecord(**{"steps": None, **sample})
+        for wake in (False, False, *wakes):
+            self.wake() if wake else None
+            self.meter.follow(now := next(self.clock), False, record, left, frozenset())
+        age_s = self.meter.age_s(now)
+        return age_s is not None and age_s < 10 * len(wakes)
+
+
+@pytest.fixture
+def sleeper(tmp_path):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(["cat"], bufsize=0, **pipes) as process:
+        yield Sleeper(tmp_path, process)
+
+
+@pytest.mark.parametrize(
+    ("wakes", "state", "works"),
+    [
+        ([True, True], {}, True),
+        ([True, False, True], {"steps": "bars"}, True),
+        ([False, False], {}, False),
+        ([True, False], {}, False),
+        ([True, True], {"steps": "hooks"}, False),
+        ([True, True], {"phase": "data"}, False),
+        ([True, True], {"left": True}, False),
+    ],
+)
+def test_waking_up_again_and_again_is_work(sleeper, wakes, state, works):
+    assert sleeper.worked(wakes, **state) == works
+
+
+@pytest.mark.parametrize(("own", "unseen"), [(None, False), ("bars", True)])
+def test_a_script_whose_child_uses_torch_is_a_torch_job(sleeper, own, unseen):
+    card = {"thread_id": None, "main_thread": 1, "agent_thread": None, "dump_fd": 3, "progress": 0}
+    card |= {"place": [], "steps": "hooks"}
+    (sleeper.folder / f"{sleeper.pid}.card").write_text(json.dumps(card))
+    sleeper.meter = UnseenWork(sleeper.folder, os.getpid())
+    assert sleeper.worked([True, True], steps=own) == unseen
