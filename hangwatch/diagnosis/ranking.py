@@ -1,5 +1,6 @@
 """Decides which of the rules' findings make the verdict, and in what order."""
 
+import math
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -7,7 +8,7 @@ from msgspec.structs import replace
 from hangwatch.diagnosis.context import RuleContext
 from hangwatch.model import gaps
 from hangwatch.model.findings import Effect, Finding, HardwareFault
-from hangwatch.model.reasons import NodeLost, NodesAbsent
+from hangwatch.model.reasons import NodeLost, NodesAbsent, Slowdown, Straggler
 from hangwatch.model.suspects import TimeShare
 
 # What hardware must do to the suspects to explain a finding. Calls that do not match are the
@@ -58,12 +59,30 @@ def weigh_hardware(
         needed = _CUT_BY.get(symptom.kind)
         cuts = needed and needed <= set(fault.effects) and not (by_themselves or symptom.cause)
         users = hit or (involved.intersection(fault.ranks) if cuts else set())
-        if users and _is_close_in_time(context, symptom, fault, users):
+        if "delays" in fault.effects and _is_delayed_by(symptom, fault):
+            causes.append(_leading(symptom, finding))
+            unexplained.clear()
+        elif users and _is_close_in_time(context, symptom, fault, users):
             causes.append(_leading(symptom, finding))
             unexplained -= hit
         else:
             asides.append(finding)
     return ((), tuple(faults)) if unexplained else (tuple(causes), tuple(asides))
+
+
+def _is_delayed_by(symptom: Finding, fault: HardwareFault) -> bool:
+    """Return whether the job loses time in transfers, since about when this link grew slow."""
+    reason = symptom.reason
+    if isinstance(reason, Straggler):
+        in_transfers = reason.shown_by == "gpu waits" and set(reason.ranks) <= set(fault.ranks)
+    elif isinstance(reason, Slowdown):
+        in_transfers = reason.part in ("communication", "gpu")
+    else:
+        return False
+    now, since = reason.trend.now, reason.trend.since
+    slow_for_s = math.inf if since is None else (now.last_step - since + 1) * now.length_s
+    # The step at which a slowdown began is only an estimate.
+    return in_transfers and (fault.first_age_s or 0.0) <= 2 * slow_for_s + _AFTER_S
 
 
 def _stuck_by_themselves(context: RuleContext, symptom: Finding) -> set[int]:

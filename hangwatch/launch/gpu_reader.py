@@ -28,12 +28,12 @@ def main() -> None:
 def _serve(pipe: Path, starter: int) -> None:
     """Publish a reading at each interval and each request, while the node has a live rank."""
     requests = os.open(pipe, os.O_RDWR | os.O_NONBLOCK)  # As a writer too, it never reads an end.
-    poller, seen_at = nvml.GpuPoller(), time.monotonic()
+    poller, seen_at, asked = nvml.GpuPoller(), time.monotonic(), False
     while pipe.exists() and time.monotonic() - seen_at < _LINGER_S:
-        asked_at = poller.refresh()
+        asked_at = poller.refresh(thorough=asked)
         task_gpus.publish(pipe, asked_at, *poller.read(asked_at, nvml.INTERVAL_S))
         # Asking just before the poller's own interval is over keeps it to one reading in each.
-        if select.select([requests], [], [], 0.9 * nvml.INTERVAL_S)[0]:
+        if asked := bool(select.select([requests], [], [], 0.9 * nvml.INTERVAL_S)[0]):
             os.read(requests, 4096)
         if any(map(procfs.alive, {starter, *journal_owners(pipe.parent)})):
             seen_at = time.monotonic()

@@ -6,7 +6,7 @@ the tags that they do not know, so an older version can still read the rest.
 
 import contextlib
 from collections.abc import Iterable, Set
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from hangwatch.model.calls import Rank
 from hangwatch.model.node_reading import NodeReading
+from hangwatch.model.ports import PortReading
 from hangwatch.model.samples import ProcessSamples, Sampling
 
 T = TypeVar("T")
@@ -27,6 +28,30 @@ HARDWARE_XIDS = frozenset(
 # After a fatal one the driver asks for a recovery, so `Gpu.needs` tells them apart.
 NVLINK_5_XIDS = frozenset(range(144, 151))
 CONTAINED_XID = 94  # a memory error that ends one process, and leaves the GPU usable
+
+GpuCounter = Literal[
+    "corrected_rows",  # rows of memory that were remapped after corrected errors
+    "bad_rows",  # and after uncorrected ones
+    "remap_pending",  # A remapping waits for a reset, which harms no later work.
+    "remap_failed",
+    "pcie_replays",
+    "pcie_lanes_lost",
+    "nvlinks_up",
+    "nvlinks_down",
+    "nvlink_errors",  # which the link has corrected
+    "nvlink_failures",  # after which it had to be trained anew, or could not be
+]
+_GPU_FAILURES = ("remap_failed", "nvlinks_down", "nvlink_failures")
+_ONGOING_S = 60.0
+
+
+class GpuChange(Struct, frozen=True, gc=False):
+    """A counter of a GPU that has risen since the job began, and when its last episode was."""
+
+    counter: GpuCounter
+    by: int
+    age_s: float
+    first_age_s: float
 
 
 class Gpu(Struct, omit_defaults=True):
@@ -46,6 +71,10 @@ class Gpu(Struct, omit_defaults=True):
     lost: bool = False
     memory_utilisation: int | None = None  # the percentage of time that its memory was in use
     needs: str | None = None  # the recovery that the driver asks for: "reset" or "reboot"
+    braked: bool = False  # Its hardware has cut the clock to a half or less.
+    changes: list[GpuChange] = []
+    fault_age_s: float | None = None  # since it last showed a new fault
+    unanswered_s: float | None = None  # how long a call to the driver about it has been hanging
 
     def __post_init__(self) -> None:
         # Older snapshots list the power cap, which a sound GPU reaches under any heavy load.
@@ -63,9 +92,30 @@ class Gpu(Struct, omit_defaults=True):
         return 0 if CONTAINED_XID in self.xids else self.ecc_errors or 0
 
     @property
+    def failures(self) -> list[GpuChange]:
+        """Its changes that mean a failure. With the others it works on, though maybe slowly."""
+        return [change for change in self.changes if change.counter in _GPU_FAILURES]
+
+    @property
+    def slowing(self) -> list[GpuChange]:
+        """Its changes that slow its transfers now. An idle GPU may narrow its link by itself."""
+        return [
+            change
+            for change in self.changes
+            if (change.counter == "pcie_lanes_lost" and self.utilisation)
+            or (change.counter in ("pcie_replays", "nvlink_errors") and change.age_s < _ONGOING_S)
+        ]
+
+    @property
     def faulty(self) -> bool:
         """Whether it has reported a hardware fault. Being idle or slow is not one."""
-        return bool(self.lost or self.needs or self.hardware_xids or self.uncontained_errors)
+        errors = self.hardware_xids or self.uncontained_errors or self.failures
+        return bool(self.lost or self.needs or errors)
+
+    @property
+    def is_abnormal(self) -> bool:
+        """Whether it is faulty, or has shown anything else that a sound GPU does not."""
+        return bool(self.faulty or self.changes or self.unanswered_s)
 
 
 class GpuReading(Struct, frozen=True, tag="gpu", gc=False):
@@ -84,7 +134,7 @@ class Unavailable(Struct, frozen=True, tag="unavailable", gc=False):
     ranks: tuple[Rank, ...] = ()  # the ranks that lack the reading; none if it is about the node
 
 
-Evidence = GpuReading | ProcessSamples | Sampling | Unavailable
+Evidence = GpuReading | PortReading | ProcessSamples | Sampling | Unavailable
 
 _ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _UNPACKER = msgspec.msgpack.Decoder(list[Evidence])
@@ -126,7 +176,8 @@ def aged(item: T, by_s: float) -> T:
 
 def ranks_with_faults(evidence: Iterable[Evidence]) -> set[int]:
     """Return the ranks whose hardware has a fault. A relay never merges these with other ranks."""
-    return {item.rank for item in evidence if isinstance(item, GpuReading) and item.gpu.faulty}
+    readings = (item for item in evidence if isinstance(item, GpuReading))
+    return {one.rank for one in readings if one.gpu.is_abnormal}
 
 
 def without_ranks(evidence: Iterable[Evidence], dropped: Set[int]) -> tuple[Evidence, ...]:

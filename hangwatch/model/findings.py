@@ -22,7 +22,8 @@ class Reason(Struct, frozen=True, tag=True):
 
 # What a fault can do to a job. cuts: the calls of its ranks, and so of their peers, cannot finish.
 # stops, kills, slows: it does that to each of its ranks, in or out of communication.
-Effect = Literal["cuts", "stops", "kills", "slows"]
+# delays: their transfers take longer, which excuses no time that a rank loses on its host.
+Effect = Literal["cuts", "stops", "kills", "slows", "delays"]
 
 
 class HardwareFault(Reason, frozen=True, kw_only=True):
@@ -111,6 +112,14 @@ class MergedStack(Struct, frozen=True):
     notable: bool  # it belongs in the short report
 
 
+class GpuOutlier(Struct, frozen=True):
+    """The one GPU whose utilisation or power differs from its peers', and their range."""
+
+    rank: int
+    measure: Literal["utilisation", "power_w"]
+    peers: tuple[float, float]
+
+
 class GpuOverview(Struct, frozen=True):
     """The GPU readings that accompany a verdict: a few in full, and the rest in summary."""
 
@@ -119,6 +128,7 @@ class GpuOverview(Struct, frozen=True):
     utilisation: tuple[int, int] = (0, 0)  # the least and the most among those
     idle: Runs = ()
     throttled: Runs = ()
+    outlier: GpuOutlier | None = None
     program_error: bool = False  # some GPU reports an Xid that a faulty kernel usually causes
 
 

@@ -12,6 +12,7 @@ from msgspec import Struct
 from hangwatch.model.calls import Call, Channel, Frame
 from hangwatch.model.evidence import GpuReading
 from hangwatch.model.findings import CallComparison, HardwareFault, Reason
+from hangwatch.model.ports import PortReading
 from hangwatch.model.ranks import Ending, Shortfall
 from hangwatch.model.snapshot import Absence, Lost
 from hangwatch.model.steps import Lag, Trend
@@ -233,6 +234,16 @@ class GpuFault(HardwareFault, frozen=True, kw_only=True):
     """The GPUs of these ranks report hardware errors."""
 
     first: GpuReading  # the one that the headline names
+
+
+class GpuLinkSlow(GpuFault, frozen=True, kw_only=True):
+    """A GPU works, but its PCIe link has narrowed, or its links keep repeating packets."""
+
+
+class PortFault(HardwareFault, frozen=True, kw_only=True):
+    """RDMA ports that have had the same trouble since about the same time."""
+
+    ports: tuple[PortReading, ...]
 
 
 class LeftEarly(Reason, frozen=True):

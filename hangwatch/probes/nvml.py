@@ -1,31 +1,21 @@
 """Polls the node's GPUs through NVML in a thread, because on a faulty GPU any call may block."""
 
 import logging
-import os
 import threading
 import time
-from collections.abc import Callable
-from typing import Any, TypeVar
+
+from msgspec.structs import replace
 
 from hangwatch.model import Gpu
+from hangwatch.model.evidence import GpuCounter
+from hangwatch.probes.nvml_session import NvmlSession
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 NO_ANSWER = "NVML does not answer"
 NO_DRIVER = "no NVIDIA driver"
 INTERVAL_S = 2.0
-# NVML's reasons for a lowered clock, by bit. The others are normal: idleness (0x1), a clock that
-# somebody has set (0x2, 0x10, 0x100), and the power cap (0x4), which any heavy load reaches.
-_THROTTLES = {0x20: "heat", 0x40: "heat", 0x80: "power brake"}
-# This comes with 0x40 and 0x80, or from a surge of power, but briefly with any change of clock too.
-_HARDWARE_SLOWDOWN = 0x8
-_RECOVERY_FIELD = 230  # NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, from driver 570
-# Its other values are no failure of this GPU: 4 lets work go on, as after a contained memory error,
-# and 5 is about the domain that joins several nodes.
-_RECOVERIES = {1: "reset", 2: "reboot", 3: "reset"}
-_NODE_GPUS = "/proc/driver/nvidia/gpus"  # has a folder for each GPU, named by its PCI address
+_HUNG_S = 1.0  # No call to a sound driver takes this long.
 
 
 class GpuPoller:
@@ -38,14 +28,20 @@ class GpuPoller:
         self._read_at = 0.0  # when the last complete reading began
         self.latest: list[Gpu] = []
         self._problem: str | None = None
+        self._thorough = False
+        self._nvml: NvmlSession | None = None
 
     def start(self) -> None:
         if not self._started:
             self._started = True
             threading.Thread(target=self._run, daemon=True).start()
 
-    def refresh(self) -> float:
-        """Ask for a new reading without waiting, and return the time to pass to `read`."""
+    def refresh(self, thorough: bool = True) -> float:
+        """Ask for a new reading without waiting, and return the time to pass to `read`.
+
+        Only a thorough reading includes the latest counters of every GPU.
+        """
+        self._thorough |= thorough
         asked_at = time.monotonic()
         self.start()
         self._wanted.set()
@@ -64,15 +60,27 @@ class GpuPoller:
         if fresh:
             return self.latest, self._problem
         # Utilisation and the like are stale by now, but a fault that was reported still holds.
-        return [faults_of(gpu) for gpu in self.latest], NO_ANSWER
+        known = {gpu.uuid: faults_of(gpu, time.monotonic() - self._read_at) for gpu in self.latest}
+        if self._nvml is not None and (call := self._nvml.open_call):
+            device, waited_s = call[0], time.monotonic() - call[1]
+            if waited_s >= _HUNG_S:
+                gpu = known.get(device.uuid, Gpu(device.uuid, device.index))
+                known[device.uuid] = replace(gpu, unanswered_s=waited_s)
+        return list(known.values()), NO_ANSWER
+
+    def standing(self) -> dict[int, dict[GpuCounter, int]]:
+        """Return each GPU's counters as they first stood, with the errors from before the job."""
+        devices = self._nvml.devices if self._nvml else []
+        return {device.index: device.counters.first for device in devices}
 
     def _run(self) -> None:
         try:
-            nvml = _Nvml()
+            self._nvml = nvml = NvmlSession()
             while True:
                 self._wanted.clear()
                 began = time.monotonic()
-                readings = nvml.read()
+                thorough, self._thorough = self._thorough, False
+                readings = nvml.read(thorough)
                 with self._updated:
                     self.latest, self._read_at = readings, began
                     self._updated.notify_all()
@@ -85,137 +93,19 @@ class GpuPoller:
                 self._updated.notify_all()
 
 
-def faults_of(gpu: Gpu) -> Gpu:
-    """Return the part of a reading that stays true when it is old."""
-    ecc, xids = gpu.ecc_errors, gpu.xids
-    return Gpu(gpu.uuid, gpu.index, ecc_errors=ecc, xids=xids, lost=gpu.lost, needs=gpu.needs)
-
-
-class _Device:
-    """One GPU's handle, and the errors that it has reported since polling began."""
-
-    def __init__(self, index: int) -> None:
-        self.index = index
-        self.handle: Any = None
-        self.uuid = ""
-        self.first_ecc: int | None = None
-        self.xids: list[int] = []
-        self.lost = False
-        self.forbidden = False  # This process may not use it.
-        self.needs: str | None = None
-        self.reasons = 0  # for a lowered clock, at the previous reading
-
-
-class _Nvml:
-    """An open NVML session. `pynvml` is imported here, so that the relay starts without it."""
-
-    def __init__(self) -> None:
-        import pynvml
-
-        self._api: Any = pynvml
-        pynvml.nvmlInit()
-        self._devices = [_Device(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        self._events = self._call(None, pynvml.nvmlEventSetCreate)
-        for device in self._devices:
-            device.handle = self._call(device, pynvml.nvmlDeviceGetHandleByIndex, device.index)
-            device.uuid = self._query(device, "GetUUID") or ""
-            if self._events is not None:
-                self._query(
-                    device, "RegisterEvents", pynvml.nvmlEventTypeXidCriticalError, self._events
-                )
-        self._devices = [device for device in self._devices if not device.forbidden]
-        self._number_as_on_the_node()
-
-    def _number_as_on_the_node(self) -> None:
-        """Undo the renumbering of a cgroup or a container, in which the first GPU is always 0.
-
-        The node numbers its GPUs by PCI address. A container hides the other addresses, and there
-        the number of the device file is the best that is known.
-        """
-        try:
-            addresses = sorted(os.listdir(_NODE_GPUS))
-        except OSError:
-            addresses = []
-        minors = [self._query(device, "GetMinorNumber") for device in self._devices]
-        some_hidden = any(minor is not None and minor >= len(minors) for minor in minors)
-        for device, minor in zip(self._devices, minors, strict=True):
-            pci = self._query(device, "GetPciInfo")
-            address = pci and f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
-            if len(addresses) > len(minors) and address in addresses:
-                device.index = addresses.index(address)
-            elif some_hidden and minor is not None:
-                device.index = minor
-
-    def _call(self, device: _Device | None, function: Callable[..., T], *args: object) -> T | None:
-        """Return the function's result, or None if it fails: a failure must never read as 0."""
-        try:
-            return function(*args)
-        except self._api.NVMLError as error:
-            if device is not None and error.value == self._api.NVML_ERROR_GPU_IS_LOST:
-                device.lost = True
-            elif device is not None and error.value == self._api.NVML_ERROR_RESET_REQUIRED:
-                device.needs = "reset"
-            elif device is not None and device.handle is None:
-                device.forbidden = error.value == self._api.NVML_ERROR_NO_PERMISSION
-            return None
-
-    def _query(self, device: _Device, name: str, *args: object) -> Any:
-        """Call `nvmlDevice<name>` on the device. Older versions of `pynvml` lack some of these."""
-        function = getattr(self._api, f"nvmlDevice{name}", None)
-        if function is None or device.handle is None:
-            return None
-        return self._call(device, function, device.handle, *args)
-
-    def read(self) -> list[Gpu]:
-        """Note the Xid errors that have arrived, and return a reading of each GPU."""
-        for _ in range(64 if self._events is not None else 0):
-            event = self._call(None, self._api.nvmlEventSetWait, self._events, 0)
-            if event is None:
-                break
-            for device in self._devices:
-                if _address(device.handle) == _address(event.device):
-                    device.xids = list(dict.fromkeys((*device.xids, event.eventData)))
-        return [self._read_one(device) for device in self._devices]
-
-    def _read_one(self, device: _Device) -> Gpu:
-        api = self._api
-        use = self._query(device, "GetUtilizationRates")
-        memory = self._query(device, "GetMemoryInfo")
-        milliwatts = self._query(device, "GetPowerUsage")
-        for field in self._query(device, "GetFieldValues", [_RECOVERY_FIELD]) or ():
-            if field.nvmlReturn == api.NVML_SUCCESS:  # The call succeeds even if the field fails.
-                device.needs = _RECOVERIES.get(field.value.uiVal)
-        counter = (api.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, api.NVML_VOLATILE_ECC)
-        ecc = self._query(device, "GetTotalEccErrors", *counter)
-        device.first_ecc = ecc if device.first_ecc is None else device.first_ecc
-        return Gpu(
-            device.uuid,
-            device.index,
-            utilisation=None if use is None else use.gpu,
-            memory_utilisation=None if use is None else use.memory,
-            clock_mhz=self._query(device, "GetClockInfo", api.NVML_CLOCK_SM),
-            power_w=None if milliwatts is None else milliwatts / 1000,
-            memory_used=None if memory is None else memory.used,
-            memory_total=None if memory is None else memory.total,
-            throttled=self._throttles(device),
-            ecc_errors=None if ecc is None else max(0, ecc - (device.first_ecc or 0)),
-            xids=list(device.xids),
-            lost=device.lost,
-            needs=device.needs,
-        )
-
-    def _throttles(self, device: _Device) -> list[str]:
-        """Return the abnormal reasons for which the GPU's clock is lowered."""
-        reasons = self._query(device, "GetCurrentClocksEventReasons")
-        if reasons is None:  # Older drivers have another name for it.
-            reasons = self._query(device, "GetCurrentClocksThrottleReasons") or 0
-        lasting, device.reasons = reasons & device.reasons, reasons
-        names = sorted({name for bit, name in _THROTTLES.items() if reasons & bit})
-        return names or (["hardware"] if lasting & _HARDWARE_SLOWDOWN else [])
-
-
-def _address(handle: Any) -> int | None:
-    """Return the address in a device handle. Two handles of one GPU do not compare equal."""
-    import ctypes
-
-    return None if handle is None else ctypes.cast(handle, ctypes.c_void_p).value
+def faults_of(gpu: Gpu, age_s: float) -> Gpu:
+    """Return the part of a reading that stays true when it is `age_s` old."""
+    return Gpu(
+        gpu.uuid,
+        gpu.index,
+        ecc_errors=gpu.ecc_errors,
+        xids=gpu.xids,
+        lost=gpu.lost,
+        needs=gpu.needs,
+        changes=[
+            replace(c, age_s=c.age_s + age_s, first_age_s=c.first_age_s + age_s)
+            for c in gpu.changes
+        ],
+        fault_age_s=None if gpu.fault_age_s is None else gpu.fault_age_s + age_s,
+        unanswered_s=None if gpu.unanswered_s is None else gpu.unanswered_s + age_s,
+    )

@@ -15,13 +15,17 @@ from hangwatch.model import Evidence, Unavailable
 from hangwatch.model.evidence import pack
 from hangwatch.probes.base import Probe, ProbeTarget
 from hangwatch.probes.gpus import GpuProbe
+from hangwatch.probes.ports import PortProbe
 
 log = logging.getLogger(__name__)
 
 P = TypeVar("P", bound=Probe)
 T = TypeVar("T")
 
-PROBES: tuple[type[Probe], ...] = (GpuProbe,)
+PROBES: tuple[type[Probe], ...] = (
+    GpuProbe,
+    PortProbe,
+)
 
 TIMEOUT_S = 0.5
 _GRACE_S = 0.25  # A probe that has used all its time still needs a moment to return what it has.

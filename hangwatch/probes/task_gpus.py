@@ -60,7 +60,8 @@ class TaskGpus:
         """Return readings begun after `asked_at`, or else the known faults and what went wrong."""
         while not ((found := self._published()) and found.began_at >= asked_at):
             if not self._listening or time.monotonic() >= asked_at + timeout_s:
-                faults = [nvml.faults_of(gpu) for gpu in found.gpus] if found else []
+                age_s = time.monotonic() - found.began_at if found else 0.0
+                faults = [nvml.faults_of(gpu, age_s) for gpu in found.gpus] if found else []
                 return faults, nvml.NO_ANSWER if self._listening else NO_READER
             time.sleep(_POLL_S)
         return found.gpus, found.problem

@@ -9,16 +9,20 @@ STUCK = """\
 import os, time, hangwatch
 hangwatch.step()
 with hangwatch.phase("train", timeout=999):
-    time.sleep(3)  # The first reading is of a sound GPU.
+    while os.path.exists("unread"):  # The first reading is of a sound GPU.
+        time.sleep(0.05)
 open("trouble", "w").write(os.environ["TROUBLE"])
 time.sleep(999)
 """
 
 
-def verdict(job, driver, trouble, gpu="GPU-bbbb"):
+def verdict(job, driver, trouble, gpu="GPU-bbbb", timeout="2s"):
     job.env |= {"LD_LIBRARY_PATH": str(driver), "FAKE_NVML": str(job.folder / "trouble")}
     job.env |= {"CUDA_VISIBLE_DEVICES": gpu, "TROUBLE": trouble}
-    assert job.write(STUCK).start(options=["--timeout=train=2s", "--on-hang=kill"]).wait() == 124
+    (unread := job.folder / "unread").touch()
+    job.env["FAKE_NVML_READ"] = str(unread)
+    options = [f"--timeout=train={timeout}", "--on-hang=kill"]
+    assert job.write(STUCK).start(options=options).wait() == 124
     return job.incidents()[0]
 
 
@@ -69,6 +73,28 @@ def test_the_drivers_wish_for_a_reset_is_read_only_where_the_field_is_supported(
     assert before["memory_utilisation"] == 40
 
 
+@pytest.mark.parametrize("generation", ["hopper", "blackwell"])
+def test_only_counters_that_rise_during_the_job_are_reported(job, driver, generation):
+    expected = {
+        "width=8 unmappable": {},
+        "width=8 unmappable crc=20 replays=3 links=16 asleep": {},
+        "width=4 crc=520 replays=90 rows=1 pending": {
+            "pcie_lanes_lost": 4,
+            "nvlink_errors": 520,
+            "pcie_replays": 90,
+            "bad_rows": 1,
+            "remap_pending": 1,
+        },
+    }
+    later = "width=8 unmappable links=16 recoveries=2"
+    *found, last = readings(job, driver, *(f"{generation} {one}" for one in (*expected, later)))
+    changes = [{c["counter"]: c["by"] for c in gpu.get("changes", ())} for gpu in (*found, last)]
+    assert changes[:-1] == list(expected.values())
+    assert changes[-1].items() >= {"nvlinks_down": 2, "nvlink_failures": 2}.items()
+    assert "remap_failed" in changes[-1] and "pcie_lanes_lost" not in changes[-1]
+    assert "fault_age_s" in last and not any("fault_age_s" in gpu for gpu in found)
+
+
 def test_a_gpu_keeps_its_number_inside_a_cgroup(job, driver):
     job.env["FAKE_NVML_ONLY"] = "1"
     assert [(gpu["uuid"], gpu["index"]) for gpu in readings(job, driver, "")] == [("GPU-bbbb-1", 1)]
@@ -80,9 +106,11 @@ def test_another_jobs_gpu_is_left_out_and_a_reading_that_fails_is_not_zero(job, 
     assert incident["bad_nodes"] == []
 
 
-def test_a_call_that_blocks_holds_up_neither_the_verdict_nor_the_kill(job, driver):
-    incident = verdict(job, driver, "blocks")
+def test_a_call_that_blocks_is_evidence_and_holds_up_neither_verdict_nor_kill(job, driver):
+    incident = verdict(job, driver, "blocks", timeout="5s")
+    assert "rank 0's: has left a call to the driver hanging for " in incident["evidence"][0]
     assert "NVML does not answer" in incident["unknown"][-1]
+    assert incident["bad_nodes"] == []
     assert "busy" not in "".join(incident["evidence"])
 
 

@@ -4,8 +4,9 @@ import msgspec
 import pytest
 from states import blamed, channel, reported, snapshot, state
 
-from hangwatch.diagnosis.gpus import held_back
+from hangwatch.diagnosis.gpus import held_back, outlier
 from hangwatch.model import Gpu, GpuReading
+from hangwatch.model.evidence import GpuChange
 from hangwatch.node.abridging import abridge
 from hangwatch.probes.gpus import find
 
@@ -27,6 +28,10 @@ GPUS = [Gpu("GPU-aa", 0), Gpu("GPU-bb", 1), Gpu("GPU-cc", 2)]
 def test_only_a_uuid_is_more_than_a_guess(uuid, environment, expected):
     gpu = find(GPUS, uuid, environment)
     assert (gpu and (gpu.index, gpu.guessed)) == expected
+
+
+def changed(counter, age_s=5.0):
+    return GpuChange(counter, 8, age_s, age_s)
 
 
 def stalled(gpus, calls=2):
@@ -54,6 +59,15 @@ def stalled(gpus, calls=2):
         ({"xids": [149], "needs": "reset"}, [(1, 5)], ["n1"]),
         ({"needs": "reboot"}, [(1, 5)], ["n1"]),
         ({"throttled": ["heat"]}, [], []),
+        ({"xids": [109], "fault_age_s": 20.0}, [(1, 5)], ["n1"]),
+        ({"xids": [109], "fault_age_s": 3600.0}, [], []),
+        ({"lost": True, "fault_age_s": 3600.0}, [(1, 5)], ["n1"]),
+        ({"changes": [changed("remap_failed")]}, [(1, 5)], ["n1"]),
+        ({"changes": [changed("nvlinks_down")]}, [(1, 5)], ["n1"]),
+        ({"changes": [changed("nvlink_failures")]}, [(1, 5)], ["n1"]),
+        ({"changes": [changed("remap_pending"), changed("bad_rows")]}, [], []),
+        ({"changes": [changed("pcie_lanes_lost"), changed("nvlink_errors")]}, [], []),
+        ({"unanswered_s": 40.0}, [], []),
     ],
 )
 def test_in_a_stall_a_gpu_is_only_blamed_for_a_fault_that_it_reports(odd, suspects, bad_nodes):
@@ -77,6 +91,43 @@ def test_the_far_ends_of_a_failed_gpus_links_are_not_blamed():
     gpus = [Gpu("GPU-a", 0, xids=[74]), Gpu("GPU-b", 1, xids=[79]), Gpu("GPU-c", 2, xids=[74])]
     assert blamed(stalled(gpus)) == [(1, 5)]
     assert blamed(stalled([gpus[0], None, None])) == [(0, 5)]
+    assert blamed(stalled([Gpu("GPU-a", 0, changes=[changed("nvlinks_down")]), *gpus[1:]])) == [
+        (1, 5)
+    ]
+
+
+def test_a_change_that_blames_nobody_is_shown_with_its_age():
+    worn = Gpu("GPU-b", 1, changes=[changed("pcie_replays", 7200)])
+    assert stalled([None, worn, None]).evidence[-1] == (
+        "GPU 1 of n1, rank 1's: has repeated PCIe packets (8) 2 h ago."
+    )
+
+
+@pytest.mark.parametrize(
+    ("measure", "values", "expected"),
+    [
+        ("utilisation", [100, 0, 98, 100], 1),
+        ("utilisation", [0, 0, 100], 2),
+        ("utilisation", [0, 100], None),
+        ("utilisation", [0, 0, 100, 100], None),
+        ("utilisation", [0, 35, 70, 100], None),
+        ("utilisation", [100, None, 100, 100], None),
+        ("power_w", [140, 152, 75, 147], 2),
+        ("power_w", [140, 152, 690], 2),
+        ("power_w", [112, 140, 152], None),
+    ],
+)
+def test_one_gpu_stands_out_only_from_peers_that_are_alike(measure, values, expected):
+    odd = outlier({rank: Gpu("", rank, **{measure: value}) for rank, value in enumerate(values)})
+    assert (odd and odd.rank) == expected
+
+
+def test_the_gpu_that_draws_less_power_is_shown_and_not_blamed():
+    watts = enumerate((140.0, 75.0, 152.0))
+    verdict = stalled([Gpu(f"GPU-{r}", r, utilisation=100, power_w=w) for r, w in watts])
+    assert "GPU 1 of n1, rank 1's: 100% busy, 75 W." in verdict.evidence
+    assert "Only rank 1's GPU differs in power: the others show 140-152 W." in verdict.evidence
+    assert (verdict.suspects, verdict.bad_nodes) == ([], [])
 
 
 def test_the_power_cap_in_a_stored_snapshot_is_no_throttling():

@@ -12,6 +12,7 @@ from hangwatch.diagnosis import diagnose
 from hangwatch.model import Gpu, GpuReading, Unavailable
 from hangwatch.probes import nvml
 from hangwatch.probes.base import Probe, ProbeTarget
+from hangwatch.probes.gpus import GpuProbe
 from hangwatch.probes.runner import ProbeRunner
 from hangwatch.report.wording import render
 
@@ -92,14 +93,16 @@ def test_a_gpu_fault_is_still_reported_after_nvml_has_begun_to_hang(monkeypatch,
     gpu = Gpu("GPU-aa", 0, utilisation=100, xids=[79])
 
     class FakeNvml:
-        def read(self):
+        open_call = None
+
+        def read(self, thorough):
             if hanging.is_set():
                 release.wait(60)
                 raise RuntimeError("the test is over")
             return [gpu]
 
-    monkeypatch.setattr(nvml, "_Nvml", FakeNvml)
-    runner = ProbeRunner("n1")
+    monkeypatch.setattr(nvml, "NvmlSession", FakeNvml)
+    runner = ProbeRunner("n1", [GpuProbe])
     targets = [*TARGETS, ProbeTarget(6, 102, {"CUDA_VISIBLE_DEVICES": ""})]
     assert collect(runner, targets=targets) == [
         GpuReading(4, gpu),
@@ -114,9 +117,9 @@ def test_a_gpu_fault_is_still_reported_after_nvml_has_begun_to_hang(monkeypatch,
 
 def test_any_probe_that_has_failed_is_unknown_in_the_verdict():
     stuck = states.snapshot(states.state(0, blocked=False), overdue=True)
-    failures = [Unavailable("ports", host, "no such folder") for host in ("n1", "n2")]
+    failures = [Unavailable("fans", host, "no such folder") for host in ("n1", "n2")]
     stuck = replace(stuck, evidence=(*failures, Unavailable("gpu", "n1", "no driver", (0,))))
     assert render(diagnose(stuck), stuck).unknown == [
         "GPU state (no driver on n1)",
-        "the ports readings (no such folder on n1, n2)",
+        "the fans readings (no such folder on n1, n2)",
     ]

@@ -9,7 +9,16 @@ from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
 from hangwatch.diagnosis.context import RuleContext, Stage
-from hangwatch.diagnosis.rules import cycles, exits, hardware, mismatch, nodes, sampled, stalls
+from hangwatch.diagnosis.rules import (
+    cycles,
+    exits,
+    hardware,
+    mismatch,
+    nodes,
+    ports,
+    sampled,
+    stalls,
+)
 from hangwatch.model.findings import Finding
 
 Capability = Literal["calls", "stacks", "steps", "timing", "samples"]  # fields of `Coverage`
@@ -75,4 +84,6 @@ RULES = (
 # Of the faults that explain it, the first leads the headline.
 HARDWARE_RULES: tuple[Callable[[RuleContext], Iterable[Finding]], ...] = (
     hardware.gpu_fault,  # one rule to a line
+    ports.port_fault,
+    hardware.slow_gpu_link,
 )

@@ -10,10 +10,10 @@ from hangwatch.diagnosis.reading import reads_from_gpu, sleeps_in_host_code
 from hangwatch.model import Gpu, GpuReading, RankState, gaps
 from hangwatch.model.evidence import NVLINK_5_XIDS
 from hangwatch.model.findings import Effect, Finding, HardwareFault
-from hangwatch.model.reasons import GpuFault
+from hangwatch.model.reasons import GpuFault, GpuLinkSlow
 from hangwatch.model.stacks import passes_through
 
-_LINK_XIDS = NVLINK_5_XIDS | {74}
+_LINK_ERRORS = {*NVLINK_5_XIDS, 74, "nvlinks_down", "nvlink_failures"}
 _GPU_ERRORS = ("cuda", "cublas", "cudnn", "nccl", "ecc error", "acceleratorerror")
 
 
@@ -44,12 +44,29 @@ def gpu_fault(context: RuleContext) -> Iterator[Finding]:
             ranks=(rank,),
             effects=_gpu_effects(context, states[rank]),
             blames_node=True,
+            # The job cannot have run on without a GPU, however long ago that was lost.
+            age_s=None if readings[rank].lost else readings[rank].fault_age_s,
             first=GpuReading(rank, readings[rank]),
         )
         finding = accusing(context, fault)
         # A guessed GPU is certainly on the rank's node, but another rank there may be its user.
         guessed = readings[rank].guessed
         yield replace(finding, suspects=(), gaps=(gaps.GuessedGpu(),)) if guessed else finding
+
+
+def slow_gpu_link(context: RuleContext) -> Iterator[Finding]:
+    """Find the sound GPUs whose links have narrowed under load, or still repeat packets."""
+    for rank, gpu in sorted(gpus.by_rank(context.snapshot).items()):
+        if gpu.slowing and not (gpu.faulty or gpu.guessed):
+            fault = GpuLinkSlow(
+                hosts=(context.snapshot.ranks[rank].beat.host,),
+                ranks=(rank,),
+                effects=("delays",),
+                blames_node=True,
+                first_age_s=min(change.first_age_s for change in gpu.slowing),
+                first=GpuReading(rank, gpu),
+            )
+            yield accusing(context, fault)
 
 
 def _gpu_effects(context: RuleContext, state: RankState) -> tuple[Effect, ...]:
@@ -71,5 +88,5 @@ def _gpu_effects(context: RuleContext, state: RankState) -> tuple[Effect, ...]:
 
 
 def _only_a_link_fails(gpu: Gpu) -> bool:
-    xids = set(gpu.hardware_xids)
-    return bool(xids) and xids <= _LINK_XIDS and not (gpu.lost or gpu.uncontained_errors)
+    errors = {*gpu.hardware_xids, *(change.counter for change in gpu.failures)}
+    return bool(errors) and errors <= _LINK_ERRORS and not (gpu.lost or gpu.uncontained_errors)

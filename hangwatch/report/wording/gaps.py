@@ -65,7 +65,7 @@ _TEXTS: dict[type[Gap], str] = {
         "would tell"
     ),
 }
-_READINGS = {"gpu": "GPU state"}  # by the name of the probe
+_READINGS = {"gpu": "GPU state", "ports": "the RDMA ports"}  # by the name of the probe
 _WHY_MISSING = {
     "unheard": "no agent has reported",
     "no dump": "no dump",

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from hangwatch.model import Gpu, GpuReading, Snapshot, from_runs
-from hangwatch.model.evidence import CONTAINED_XID, NVLINK_5_XIDS
+from hangwatch.model.evidence import CONTAINED_XID, NVLINK_5_XIDS, GpuCounter
 from hangwatch.model.findings import Finding, GpuOverview, Verdict
 from hangwatch.model.reasons import GpuFault
 from hangwatch.report.wording.passage import Passage, describe
@@ -19,7 +19,19 @@ _XID_MEANINGS = {
     CONTAINED_XID: "a contained memory error",
     109: "a context switch timed out",
 }
+_CHANGES: dict[GpuCounter, str] = {
+    "corrected_rows": "has remapped rows of its memory after corrected errors ({})",
+    "bad_rows": "has remapped rows of its memory after uncorrected errors ({})",
+    "remap_pending": "awaits a reset to remap a row",
+    "remap_failed": "has failed to remap a row of its memory",
+    "pcie_replays": "has repeated PCIe packets ({})",
+    "pcie_lanes_lost": "has lost PCIe lanes ({})",
+    "nvlinks_down": "has lost NVLinks ({})",
+    "nvlink_errors": "has corrected NVLink errors ({})",
+    "nvlink_failures": "has had NVLink failures ({})",
+}
 _BUSY_PERCENT = 90
+_OLD_FAULT_S = 60.0
 _MAX_FAULTS = 4
 
 
@@ -47,8 +59,9 @@ def describe_faults(verdict: Verdict, snapshot: Snapshot) -> Passage:
 @describe.register
 def _gpu_fault(reason: GpuFault, finding: Finding, snapshot: Snapshot) -> Passage:
     gpu, host = reason.first.gpu, snapshot.ranks[reason.first.rank].beat.host
+    troubles = gpu_faults(gpu) or [gpu_change(one.counter, one.by) for one in gpu.slowing]
     return Passage(
-        f"GPU {gpu.index} of {host} {gpu_faults(gpu)[0]}",
+        f"GPU {gpu.index} of {host} {troubles[0]}",
         advice=[
             "This is the hardware or its driver, not the code. Run elsewhere, and have "
             f"{words.nodes(finding.bad_nodes)} checked: dmesg, nvidia-bug-report.sh."
@@ -62,9 +75,15 @@ def gpu_faults(gpu: Gpu) -> list[str]:
     found += map(_xid, gpu.hardware_xids)
     if gpu.uncontained_errors:
         found.append(f"has had uncorrected ECC errors ({gpu.uncontained_errors})")
+    found += (gpu_change(change.counter, change.by) for change in gpu.failures)
     if gpu.needs:
         found.append(f"needs a {gpu.needs}, says its driver")
     return found
+
+
+def gpu_change(counter: GpuCounter, count: int) -> str:
+    """Word a count of errors, as it follows `GPU 3` in a sentence."""
+    return _CHANGES[counter].format(f"{count:,}")
 
 
 def _xid(xid: int) -> str:
@@ -74,6 +93,10 @@ def _xid(xid: int) -> str:
 def gpu_lines(gpus: GpuOverview, snapshot: Snapshot) -> list[str]:
     """Return a sentence for each notable GPU, and a summary of the others."""
     lines = [_reading(reading, snapshot) for reading in gpus.notable]
+    if (odd := gpus.outlier) and any(one.rank == odd.rank for one in gpus.notable):
+        what, unit = ("use", "%") if odd.measure == "utilisation" else ("power", " W")
+        span = "-".join(dict.fromkeys(f"{value:.0f}" for value in odd.peers))
+        lines.append(f"Only rank {odd.rank}'s GPU differs in {what}: the others show {span}{unit}.")
     if gpus.others:
         least, most = gpus.utilisation
         span = f"{least}" if least == most else f"{least}-{most}"
@@ -104,6 +127,17 @@ def gpu_advice(gpus: GpuOverview) -> list[str]:
 def _reading(reading: GpuReading, snapshot: Snapshot) -> str:
     gpu, host = reading.gpu, snapshot.ranks[reading.rank].beat.host
     facts = gpu_faults(gpu) + [_xid(xid) for xid in gpu.xids if xid not in gpu.hardware_xids]
+    if gpu.fault_age_s is not None and gpu.fault_age_s >= _OLD_FAULT_S:
+        facts.append(f"last showed a fault {words.duration(gpu.fault_age_s)} ago")
+    facts += (
+        f"{gpu_change(change.counter, change.by)} {words.duration(change.age_s)} ago"
+        for change in gpu.changes
+        if change not in gpu.failures
+    )
+    if gpu.unanswered_s:
+        facts.append(
+            f"has left a call to the driver hanging for {words.duration(gpu.unanswered_s)}"
+        )
     facts += [] if gpu.utilisation is None else [f"{gpu.utilisation}% busy"]
     facts += [] if gpu.power_w is None else [f"{gpu.power_w:.0f} W"]
     if gpu.memory_used is not None and gpu.memory_total:
