@@ -85,6 +85,17 @@ class RuleContext:
         states = self.snapshot.ranks
         return self.endings.victims | {rank for rank in self.live if _may_wait(states[rank])}
 
+    def on_host(self, host: str) -> list[RankState]:
+        """Return the states of the ranks on one node."""
+        return self._by_host.get(host, [])
+
+    @cached_property
+    def _by_host(self) -> dict[str, list[RankState]]:
+        found: dict[str, list[RankState]] = {}
+        for state in self.snapshot.ranks.values():
+            found.setdefault(state.beat.host, []).append(state)
+        return found
+
     @property
     def has_unheard_ranks(self) -> bool:
         """Whether some ranks should have reported, and have not."""

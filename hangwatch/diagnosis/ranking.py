@@ -46,6 +46,8 @@ def weigh_hardware(
     if not faults:
         return (), ()
     blamed = {suspect.rank for suspect in symptom.suspects if suspect.rank is not None}
+    if not blamed and (trend := context.snapshot.trend):  # No line of theirs stands out.
+        blamed = set(trend.ranks or context.snapshot.ranks)
     involved = blamed | symptom.waiting | context.stalled | context.snapshot.lost_ranks
     by_themselves = _stuck_by_themselves(context, symptom)
     unexplained = set(by_themselves)

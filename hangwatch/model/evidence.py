@@ -13,6 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hangwatch.model.calls import Rank
+from hangwatch.model.host import HostEvidence
 from hangwatch.model.node_reading import NodeReading
 from hangwatch.model.ports import PortReading
 from hangwatch.model.samples import ProcessSamples, Sampling
@@ -134,7 +135,7 @@ class Unavailable(Struct, frozen=True, tag="unavailable", gc=False):
     ranks: tuple[Rank, ...] = ()  # the ranks that lack the reading; none if it is about the node
 
 
-Evidence = GpuReading | PortReading | ProcessSamples | Sampling | Unavailable
+Evidence = GpuReading | PortReading | ProcessSamples | Sampling | Unavailable | HostEvidence
 
 _ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _UNPACKER = msgspec.msgpack.Decoder(list[Evidence])

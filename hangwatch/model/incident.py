@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Literal
 
-from msgspec import Struct, field
+from msgspec import UNSET, Struct, UnsetType, field
 
 from hangwatch.model.calls import Runs, Stack, as_runs
 from hangwatch.model.suspects import PlaceMeaning, ProcessRole
@@ -95,6 +95,14 @@ class StackGroup(Struct):
     ranks: NamedRanks = NamedRanks()  # `who` as data
 
 
+class OddReading(Struct, frozen=True):
+    """Something abnormal about a node. `cause` says whether the verdict rests on it."""
+
+    host: str
+    text: str
+    cause: bool
+
+
 class Incident(Struct, kw_only=True):
     """One fault of one world, as `incident-0001.json` holds it."""
 
@@ -115,6 +123,7 @@ class Incident(Struct, kw_only=True):
     unknown: list[str] = []
     advice: list[str] = []
     bad_nodes: list[str] = []  # the hosts that the evidence blames, rather than the code
+    odd_readings: list[OddReading] | UnsetType = UNSET  # left out if there are none
     format: int
     revision: int = 0
     world: int

@@ -168,6 +168,13 @@ class Trend(Struct, frozen=True):
         return (found.ranks or []) if found else []
 
     @property
+    def cost(self) -> float:
+        """The share of the job's time that is lost."""
+        if self.lag is not None:
+            return self.lag.share
+        return 1 - self.before.length_s / self.now.length_s if self.before else 1.0
+
+    @property
     def periods(self) -> list[tuple[int, int]]:
         """The first and last step of the healthy period, then those of the present one."""
         now = (

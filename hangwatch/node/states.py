@@ -29,6 +29,7 @@ from hangwatch.node.tracker import RankTracker
 from hangwatch.probes import commands, escapes, loops, parties, procfs, records, stacks
 from hangwatch.probes.awaited import WaitResolver
 from hangwatch.probes.frames import FrameBuilder
+from hangwatch.probes.mount_waits import note_stalled
 
 _ABORTED = "Fatal Python error: Aborted"  # faulthandler writes this on SIGABRT.
 _STATES: dict[str, Literal["running", "disk", "stopped"]] = {
@@ -86,6 +87,7 @@ def complete(
     live = [reading.beat for reading in readings if with_stacks and not reading.beat.dead]
     families = {b.pid: procfs.descendants(b.pid, rank_pids)[: procfs.MAX_CHILDREN] for b in live}
     pids = [*families, *(child for family in families.values() for child in family)]
+    note_stalled(pids or rank_pids, frozenset(families))
     resolver = WaitResolver({beat.pid: beat.rank for beat in live})
     processes = _LiveProcesses(run_dir, pids, resolver, native)
     return [_state(run_dir, r, processes, families.get(r.beat.pid, [])) for r in readings]

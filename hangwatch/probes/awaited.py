@@ -11,6 +11,7 @@ import psutil
 from hangwatch.agent import debuggers
 from hangwatch.model import Awaited
 from hangwatch.probes import procfs, records
+from hangwatch.probes.mount_waits import is_stalled
 
 
 class _Lock(NamedTuple):
@@ -118,7 +119,8 @@ class WaitResolver:
         return Awaited(text, "lock", tuple(holders), path)
 
     def _build_lock(self, pid: int, path: str) -> Awaited:
-        builders = sorted(self._openers.get(os.path.realpath(path), set()) - {pid})
+        real = path if is_stalled(path) else os.path.realpath(path)
+        builders = sorted(self._openers.get(real, set()) - {pid})
         if builders:
             text = f"an extension build by {self._list_processes(builders)} (lock file {path})"
         else:
@@ -155,14 +157,14 @@ def _debugger(pid: int, thread: records.ThreadRecord | records.PartyRecord) -> A
 
 def _inode(path: str) -> int | None:
     try:
-        return os.stat(path).st_ino if path.startswith("/") else None
+        return os.stat(path).st_ino if path.startswith("/") and not is_stalled(path) else None
     except (OSError, ValueError):
         return None
 
 
 def _is_fifo(path: str) -> bool:
     try:
-        return stat.S_ISFIFO(os.stat(path).st_mode)
+        return not is_stalled(path) and stat.S_ISFIFO(os.stat(path).st_mode)
     except (OSError, ValueError):
         return False
 

@@ -8,6 +8,7 @@ from functools import lru_cache
 from hangwatch.agent.places import CodeMap
 from hangwatch.model import Error, Frame, Stack
 from hangwatch.probes import breakpoints, handlers, records
+from hangwatch.probes.mount_waits import is_stalled
 
 _MAX_SOURCE_BYTES = 4 * 2**20
 _MAX_LINE = 200
@@ -40,9 +41,18 @@ class FrameBuilder:
         return Error(error.text, (*handler[:-1], *stack), error.causes, caught)
 
 
-@lru_cache(maxsize=4096)
 def _source(file: str, line: int | None) -> str | None:
     """Return one line of a source file, or None if it cannot be read."""
+    try:
+        return _read_line(file, line)
+    except TimeoutError:
+        return None
+
+
+@lru_cache(maxsize=4096)
+def _read_line(file: str, line: int | None) -> str | None:
+    if is_stalled(file):
+        raise TimeoutError  # This is not cached, so the line is read once the mount is back.
     try:
         if not line or not os.path.isfile(file) or os.path.getsize(file) > _MAX_SOURCE_BYTES:
             return None

@@ -9,6 +9,7 @@ import tokenize
 from collections.abc import Iterator
 
 from hangwatch.model import Frame, Stack
+from hangwatch.probes.mount_waits import is_stalled
 
 _MAX_SOURCE_BYTES = 2**20
 _Loop = ast.For | ast.While
@@ -48,7 +49,11 @@ def ran_out(stack: Stack, loader_is_dry: bool | None) -> tuple[str, int, str] | 
 def parse(file: str) -> ast.Module | None:
     """Return the file's syntax tree, or None if it is too large or cannot be read."""
     try:
-        if not os.path.isfile(file) or os.path.getsize(file) > _MAX_SOURCE_BYTES:
+        if (
+            is_stalled(file)
+            or not os.path.isfile(file)
+            or os.path.getsize(file) > _MAX_SOURCE_BYTES
+        ):
             return None
         with tokenize.open(file) as source:
             return ast.parse(source.read())

@@ -134,6 +134,12 @@ def usage(pid: int) -> Usage:
     return Usage(int(fields[21]) * _PAGE_BYTES, int(fields[9]), int(disk[1]) if disk else 0)
 
 
+def resident_bytes(pid: int) -> int:
+    """Return the process's memory, or 0 if it has ended. This costs less than `usage`."""
+    fields = read(pid, "statm").split()
+    return int(fields[1]) * _PAGE_BYTES if fields else 0
+
+
 def environment(pid: int) -> dict[str, str]:
     """Return the process's environment as it was when the process started."""
     return dict(entry.partition("=")[::2] for entry in read(pid, "environ").split("\0"))

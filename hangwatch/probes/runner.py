@@ -14,8 +14,12 @@ from hangwatch.agent.core_share import CoreShare
 from hangwatch.model import Evidence, Unavailable
 from hangwatch.model.evidence import pack
 from hangwatch.probes.base import Probe, ProbeTarget
+from hangwatch.probes.cores import CoreProbe
 from hangwatch.probes.gpus import GpuProbe
+from hangwatch.probes.memory import MemoryProbe, PressureProbe
+from hangwatch.probes.mount_waits import MountProbe
 from hangwatch.probes.ports import PortProbe
+from hangwatch.probes.space import SpaceProbe
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +29,11 @@ T = TypeVar("T")
 PROBES: tuple[type[Probe], ...] = (
     GpuProbe,
     PortProbe,
+    MemoryProbe,
+    PressureProbe,
+    CoreProbe,
+    SpaceProbe,
+    MountProbe,
 )
 
 TIMEOUT_S = 0.5

@@ -41,7 +41,8 @@ class OpenIncident:
         same_fault = fault_key(before) == fault_key(verdict)
         if same_fault and before.proven and _is_hang(before) and round(stalled_for_s, 1):
             self._stalled_for_s = round(stalled_for_s, 1)  # It says how soon the proof was found.
-        self._save(snapshot, announce=not same_fault or before.advisory != verdict.advisory)
+        news = before.advisory != verdict.advisory or before.bad_nodes != verdict.bad_nodes
+        self._save(snapshot, announce=news or not same_fault)
 
     def _adopt(self, verdict: Verdict, snapshot: Snapshot, taken_at: float) -> None:
         beats, stall = snapshot.beats, snapshot.stall

@@ -10,9 +10,11 @@ from typing import Literal, NamedTuple
 
 from hangwatch.diagnosis.context import RuleContext, Stage
 from hangwatch.diagnosis.rules import (
+    cores,
     cycles,
     exits,
     hardware,
+    host,
     mismatch,
     nodes,
     ports,
@@ -83,7 +85,13 @@ RULES = (
 # These are all checked once there is a verdict, since a job can run on with a hardware fault.
 # Of the faults that explain it, the first leads the headline.
 HARDWARE_RULES: tuple[Callable[[RuleContext], Iterable[Finding]], ...] = (
-    hardware.gpu_fault,  # one rule to a line
+    host.out_of_memory,
+    host.out_of_space,
+    host.stalled_mount,
+    hardware.gpu_fault,
     ports.port_fault,
     hardware.slow_gpu_link,
+    cores.over_quota,
+    cores.crowded_cores,
+    host.under_pressure,
 )

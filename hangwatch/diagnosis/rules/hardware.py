@@ -1,6 +1,7 @@
 """Rules that blame hardware. A device is only blamed for a fault that it has reported itself."""
 
 from collections.abc import Iterator
+from signal import SIGABRT, SIGBUS, SIGSEGV
 
 from msgspec.structs import replace
 
@@ -73,7 +74,8 @@ def _gpu_effects(context: RuleContext, state: RankState) -> tuple[Effect, ...]:
     """Return what a faulty GPU may have done to its rank. It never excuses the rank's code."""
     effects: list[Effect] = ["cuts"]
     lag = context.snapshot.trend.lag if context.snapshot.trend else None
-    if lag is None or (lag.gpu and not lag.gpu.hosts_late):
+    waits = (share.share for p in state.periods[-1:] for share in p.own if share.awaits_gpu)
+    if sum(waits) >= 0.5 or (lag and lag.gpu and not lag.gpu.hosts_late):
         effects.append("slows")
     process, ending = state.process, state.ending
     in_torch = passes_through(process.stack[-1:], "/torch/") or reads_from_gpu(state)
@@ -82,7 +84,8 @@ def _gpu_effects(context: RuleContext, state: RankState) -> tuple[Effect, ...]:
     if may_wait and process.state != "stopped" and not sleeps_in_host_code(state):
         effects.append("stops")
     error = ending.error.text.lower() if ending and ending.error else ""
-    if ending and (ending.how in ("signal", "unknown") or any(w in error for w in _GPU_ERRORS)):
+    crashed = ending is not None and ending.signal in (SIGABRT, SIGSEGV, SIGBUS)
+    if crashed or any(word in error for word in _GPU_ERRORS):
         effects.append("kills")
     return tuple(effects)
 

@@ -121,8 +121,9 @@ def _late_hosts(states: list[RankState], trend: Trend, lag: Lag, throttled: set[
         node=node,
         shown_by="arrivals" if trend.lag else "gpu clock" if slow_gpu else "stacks",
     )
-    hosts = sorted({state.beat.host for state in late})
-    return _straggler(reason, suspects, peers, hosts if lag.fixed and (node or slow_gpu) else [])
+    # Even if all of a node's ranks are late, it may only have the larger shards.
+    hosts = sorted({state.beat.host for state in late if state.beat.rank in throttled})
+    return _straggler(reason, suspects, peers, hosts if slow_gpu else [])
 
 
 def _straggler(

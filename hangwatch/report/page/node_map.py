@@ -11,6 +11,7 @@ from itertools import chain, islice
 
 from hangwatch.model import Incident, Snapshot
 from hangwatch.model.calls import MAX_RANKS
+from hangwatch.model.incident import OddReading
 from hangwatch.model.record import Record
 from hangwatch.report.page.markup import clip, count
 from hangwatch.report.page.roles import ORDER, RankRoles, Role
@@ -19,6 +20,7 @@ from hangwatch.runtime import words
 _MAX_BOXES = 24
 _MAX_CELLS = 32  # ranks that one box shows singly
 _MAX_MARKS = 2048
+_MAX_READINGS = 4  # in one box
 _UNPLACED = ""  # the node name for ranks whose node is unknown
 
 
@@ -29,6 +31,7 @@ class NodeRanks:
     name: str
     ranks: dict[Role, list[int]]
     blamed: bool  # the verdict blames the node itself, and not only ranks on it
+    readings: list[OddReading]
 
     @property
     def role(self) -> Role:
@@ -44,6 +47,7 @@ class NodeBox:
     note: str
     role: Role
     cells: list[tuple[Role, str]]
+    readings: list[OddReading]  # a few of them
 
 
 @dataclass
@@ -54,6 +58,7 @@ class NodeMark:
     row: int
     role: Role
     title: str
+    odd: bool  # one of its nodes has an odd reading
 
 
 @dataclass
@@ -81,7 +86,11 @@ def draw(
         by_name.setdefault(hosts[rank], {}).setdefault(roles.of(rank), []).append(rank)
     for name in (*sorted(blamed), *(node.name for node in (snapshot.lost if snapshot else ()))):
         by_name.setdefault(name, {})
-    nodes = [NodeRanks(name, ranks, name in blamed) for name, ranks in by_name.items()]
+    odd: dict[str, list[OddReading]] = {}
+    for reading in (incident and incident.odd_readings) or ():
+        odd.setdefault(reading.host, []).append(reading)
+        by_name.setdefault(reading.host, {})
+    nodes = [NodeRanks(n, ranks, n in blamed, odd.get(n, [])) for n, ranks in by_name.items()]
     if not nodes:
         return None
     placed = [node for node in nodes if node.name != _UNPLACED]
@@ -129,12 +138,15 @@ def _hosts_by_rank(
 
 
 def _group_alike(nodes: list[NodeRanks]) -> list[list[NodeRanks]]:
-    """Group the nodes whose ranks have the same roles. The first suspect nodes stay apart."""
+    """Group the nodes whose ranks have the same roles. The first notable nodes stay apart."""
     alike: dict[tuple[object, ...], list[NodeRanks]] = {}
     apart = {node.name for node in islice((n for n in nodes if n.role == "suspect"), 8)}
+    apart |= {node.name for node in islice((n for n in nodes if n.readings), 8)}
     for node in nodes:
         own = node.name if node.name in apart or node.name == _UNPLACED else None
-        alike.setdefault((own, node.blamed, frozenset(node.ranks)), []).append(node)
+        alike.setdefault((own, node.blamed, bool(node.readings), frozenset(node.ranks)), []).append(
+            node
+        )
     return sorted(alike.values(), key=lambda group: (ORDER.index(group[0].role), len(group)))
 
 
@@ -156,7 +168,7 @@ def _box(nodes: list[NodeRanks]) -> NodeBox:
     notes += ["blamed as a whole"] if first.blamed else []
     notes += [] if total else ["its ranks are unknown"]
     name = count(len(nodes), "node") if nodes[1:] else first.name or "node unknown"
-    return NodeBox(name, "; ".join(notes), first.role, cells)
+    return NodeBox(name, "; ".join(notes), first.role, cells, first.readings[:_MAX_READINGS])
 
 
 def _mark(nodes: list[NodeRanks], row: int, column: int) -> NodeMark:
@@ -164,6 +176,5 @@ def _mark(nodes: list[NodeRanks], row: int, column: int) -> NodeMark:
     leading = min(nodes, key=lambda node: ORDER.index(node.role))
     ranks = [rank for ranks in leading.ranks.values() for rank in ranks]
     title = clip(leading.name, 40) + (f": {words.ranks(ranks)}" if ranks else "")
-    return NodeMark(
-        column, row, leading.role, title + (f", and {len(nodes) - 1} more" if nodes[1:] else "")
-    )
+    title += f", and {len(nodes) - 1} more" if nodes[1:] else ""
+    return NodeMark(column, row, leading.role, title, any(node.readings for node in nodes))

@@ -4,6 +4,8 @@ The modules in `__all__` register one function for each reason with `passage.des
 `suspects`, `gaps` and `stacks` word the parts that all verdicts share.
 """
 
+from msgspec import UNSET
+
 from hangwatch.model import INCIDENT_FORMAT, Incident, Snapshot
 from hangwatch.model.findings import Verdict
 from hangwatch.model.incident import INCIDENT_REVISION
@@ -12,6 +14,7 @@ from hangwatch.report.wording import (
     calls,
     exits,
     hardware,
+    host,
     overheads,
     ports,
     sampled,
@@ -31,6 +34,7 @@ __all__ = [
     "calls",
     "exits",
     "hardware",
+    "host",
     "overheads",
     "ports",
     "render",
@@ -79,6 +83,7 @@ def render(verdict: Verdict, snapshot: Snapshot) -> Incident:
         advice=list(machine.advice)
         or [*threads.order_advice(symptom), *passage.advice, *hardware.gpu_advice(verdict.gpus)],
         bad_nodes=verdict.bad_nodes,
+        odd_readings=hardware.odd_readings(verdict, snapshot) or UNSET,
     )
     incident.advice.extend(advice.for_unseen_work(snapshot))
     return sampled.with_caveats(incident, snapshot) if snapshot.coverage.samples else incident

@@ -65,7 +65,15 @@ _TEXTS: dict[type[Gap], str] = {
         "would tell"
     ),
 }
-_READINGS = {"gpu": "GPU state", "ports": "the RDMA ports"}  # by the name of the probe
+_READINGS = {  # by the name of the probe
+    "gpu": "GPU state",
+    "ports": "the RDMA ports",
+    "oom": "kills by the out-of-memory killer",
+    "pressure": "memory and I/O pressure",
+    "cores": "waits for a core",
+    "space": "free space",
+    "mount": "waits on mounts",
+}
 _WHY_MISSING = {
     "unheard": "no agent has reported",
     "no dump": "no dump",

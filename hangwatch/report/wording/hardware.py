@@ -1,10 +1,14 @@
 """Words hardware faults, and the GPU readings that accompany any verdict."""
 
+from collections.abc import Iterator
+from itertools import islice
+
 from msgspec.structs import replace
 
 from hangwatch.model import Gpu, GpuReading, Snapshot, from_runs
 from hangwatch.model.evidence import CONTAINED_XID, NVLINK_5_XIDS, GpuCounter
-from hangwatch.model.findings import Finding, GpuOverview, Verdict
+from hangwatch.model.findings import Finding, GpuOverview, HardwareFault, Verdict
+from hangwatch.model.incident import OddReading
 from hangwatch.model.reasons import GpuFault
 from hangwatch.report.wording.passage import Passage, describe
 from hangwatch.runtime import words
@@ -33,6 +37,7 @@ _CHANGES: dict[GpuCounter, str] = {
 _BUSY_PERCENT = 90
 _OLD_FAULT_S = 60.0
 _MAX_FAULTS = 4
+_MAX_ODD_READINGS = 256
 
 
 def describe_faults(verdict: Verdict, snapshot: Snapshot) -> Passage:
@@ -54,6 +59,21 @@ def describe_faults(verdict: Verdict, snapshot: Snapshot) -> Passage:
     first = replace(causes[0], bad_nodes=tuple(verdict.bad_nodes))
     passage = describe(first.reason, first, snapshot)
     return passage._replace(evidence=[*passage.evidence, *lines])
+
+
+def odd_readings(verdict: Verdict, snapshot: Snapshot) -> list[OddReading]:
+    """Return the verdict's hardware faults by node, those that explain it first."""
+
+    def each() -> Iterator[OddReading]:
+        causes = verdict.findings[:-1]
+        for place, finding in enumerate((*causes, *verdict.asides)):
+            assert isinstance(finding.reason, HardwareFault)
+            text = describe(finding.reason, finding, snapshot).headline
+            yield from (
+                OddReading(host, text, place < len(causes)) for host in finding.reason.hosts
+            )
+
+    return list(islice(each(), _MAX_ODD_READINGS))
 
 
 @describe.register

@@ -65,7 +65,7 @@ def _straggler(reason: Straggler, finding: Finding, snapshot: Snapshot) -> Passa
         who = words.ranks(reason.ranks, "holds", "hold")
         who = who if reason.node is None else words.nodes([reason.node], f"({ranks}) holds")
         advice = "See what that rank alone has to do: its shard, its logging, its cores."
-    if finding.bad_nodes:
+    if finding.bad_nodes or (lag.fixed and reason.node):
         advice = "Check that node's cooling, disks and other users, or run without it."
     came = f"{ranks.capitalize()} came" if lag.fixed else "Each in turn came"
     late_in = "the long steps" if reason.trend.long_steps else f"the last {lag.steps} steps"

@@ -33,6 +33,7 @@ from hangwatch.probes import procfs, pyspy, records
 from hangwatch.probes.awaited import WaitResolver
 from hangwatch.probes.base import ProbeTarget
 from hangwatch.probes.frames import FrameBuilder
+from hangwatch.probes.mount_waits import note_stalled
 from hangwatch.probes.runner import ProbeRunner
 from hangwatch.runtime.errors import HangwatchError
 from hangwatch.sources.attach import code, ranks, sampling
@@ -82,9 +83,11 @@ def read(pid: int, duration_s: float, if_watched: Callable[[], None]) -> Snapsho
 
 def _sample(job: LocalRanks, duration_s: float) -> Snapshot:
     probes = ProbeRunner(node_name())
-    probes.start()  # Some probes report only what changes after this.
+    targets = [ProbeTarget(rank, one.pid, one.environment) for rank, one in job.ranks.items()]
+    probes.watch(targets)  # Some probes report only what changes after this.
     before = _children(job)
     processes = [*job.ranks.values(), *(child for some in before.values() for child in some)]
+    note_stalled([one.pid for one in processes], frozenset(target.pid for target in targets))
     readings, duration_s = sampling.sample(processes, duration_s)
     probes.prepare()
     after = _children(job)
@@ -109,7 +112,7 @@ def _sample(job: LocalRanks, duration_s: float) -> Snapshot:
         numbered=job.numbered,
         remedy=pyspy.remedy(problem) if problem else None,
     )
-    targets = [ProbeTarget(r, job.ranks[r].pid, job.ranks[r].environment) for r in states]
+    targets = [target for target in targets if target.rank in states]
     evidence = (summary, *samples.values(), *probes.collect(targets))
     return Snapshot(0, job.size, states, coverage=ATTACH_COVERAGE, evidence=evidence)
 

@@ -1,0 +1,68 @@
+"""Faults of a host, each in a mount namespace of the job's own. The cgroups are stand-ins."""
+
+import os
+import signal
+import sys
+
+from jobs import ROOT, needs, skip_or_fail, summary
+
+
+def give_mounts(job, *commands):
+    needs("unshare", "mount", root=True)
+    job.enter = ["unshare", "--mount", "sh", "-c", f'{" && ".join(commands)} && exec "$@"', "sh"]
+
+
+READS = """\
+import os, hangwatch
+print(os.getpid(), flush=True)
+hangwatch.step()
+with open("link/stall.bin", "rb") as file:
+    file.read()  # here
+"""
+
+
+def test_a_stalled_mount_is_named_and_never_touched_though_the_script_lies_on_it(job):
+    if not os.path.exists("/dev/fuse"):
+        skip_or_fail("/dev/fuse")
+    job.write(READS).write(READS, name="files/train.py").write("data", name="files/stall.bin")
+    mount = job.folder / "the data"
+    mount.mkdir()
+    (job.folder / "link").symlink_to(mount)
+    give_mounts(
+        job, f'{sys.executable} {ROOT}/tests/support/stalling_fuse.py files "{mount}" asked'
+    )
+    incident = job.start(["python", "link/train.py"]).verdict()
+    assert f"the FUSE (mirror) mount {mount} does not answer rank 0; " in incident["headline"]
+    assert summary(incident) == ("all_stalled", "train", [(0, job.line())])
+    assert incident["bad_nodes"] == []
+    assert set((job.folder / "asked").read_text().split()) == {job.stdout.strip()}
+
+
+KILLED = """\
+import os, pathlib, signal, hangwatch
+hangwatch.step()
+with hangwatch.phase("train", timeout=999):
+    # The probe has read the counter once this pipe has been opened at its other end.
+    with open("/sys/fs/cgroup/memory.current", "w") as pipe:
+        os.unlink(pipe.name)
+        pipe.write(str(2**31 - 2**27))
+    pathlib.Path("/sys/fs/cgroup/memory.events").write_text("oom 4\\noom_kill 4\\n")
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_a_kill_for_lack_of_memory_is_told_with_the_limit_and_the_ranks_memory(job):
+    give_mounts(
+        job,
+        "mount -t tmpfs cgroup /sys/fs/cgroup",
+        "echo 2147483648 > /sys/fs/cgroup/memory.max",
+        "mkfifo /sys/fs/cgroup/memory.current",
+        r"printf 'oom 3\noom_kill 3\n' > /sys/fs/cgroup/memory.events",
+    )
+    assert job.write(KILLED).start().wait() == -signal.SIGKILL
+    [incident] = job.incidents()
+    assert "the out-of-memory killer ended rank 0 (the limit is 2 GiB); " in incident["headline"]
+    assert (incident["kind"], incident["bad_nodes"]) == ("rank_exited", [])
+    assert "without children: rank 0 " in incident["evidence"][-2]
+    assert "Then 1.9 GiB of the limit" in incident["evidence"][-1]
+    assert "the out-of-memory killer ended" in (job.folder / "out/incident-0001.html").read_text()
