@@ -84,6 +84,7 @@ def main() -> None:
         parser.error(f"no such fault: {', '.join(sorted(unknown))}")
     for name in [name for name in os.environ if name.startswith("HANGWATCH_")]:
         del os.environ[name]
+    os.environ["HANGWATCH_HISTORY"] = "off"
     print(f"{'fault':10}{'mode':10}{'counted from':22}{'median':>8}{'worst':>8}{'target':>8}")
     met = True
     for fault, mode in itertools.product(options.faults or FAULTS, options.collectives or ["auto"]):

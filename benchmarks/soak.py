@@ -58,7 +58,7 @@ class Job:
             self.process = subprocess.Popen(
                 [*wrapper, *torchrun, f"--nproc-per-node={case.ranks}", *case.args],
                 cwd=self.folder,
-                env=given | {"OMP_NUM_THREADS": "1"},
+                env=given | {"OMP_NUM_THREADS": "1", "XDG_STATE_HOME": str(self.folder)},
                 stdin=subprocess.DEVNULL,
                 stdout=out,
                 stderr=err,

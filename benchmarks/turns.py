@@ -92,6 +92,7 @@ def workplace() -> Iterator[Path]:
     os.environ.update(HANGWATCH_QUIET="1", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
     compileall.compile_dir(Path(hangwatch.__file__).parent, quiet=1)
     with tempfile.TemporaryDirectory() as name:
+        os.environ["XDG_STATE_HOME"] = name  # These jobs do not belong in the user's history.
         yield Path(name)
 
 

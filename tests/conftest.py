@@ -21,12 +21,14 @@ hypothesis.settings.load_profile("quick")
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _without_own_settings():
-    """Keep the settings files of this machine and of its user away from the tests."""
+def _without_own_settings(tmp_path_factory):
+    """Keep the tests away from the settings of this machine, and from its user's history."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("hangwatch.runtime.settings.SITE_FILE", os.devnull)
         patch.setenv("HANGWATCH_SITE_CONFIG", os.devnull)
         patch.setenv("XDG_CONFIG_HOME", os.devnull)
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        patch.delenv("HANGWATCH_HISTORY", raising=False)
         yield
 
 

@@ -25,7 +25,16 @@ def command(tool: str, programs: Path, timeout_s: float, checkpoint_s: float) ->
     torchrun = [str(programs / "torchrun"), *_LAUNCH]
     if tool == "hangwatch":
         timeouts = [f"--timeout={timeout_s:g}", f"--timeout=checkpoint={checkpoint_s:g}"]
-        return ["hangwatch", "run", "--out=out", "--quiet", *timeouts, "--", *torchrun]
+        return [
+            "hangwatch",
+            "run",
+            "--out=out",
+            "--history=off",
+            "--quiet",
+            *timeouts,
+            "--",
+            *torchrun,
+        ]
     if tool == "detail":
         return ["env", "TORCH_DISTRIBUTED_DEBUG=DETAIL", "TORCH_CPP_LOG_LEVEL=INFO", *torchrun]
     if tool == "nvrx":

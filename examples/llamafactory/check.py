@@ -62,7 +62,16 @@ def set_up() -> None:
 def watched(name: str) -> Iterator[subprocess.Popen[bytes]]:
     shutil.rmtree(name, ignore_errors=True)
     with open(f"{name}.log", "w") as log:
-        command = ["hangwatch", "run", "--out", name, "--quiet", "--", *JOB.split()]
+        command = [
+            "hangwatch",
+            "run",
+            "--out",
+            name,
+            "--history=off",
+            "--quiet",
+            "--",
+            *JOB.split(),
+        ]
         job = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
     try:
         yield job

@@ -14,7 +14,7 @@ from pathlib import Path
 
 SCRIPT = Path(__file__).with_name("finetune.py").resolve()
 JOB = ["torchrun", "--standalone", "--nproc-per-node=2", str(SCRIPT)]
-WATCH = ["hangwatch", "--out", "out", "--quiet"]
+WATCH = ["hangwatch", "--out", "out", "--history", "off", "--quiet"]
 EXPECTED = {
     "startup": ("missing_rank", 1),
     "data": ("lagging_rank", 0),

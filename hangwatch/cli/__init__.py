@@ -19,7 +19,7 @@ from click.shell_completion import CompletionItem
 
 from hangwatch import __version__
 from hangwatch.agent.discovery import is_disabled
-from hangwatch.cli import live, reports, trial, unwatched
+from hangwatch.cli import history, live, reports, trial, unwatched
 from hangwatch.cli.options import a_path, chosen_settings, given_flags, settings_options
 from hangwatch.model.settings import Settings
 from hangwatch.runtime import logs, words
@@ -145,6 +145,7 @@ cli.add_command(trial.demo)
 cli.add_command(live.status)
 cli.add_command(live.dump)
 cli.add_command(reports.report)
+cli.add_command(history.history)
 cli.add_command(unwatched.analyze)
 cli.add_command(unwatched.attach)
 cli.add_command(trial.doctor)

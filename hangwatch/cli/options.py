@@ -95,6 +95,12 @@ _OPTIONS = (
         metavar="[HOST:]PORT",
         help="Serve Prometheus metrics, on loopback unless a host is given.",
     ),
+    click.option(
+        "--history",
+        metavar="DIR|off",
+        shell_complete=a_path("dir"),
+        help="Where jobs leave their records.  [default: ~/.local/state/hangwatch]",
+    ),
     click.option("--quiet", is_flag=True, default=None, help="Drop the closing summary."),
     click.option(
         "--debug",

@@ -22,6 +22,7 @@ from hangwatch.coordinator.core.events import (
 )
 from hangwatch.coordinator.core.states import REPORT_WAIT_S, Reporting
 from hangwatch.coordinator.exporter import MetricsExporter
+from hangwatch.coordinator.history import HistoryKeeper
 from hangwatch.coordinator.output import OutputThread
 from hangwatch.coordinator.recording import EventRecorder, describe
 from hangwatch.coordinator.sockets import Sockets
@@ -55,6 +56,7 @@ class Server:
         self.output = OutputThread()
         self._store = IncidentStore(plan, self.output, self._echo, core.history.record)
         self._status = StatusReader(core, self._store)
+        self._keeper = HistoryKeeper(core, run_dir, self._store, self.output.say)
         self._exporter = MetricsExporter(core.job, run_dir, self.output.say)
         self._recorder = EventRecorder(plan) if plan.settings.debug else None
         self._later: deque[Event] = deque()  # the outcomes of effects, also from the output thread
@@ -67,6 +69,7 @@ class Server:
         finally:  # After an exception, the recording must include the event that caused it.
             self._stop_recording()
         self.sockets.close()
+        self._keeper.close()
 
     def _loop(self) -> None:
         job, sockets, orphaned = self.core.job, self.sockets, False
@@ -90,6 +93,7 @@ class Server:
             now = self._now() if ended_s - round_began_s > _LONG_ROUND_S else now
             self.dispatch(TickMeasured(ended_s - began_s), now)
             self._exporter.tick(now)
+            self._keeper.tick(now)
             if job.nodes.home is not None and job.nodes.home.heartbeat.reports_to_head:
                 self._stop_recording()  # or thousands of idle nodes would fill the shared disk
 
@@ -190,11 +194,13 @@ class Server:
     def _exit(self, effect: effects.Exit) -> None:
         self._running = False
         self._stop_recording()
+        self._keeper.finish()
         if effect.summary is not None:
             self._store.save_record(replace(self._store.record(), ended=timestamp()))
             if not self._plan.settings.quiet:
                 self.output.write(notices.summary_text(effect.summary))
         self.output.flush(REPORT_WAIT_S)
+        self._keeper.wait_briefly()
         self._store.notifier.wait_briefly()
         self.output.flush(0.1)  # for the complaint of a notification that has failed
         self._release_remote(effect)

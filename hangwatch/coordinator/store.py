@@ -59,7 +59,7 @@ class IncidentStore:
         self.stored: dict[int, StoredIncident] = {}  # by the core's id
         self._plan, self._output, self._echo, self._record = plan, output, echo, record
         self._folder = Path(plan.out)
-        self._started = timestamp()
+        self.started = timestamp()
         job_id = plan.scheduler.job_id
         job = f"job {job_id} on {plan.node}" if job_id else f"on {plan.node}"
         self.notifier = Notifier(plan.settings, job, output.say)
@@ -117,7 +117,7 @@ class IncidentStore:
     def record(self) -> Record:
         """Return the job's record as of now."""
         slurm = self._plan.scheduler.name == "slurm"
-        return replace(self._record(), started=self._started, slurm=slurm)
+        return replace(self._record(), started=self.started, slurm=slurm)
 
     def save_record(self, record: Record) -> None:
         """Write `job.json`. A healthy job leaves no folder, unless `--out` has asked for one."""

@@ -169,6 +169,10 @@ class Verdict(Struct, frozen=True, kw_only=True):
         return list(dict.fromkeys(host for f in causes for host in f.bad_nodes))
 
     @property
+    def is_hang(self) -> bool:
+        return not (self.crashed or self.advisory)
+
+    @property
     def is_tie(self) -> bool:
         """Whether both sides of a disagreement are suspects, for lack of a majority."""
         return any(isinstance(gap, Tie) for gap in self.findings[0].gaps)

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from hangwatch.model import evidence, old_incident
 from hangwatch.model.evidence import Evidence, Gpu, GpuReading, Unavailable
+from hangwatch.model.history import HISTORY_FORMAT, Run
 from hangwatch.model.incident import INCIDENT_FORMAT, Incident
 from hangwatch.model.ranks import Awaited
 from hangwatch.model.record import Record
@@ -59,6 +60,15 @@ def read_record(data: bytes) -> Record:
     """Decode a job's record from JSON."""
     with _decoding():
         return msgspec.json.decode(data, type=Record)
+
+
+def read_run(data: bytes) -> Run:
+    """Decode the record that a run has left for `hangwatch history`."""
+    with _decoding():
+        version = msgspec.json.decode(data, type=_Versioned).format
+        if version > HISTORY_FORMAT:
+            raise NewerFormatError(version)
+        return msgspec.json.decode(data, type=Run)
 
 
 def read_snapshot(data: bytes) -> Snapshot:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from hangwatch.model import Incident, Snapshot, saved
+from hangwatch.model.history import Run
 from hangwatch.model.record import Record
 from hangwatch.runtime.errors import HangwatchError
 
@@ -16,13 +17,13 @@ T = TypeVar("T")
 
 STDIN = Path("-")
 RECORD_NAME = "job.json"
-_MAX_BYTES = 256 * 2**20
-_INCIDENT_NAME = re.compile(r"incident-(\d+)\.json")
+_SMALL_BYTES, _MAX_RUN_BYTES, _MAX_BYTES = 2**16, 16 * 2**20, 256 * 2**20
+INCIDENT_NAME = re.compile(r"incident-(\d+)\.json")
 
 
 def numbered_incidents(folder: Path) -> dict[int, Path]:
     """Return the incident files in a folder by their number, in order."""
-    matches = ((_INCIDENT_NAME.fullmatch(path.name), path) for path in folder.iterdir())
+    matches = ((INCIDENT_NAME.fullmatch(path.name), path) for path in folder.iterdir())
     return dict(sorted((int(match[1]), path) for match, path in matches if match))
 
 
@@ -82,20 +83,27 @@ def load_record(path: Path) -> Record | None:
     return _load_optional(path, saved.read_record)
 
 
-def _load_optional(path: Path, decode: Callable[[bytes], T]) -> T | None:
+def load_run(path: Path) -> Run | None:
+    """Read a record of the history. Return None if it is gone, or raise `UnreadableFileError`."""
+    return _load_optional(path, saved.read_run, _MAX_RUN_BYTES)
+
+
+def _load_optional(path: Path, decode: Callable[[bytes], T], limit: int = _MAX_BYTES) -> T | None:
     try:
-        data = _read(path)
+        data = _read(path, limit)
     except FileNotFoundError:
         return None
     except OSError as error:
         raise saved.UnreadableFileError(f"it cannot be read ({error.strerror})") from None
     if data is None:
-        raise saved.UnreadableFileError("it is over 256 MiB")
+        raise saved.UnreadableFileError(f"it is over {limit >> 20} MiB")
     return decode(data)
 
 
-def _read(path: Path) -> bytes | None:
+def _read(path: Path, limit: int = _MAX_BYTES) -> bytes | None:
     """Return a file's content without the mark that some editors add, or None if it is too big."""
     with sys.stdin.buffer if path == STDIN else path.open("rb") as file:
-        data = file.read(_MAX_BYTES + 1)
-    return None if len(data) > _MAX_BYTES else data.removeprefix(codecs.BOM_UTF8)
+        # A read sets aside as much memory as it asks for, which takes longer than a small file.
+        data = file.read(_SMALL_BYTES)
+        data += file.read(limit + 1 - _SMALL_BYTES) if len(data) == _SMALL_BYTES else b""
+    return None if len(data) > limit else data.removeprefix(codecs.BOM_UTF8)

@@ -141,6 +141,13 @@ def _on_or_off(value: object) -> bool:
         raise ValueError(f"{value!r} is neither on nor off; write one of them") from None
 
 
+def _history(value: object) -> str | None:
+    try:
+        return None if _switch(value) else "off"
+    except ValueError:
+        return _text("folder's name; give a path, or off")(value)
+
+
 def _restarts(value: object) -> int:
     text = str(value).strip()
     if not re.fullmatch("[0-9]{1,4}", text) or int(text) > MAX_RESTARTS:
@@ -204,6 +211,7 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     "quiet": _switch,
     "metrics": _metrics,
     "debug": _switch,
+    "history": _history,
 }
 
 

@@ -71,6 +71,11 @@ def node_names(names: Sequence[str]) -> str:
     return ", ".join(names[:_MAX_NODES]) + more
 
 
+def count(number: int, noun: str) -> str:
+    """Return `1 rank` or `4,096 ranks`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def sentence(text: str) -> str:
     """Capitalise the text, and end it with a full stop unless it has its own punctuation."""
     return text[:1].upper() + text[1:] + ("" if text.endswith((".", "?", "!")) else ".")

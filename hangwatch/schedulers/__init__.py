@@ -1,8 +1,8 @@
 """Everything that hangwatch asks of a cluster's scheduler, and the choice of which one to ask.
 
 To add a scheduler, write a subclass of `Scheduler` and list it in `CLUSTER_SCHEDULERS`. A command
-that submits jobs to it goes into `launch/`, as `hangwatch sbatch` does. The coordinator never
-calls a scheduler: it gets a `SchedulerInfo` in its plan.
+that submits jobs to it goes into `launch/`, as `hangwatch sbatch` does. The coordinator's core
+never calls a scheduler: it gets a `SchedulerInfo` in its plan.
 """
 
 import os

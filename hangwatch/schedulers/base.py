@@ -39,6 +39,10 @@ class Scheduler(ABC):
             return SchedulerInfo(stops_by_signal=stops_by_signal)
         return SchedulerInfo(self.name, job_id, stops_by_signal)
 
+    def cluster(self) -> str:
+        """Return the name of the cluster within which job ids are unique, if it is known."""
+        return ""
+
     @abstractmethod
     def job_id(self) -> str | None:
         """Return the id of the job that this process runs in, or None outside any job."""

@@ -290,7 +290,8 @@ class Crowd:
         self.size, self.nodes, self.recorded = size, size // PER_NODE, recorded
         folder = tempfile.mkdtemp(prefix=f"hangwatch-{os.getuid()}-", dir=scratch_root())
         self.run_dir = RunDir(folder)
-        settings = Settings(out=str(out), timeout={"train": timeout} if timeout else {})
+        timeouts = {"train": timeout} if timeout else {}
+        settings = Settings(out=str(out), timeout=timeouts, history="off")
         name = str(os.getpid())
         self.run_dir.write_plan(JobPlan(settings, str(out), "head", os.getpid(), True, name=name))
         self._claim = self.run_dir.claim()

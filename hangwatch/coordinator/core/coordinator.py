@@ -23,6 +23,7 @@ from hangwatch.coordinator.core.events import (
 )
 from hangwatch.coordinator.core.incidents import OpenIncident
 from hangwatch.coordinator.core.job import Job
+from hangwatch.coordinator.core.ledger import Ledger
 from hangwatch.coordinator.core.monitor import WorldMonitor
 from hangwatch.coordinator.core.nodes import Node
 from hangwatch.coordinator.core.queries import QueryHandler
@@ -58,6 +59,7 @@ class Coordinator:
     def __init__(self, plan: JobPlan) -> None:
         self.job = job = Job(plan)
         self.history = JobHistory(job)
+        self.ledger = Ledger(job)
         self.monitors: dict[World, WorldMonitor] = {}
         self._rendezvous = RendezvousMonitor(job)
         self._requests = PendingRequests(job)
@@ -65,7 +67,7 @@ class Coordinator:
         self._remote: dict[str, Peer] = {}  # the other nodes' relays, until they say goodbye
         self._listening_at: Meeting | None = None
         self._refusing_nodes = False
-        self._owner_exited = False
+        self.owner_exited = False
         self._ticked_at = 0.0
         self._backlog = False
         self._backlog_since: float | None = None
@@ -93,7 +95,7 @@ class Coordinator:
             case HandshakeRefused():
                 job.nodes.note_wrong_key(now)
             case OwnerExited():
-                self._owner_exited = True
+                self.owner_exited = True
         effects = job.effects.copy()
         job.effects.clear()
         return effects
@@ -237,6 +239,8 @@ class Coordinator:
     def _tick(self, now: float) -> None:
         job = self.job
         job.rank_kills.tick(now)
+        if job.is_killing:  # The checks have stopped, but the hang still holds the GPUs.
+            self.ledger.tick(now)
         if isinstance(job.state, Reporting):
             if job.state.until is not None and now >= job.state.until:
                 self._kill(job.state.incident, "the report is taking too long", now)
@@ -274,6 +278,7 @@ class Coordinator:
             job.emit(Warn(notice))
         self._rendezvous.tick(now)
         self.history.tick(now)
+        self.ledger.tick(now)
         for world in self.monitors.keys() - set(job.worlds.all):
             del self.monitors[world]
             job.incidents.note_end(world.numbers.values())
@@ -332,7 +337,7 @@ class Coordinator:
         if isinstance(state, Reporting):
             return None
         silent_s = now - (job.nodes.home.heard_at if job.nodes.home else 0.0)
-        if self._owner_exited and silent_s > _ORPHANED_S:
+        if self.owner_exited and silent_s > _ORPHANED_S:
             return "the owner and this node's relay are gone"
         if isinstance(state, Killing) and job.command_ended:
             others = now < state.until and any(not node.lost for node in job.nodes.remote())

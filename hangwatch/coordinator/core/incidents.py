@@ -31,7 +31,7 @@ class OpenIncident:
         self._emit = emit
         self._stalled_for_s = 0.0
         self._adopt(verdict, snapshot, taken_at)
-        self._began_at = taken_at - self._stalled_for_s
+        self.began_at = taken_at - self._stalled_for_s
         self._save(snapshot, announce=True)
 
     def update(self, verdict: Verdict, snapshot: Snapshot, taken_at: float) -> None:
@@ -39,7 +39,7 @@ class OpenIncident:
         before, stalled_for_s = self.verdict, self._stalled_for_s
         self._adopt(verdict, snapshot, taken_at)
         same_fault = fault_key(before) == fault_key(verdict)
-        if same_fault and before.proven and _is_hang(before) and round(stalled_for_s, 1):
+        if same_fault and before.proven and before.is_hang and round(stalled_for_s, 1):
             self._stalled_for_s = round(stalled_for_s, 1)  # It says how soon the proof was found.
         news = before.advisory != verdict.advisory or before.bad_nodes != verdict.bad_nodes
         self._save(snapshot, announce=news or not same_fault)
@@ -49,7 +49,7 @@ class OpenIncident:
         named = {*verdict.waiting, *(suspect.rank for suspect in verdict.suspects)}
         named.update(stall.ranks if stall else ())
         self.verdict = verdict
-        self.world = snapshot.world
+        self.world, self.trend = snapshot.world, snapshot.trend
         self.resolved = False
         self._live = {rank for rank, beat in beats.items() if not beat.dead}
         self.ranks = (self._live & named) or self._live  # the live ranks that it holds up
@@ -72,7 +72,7 @@ class OpenIncident:
         self._emit(AddNote(self.id, self.revision, note, self.resolved))
 
     def resolve(self, now: float) -> None:
-        self.note(HangResolved(now - self._began_at))
+        self.note(HangResolved(now - self.began_at))
 
     def quiet_s(self, beats: Mapping[int, RankHeartbeat]) -> float:
         """Return the time since any rank that it holds up last made progress or a call."""
@@ -96,10 +96,6 @@ class OpenIncident:
             return not beat.failed and (beat.dead or age_s < since_s)
 
         return all(moved(beats[rank]) for rank in self.ranks & beats.keys())
-
-
-def _is_hang(verdict: Verdict) -> bool:
-    return not (verdict.crashed or verdict.advisory)
 
 
 class Incidents:

@@ -88,6 +88,7 @@ class World:
     numbers: dict[int, int] = field(default_factory=dict)  # by epoch
     beside_others: bool = False  # It has run at the same time as a world that trains.
     trains: bool = False  # One of its ranks has made a training step.
+    failed: bool = False  # One of its ranks has.
     interrupted: bool = False  # The scheduler has told its ranks to stop.
     killed: bool = False  # `kill-ranks` has ended it, so its deaths are no fault.
     healing_until: float = 0.0  # After a lost node returns, no deadline applies until then.
@@ -226,6 +227,7 @@ class Worlds:
                     world.pace.note(beat, clock_s)
                 world.audit.note(beat)
                 world.note_hooks(beat)
+                world.failed |= beat.failed
                 self.furthest_step = max(self.furthest_step, beat.step)
                 if beat.step:
                     self.stepped_keys.add(world.key)

@@ -28,11 +28,6 @@ def clip(text: str, limit: int = MAX_CHARS) -> str:
     return text if len(text) <= limit else f"{text[: limit // 2]}…{text[1 - limit // 2 :]}"
 
 
-def count(number: int, noun: str) -> str:
-    """Return `1 rank` or `4,096 ranks`."""
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def _moment(text: str) -> str:
     """Format an ISO 8601 time as `2026-03-02 02:51:07 UTC`."""
     return re.sub(r"(?<=\d)T(?=\d)", " ", text).replace("+00:00", " UTC")
@@ -43,7 +38,7 @@ def _printed(value: object) -> object:
 
 
 @functools.cache
-def _template() -> jinja2.Template:
+def _template(name: str, *sheets: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -55,19 +50,25 @@ def _template() -> jinja2.Template:
     )
     environment.filters.update(
         clip=lambda text, limit: escape(clip(text, limit)),
-        counted=count,
+        counted=words.count,
         where=phrases.where,
         moment=_moment,
         duration=words.duration,
         brief=words.brief_duration,
     )
-    style = (resources.files(__package__) / "templates" / "page.css").read_text("utf-8")
+    folder = resources.files(__package__) / "templates"
+    style = "".join((folder / sheet).read_text("utf-8") for sheet in sheets)
     # The page's content security policy allows only the style sheet with this digest.
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     environment.globals.update(style=Markup(style), digest=digest, version=__version__)
-    return environment.get_template("page.html")
+    return environment.get_template(name)
 
 
 def fill(**sections: object) -> bytes:
     """Return the page, given the variables for its templates."""
-    return _template().render(sections).encode()
+    return _template("page.html", "page.css").render(sections).encode()
+
+
+def fill_history(**sections: object) -> bytes:
+    """Return the page of `hangwatch history`, given the variables for its template."""
+    return _template("history.html", "page.css", "history.css").render(sections).encode()

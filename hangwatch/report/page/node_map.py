@@ -13,9 +13,10 @@ from hangwatch.model import Incident, Snapshot
 from hangwatch.model.calls import MAX_RANKS
 from hangwatch.model.incident import OddReading
 from hangwatch.model.record import Record
-from hangwatch.report.page.markup import clip, count
+from hangwatch.report.page.markup import clip
 from hangwatch.report.page.roles import ORDER, RankRoles, Role
 from hangwatch.runtime import words
+from hangwatch.runtime.words import count
 
 _MAX_BOXES = 24
 _MAX_CELLS = 32  # ranks that one box shows singly

@@ -7,10 +7,11 @@ from hangwatch.diagnosis import stacks
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import Frame, Incident, Snapshot, Stack, StackGroup
 from hangwatch.model.stacks import library_frames
-from hangwatch.report.page.markup import clip, count
+from hangwatch.report.page.markup import clip
 from hangwatch.report.page.roles import RankRoles, Role, listed
 from hangwatch.report.wording.stacks import describe_stacks
 from hangwatch.runtime import words
+from hangwatch.runtime.words import count
 
 _MAX_STACKS = 48  # in each tree
 _MAX_CHARS = 160_000  # in each tree

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from hangwatch.model import Frame, Incident, ReportedSuspect, Snapshot
 from hangwatch.model.record import Record
 from hangwatch.report import text
-from hangwatch.report.page.markup import count
 from hangwatch.report.wording.suspects import verb_for
 from hangwatch.runtime import words
+from hangwatch.runtime.words import count
 
 _MAX_PLACES = 16
 _MAX_PIDS = 4

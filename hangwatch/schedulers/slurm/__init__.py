@@ -37,6 +37,9 @@ class SlurmScheduler(Scheduler):
     def job_id(self) -> str | None:
         return os.environ.get("SLURM_JOB_ID")
 
+    def cluster(self) -> str:
+        return os.environ.get("SLURM_CLUSTER_NAME", "")
+
     def in_task(self) -> bool:
         return bool(slurm_step())
 
