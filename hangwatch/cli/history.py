@@ -47,7 +47,8 @@ def history(
     cutoff = 0.0 if since is None else _cutoff(since)
     roots = [Path(given) for given in folders]
     roots = roots or [folder.location(chosen_settings(context, {}).history)]
-    gc.disable()  # Collections would take a third of the time, and the records have no cycles.
+    gc.disable()  # Each collection would visit all the records, which have no cycles.
+    context.call_on_close(gc.enable)
     present = roots if folders or roots[0].exists() else []
     runs = reading.read(present, lambda path, why: say(f"{path} is left out: {why}"))
     found = overview.summarise(runs, cutoff)

@@ -65,18 +65,17 @@ def _folders(
                 continue
             seen.add((status.st_dev, status.st_ino))
             with os.scandir(path) as listing:
-                entries = list(listing)
-            names = [entry.name for entry in entries if entry.is_file()]
-            below = [entry.path for entry in entries if entry.is_dir()]
+                entries = [e for e in listing if not e.is_symlink() or os.path.exists(e)]
         except OSError as error:
             if depth == 0:
                 remedy = "give a folder of records, or one such as hangwatch-logs"
                 raise HangwatchError(f"cannot read {root}: {error.strerror}; {remedy}") from None
             skip(path, f"it cannot be read ({error.strerror})")
             continue
+        below = [entry.path for entry in entries if entry.is_dir()]
         if len(seen) + len(waiting) + len(below) > MAX_FOLDERS:
             raise HangwatchError(
                 f"{root} has over {MAX_FOLDERS:,} folders; name those with the jobs"
             )
         waiting += [(child, depth + 1) for child in below if depth < MAX_DEPTH]
-        yield path, names, depth == 0
+        yield path, [entry.name for entry in entries if entry.is_file()], depth == 0

@@ -49,6 +49,8 @@ def test_a_healthy_job_is_silent_and_leaves_nothing(network):
     for host in start(network.write(TRAINING)):
         host.assert_healthy()
         host.assert_left_nothing()
+    [record] = network.alpha.records()
+    assert (record["outcome"], record["hosts"]) == ("finished", ["alpha", "beta"])
 
 
 def test_a_hang_on_the_other_node_is_named_and_ended_on_both(network):
@@ -147,6 +149,8 @@ def test_restart_runs_the_job_again_on_every_node(network):
     alpha, beta = start(network, options=[*QUICK, "--on-hang=restart"])
     assert (alpha.wait(), beta.wait(), len(alpha.incidents())) == (0, 0, 1)
     assert all("hangwatch: restart 1 of 3" in host.said for host in network.hosts)
+    past, _ = alpha.history()
+    assert (past["outcome"], past["runs"], past["hangs"]) == ("finished", 2, 1)
 
 
 @pytest.mark.parametrize(
@@ -216,6 +220,8 @@ def test_a_node_that_loses_power_is_named_and_the_rest_is_ended(network, dead):
     lost.power_off()
     assert left.wait() == 124
     assert [(i["kind"], hosts(i)) for i in left.incidents()] == [("node_lost", [lost.name])]
+    past, _ = left.history()
+    assert (past["outcome"], past["bad_nodes"]) == ("hung", [lost.name])
 
 
 @pytest.mark.parametrize("dead", [0, 1], ids=["head", "other"])

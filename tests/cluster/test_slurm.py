@@ -158,6 +158,7 @@ def test_scancel_leaves_where_every_rank_stood(job, slurm, prefix):
     assert "rank 0 (node n1)" in first and "train, step 3" in first
     assert "rank 1 (node n2)" in second and f"train.py:{job.line()}" in second
     assert second in job.stderr and job.incidents() == []
+    assert [record["outcome"] for record in job.records()] == ["interrupted"]
 
 
 @pytest.mark.parametrize(
@@ -174,6 +175,8 @@ def test_srun(job, slurm, command):
     assert job.launch([*command, "train.py"]).wait() == 124
     assert_n2_is_blamed(job, rank=2)
     assert sum("ended the hung job" in line for line in job.said) == 1
+    recorded = [(one["outcome"], one["ranks"], one["hosts"]) for one in job.records()]
+    assert recorded == [("finished", 3, ["n1", "n2"]), ("hung", 3, ["n1", "n2"])]
 
 
 def test_a_node_of_the_step_whose_torchrun_never_starts_is_named(job, slurm):
@@ -191,6 +194,8 @@ def test_requeue_has_a_limit_and_keeps_the_reports(job, slurm):
     assert (slurm.wait(), slurm.field("Restarts"), len(job.incidents())) == (124, "1", 2)
     assert "begins again at step 0" in job.stderr and "had reached step 5" in job.stderr
     assert job.said[-1].startswith("hangwatch: no further requeue")
+    past, rest = job.history()
+    assert (past["outcome"], past["runs"], rest["places"][0]["count"]) == ("hung", 2, 2)
 
 
 def test_requeue_avoids_a_node_that_froze(job, slurm):

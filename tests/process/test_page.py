@@ -6,6 +6,7 @@ import subprocess
 import sys
 import zipfile
 
+import histories
 import msgspec
 import pages
 import pytest
@@ -13,7 +14,10 @@ from jobs import ROOT, needs
 from pages import LIMIT, hang, mismatch, record_of, slowdown, stuck_job, with_suffix
 from states import channel, snapshot, state
 
+from hangwatch.history.overview import summarise
+from hangwatch.model.history import Place
 from hangwatch.report import page
+from hangwatch.report.page import history
 from hangwatch.runtime import words
 
 HOSTILE = (
@@ -54,8 +58,8 @@ def show(browser, tmp_path):
     tab.on("request", lambda request: asked.add(request.url))
     tab.on("console", lambda message: logged.append(message.text))
 
-    def show(*parts):
-        path.write_bytes(page.render(*parts))
+    def show(*parts, render=page.render):
+        path.write_bytes(render(*parts))
         tab.goto(path.as_uri())
         return tab
 
@@ -173,3 +177,35 @@ def test_16384_ranks(show, tmp_path):
     assert tab.locator(".marks rect").count() == 2048
     assert tab.locator(".marks .suspect").text_content() == "gpu-1125: ranks 9000-9007"
     assert tab.evaluate("document.body.scrollHeight") < 6000
+
+
+def test_the_history_has_a_timeline_and_a_chart_of_the_nodes(show):
+    runs, [bad] = histories.Cluster(nodes=16, jobs=300, bad_rate=0.25).history(1, bad=1)
+    overview = summarise(runs)
+    tab = show(overview, render=history.render)
+    assert tab.inner_text(".paste") == f"--exclude={bad}" and not tab.evaluate(SPILLS)
+    height = "rects => rects.reduce((sum, one) => sum + one.getBBox().height, 0)"
+    hung, finished = (
+        tab.eval_on_selector_all(f"#timeline .plot rect.{outcome}", height)
+        for outcome in ("hung", "finished")
+    )
+    expected = overview.outcomes["hung"] / overview.outcomes["finished"]
+    assert hung / finished == pytest.approx(expected, rel=0.01)
+    suspect, *others = (bar.bounding_box() for bar in tab.locator("#nodes .plot rect").all())
+    shares = [node.blamed / overview.nodes[0].blamed for node in overview.nodes[1:] if node.blamed]
+    assert [bar["width"] / suspect["width"] for bar in others] == pytest.approx(shares, abs=0.01)
+    assert tab.locator("#nodes .plot rect.hung").count() == 1
+
+
+def test_hostile_text_stays_text_in_the_history(show):
+    def overview(text):
+        fault = histories.fault(places=[Place(text, 1, text)], bad_nodes=[text])
+        return summarise([histories.run(text, id="1", script=text, faults=[fault])])
+
+    hostile = HOSTILE.removesuffix("\ud800")  # A record is UTF-8, which has no such character.
+    tags = show(overview("plain"), render=history.render).evaluate(TAGS)
+    tab = show(overview(hostile), render=history.render)
+    tab.evaluate(OPEN_ALL)
+    assert tab.evaluate(TAGS) == tags and not tab.evaluate(SPILLS)
+    for section in ("nodes", "places", "jobs"):
+        assert words.plain(hostile) in tab.inner_text(f"#{section}")

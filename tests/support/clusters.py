@@ -37,6 +37,7 @@ class Host(Job):
         self.folder.mkdir()
         self.name = name
         self.env |= {"HOME": str(folder / "home"), "GLOO_SOCKET_IFNAME": "eth0"}
+        self.env["XDG_STATE_HOME"] = f"{folder}-state"
         self.holder = None
 
     def boot(self, hosts_file, clock_s):

@@ -54,7 +54,7 @@ class Cluster:
     """
 
     nodes: int = 64
-    jobs: int = 500
+    jobs: int = 1000
     rate: float = 0.004
     chance: str = "node"
     bad_rate: float = 0.15  # with which a bad node fails each of its jobs

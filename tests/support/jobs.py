@@ -138,6 +138,7 @@ class Job:
             "TEST_JOB": str(folder),
             "HOME": str(folder / "home"),  # where the shared secret is made
             "HANGWATCH_SITE_CONFIG": os.devnull,
+            "XDG_STATE_HOME": f"{folder}-state",  # where the job leaves its record
             "HANGWATCH_QUIET": "1",
             "DS_ACCELERATOR": "cpu",
         }
@@ -195,6 +196,18 @@ class Job:
 
     def incidents(self):
         return [json.loads(p.read_text()) for p in sorted(self.folder.glob("out/incident-*.json"))]
+
+    def records(self):
+        """Return the records that the job has left for `hangwatch history`."""
+        paths = Path(self.env["XDG_STATE_HOME"]).glob("hangwatch/*.json")
+        return [json.loads(path.read_text()) for path in sorted(paths)]
+
+    def history(self):
+        """Return the one job that `hangwatch history --json` shows, and the rest of its output."""
+        command = [BIN / "hangwatch", "history", "--json"]
+        shown = json.loads(subprocess.check_output(command, env=self.env, timeout=WAIT_LIMIT_S))
+        [job] = shown.pop("jobs")
+        return job, shown
 
     def until(self, condition, what="a condition"):
         """Poll `condition` while the job runs. Fail at once, with its log, if the job ends."""
