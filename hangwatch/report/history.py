@@ -28,9 +28,9 @@ def day(moment: float) -> str:
 
 
 def hours(amount: float) -> str:
-    return (
-        f"{amount:,.0f}" if amount >= 100 else f"{amount:.1f}" if amount >= 1 else f"{amount:.3f}"
-    )
+    if amount < 0.001:
+        return "<0.001" if amount else "0"
+    return f"{amount:,.{0 if amount >= 100 else 1 if amount >= 1 else 3}f}"
 
 
 def _percent(part: float, whole: float) -> str:
@@ -65,7 +65,7 @@ def outcomes(overview: Overview) -> Table:
 def uses(overview: Overview) -> Table:
     total = sum(overview.gpu_hours.values())
     rows: list[tuple[str, ...]] = [
-        (USE_NAMES.get(use, use), hours(amount) if amount else "0", _percent(amount, total))
+        (USE_NAMES.get(use, use), hours(amount), _percent(amount, total))
         for use, amount in overview.gpu_hours.items()
     ]
     return Table(("use", "GPU hours", "share"), "<>>", rows)

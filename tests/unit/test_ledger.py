@@ -49,7 +49,7 @@ def test_a_stall_that_ends_costs_its_time_and_leaves_the_outcome_alone():
     assert (outcome(job.run(5)), seconds(job)) == ("finished", about(training=19, stalls=21))
 
 
-def test_slowness_costs_only_the_growth_of_the_steps_and_counts_from_the_first_slow_one(
+def test_slowness_costs_the_growth_of_the_steps_from_the_first_slow_one(
     monkeypatch,
 ):
     # The simulated ranks have no profiles, from which the diagnosis would explain the trend.
