@@ -55,8 +55,9 @@ class LowSpace(NodeReading, frozen=True, kw_only=True, tag="space"):
 
     mount: str
     size: int
-    # False for a /dev/shm that is only so small that it can fill and empty between two readings.
+    # False for a /dev/shm with so little room that one request can fail, and leave it as it was.
     seen_full: bool = True
+    free: int = 0  # at the last reading
     filled: bool = True  # It had room when the job began.
 
 

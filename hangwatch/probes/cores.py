@@ -96,16 +96,19 @@ class CoreProbe(Probe):
                         earlier_share=earlier,
                     )
                 )
-        loads = tuple(map(self._load, alive))
+        loads = tuple(filter(None, map(self._load, alive)))
         if any(load.waiting >= _LEAST_SHARE for load in loads):
             found.append(CoreWaits(host=self.host, loads=loads))
         if alive and not procfs.read(os.getpid(), "schedstat"):
             found.append(Unavailable(self.name, self.host, "the kernel does not count them"))
         return found
 
-    def _load(self, target: ProbeTarget) -> CoreLoad:
+    def _load(self, target: ProbeTarget) -> CoreLoad | None:
         waiting, running, _ = self._waits[target.pid].shares()
-        return CoreLoad(target.rank, running, waiting, len(os.sched_getaffinity(target.pid)))
+        try:
+            return CoreLoad(target.rank, running, waiting, len(os.sched_getaffinity(target.pid)))
+        except ProcessLookupError:
+            return None
 
 
 def _stat_files(pid: int) -> list[Path]:

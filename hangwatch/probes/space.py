@@ -14,7 +14,7 @@ _LOCAL = ("tmpfs", "ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "overl
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/run/")
 _MAX_MOUNTS = 16
 _FULL_SHARE, _FULL_BYTES = 0.02, 2**28  # It is full if less than both of these is free.
-_SMALL_SHARED_MEMORY = 2**30
+_LITTLE_SHARED_MEMORY = 2**30
 
 
 class SpaceProbe(Probe):
@@ -30,7 +30,7 @@ class SpaceProbe(Probe):
         super().__init__(host)
         self._mounts: list[str] = []
         self._needed: set[str] = set()
-        self._sizes: dict[str, int] = {}
+        self._sizes: dict[str, tuple[int, int]] = {}  # in all, and free
         self._had_room: set[str] = set()
         self._full_at: dict[str, float] = {}
         self._read_at = 0.0
@@ -54,8 +54,9 @@ class SpaceProbe(Probe):
         for point in self._mounts:
             with contextlib.suppress(OSError):
                 found = os.statvfs(point)
-                self._sizes[point] = size = found.f_blocks * found.f_frsize
-                no_bytes = found.f_bavail * found.f_frsize < min(_FULL_SHARE * size, _FULL_BYTES)
+                size, free = found.f_blocks * found.f_frsize, found.f_bavail * found.f_frsize
+                self._sizes[point] = size, free
+                no_bytes = free < min(_FULL_SHARE * size, _FULL_BYTES)
                 if no_bytes or (found.f_files and not found.f_favail):
                     self._full_at[point] = self._read_at
                 elif point not in self._full_at:
@@ -68,13 +69,15 @@ class SpaceProbe(Probe):
         if self._mounts and not self._sizes:
             return Unavailable(self.name, self.host, "no file system answers")
         found: list[Evidence] = []
-        for point, size in self._sizes.items():
+        for point, (size, free) in self._sizes.items():
             full_at, filled = self._full_at.get(point), point in self._had_room
             if full_at is not None and (filled or point in self._needed):
                 age_s = self._read_at - full_at or None
                 found.append(
                     LowSpace(host=self.host, mount=point, size=size, filled=filled, age_s=age_s)
                 )
-            elif point == SHARED_MEMORY and 0 < size <= _SMALL_SHARED_MEMORY:
-                found.append(LowSpace(host=self.host, mount=point, size=size, seen_full=False))
+            elif point == SHARED_MEMORY and size and free <= _LITTLE_SHARED_MEMORY:
+                found.append(
+                    LowSpace(host=self.host, mount=point, size=size, seen_full=False, free=free)
+                )
         return found

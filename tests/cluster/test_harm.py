@@ -21,7 +21,7 @@ from harm import (
     send,
     trains_on,
 )
-from jobs import WAIT_LIMIT_S, needs, until
+from jobs import WAIT_LIMIT_S, give_mounts, needs, until
 
 
 def hears_the_head(host):
@@ -69,13 +69,6 @@ def full(folder):
 
 def read_only(folder):
     return f"mount --rbind {folder} {folder} && mount -o remount,bind,ro {folder}"
-
-
-def give_mounts(job, *commands):
-    """In a mount namespace of the job's own."""
-    needs("unshare", "nsenter", root=True)
-    setup = " && ".join(commands)
-    job.enter = ["unshare", "--mount", "sh", "-c", f'{setup} && exec "$@"', "sh"]
 
 
 def change_mounts(job, *commands):

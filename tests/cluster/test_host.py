@@ -4,13 +4,7 @@ import os
 import signal
 import sys
 
-from jobs import ROOT, needs, skip_or_fail, summary
-
-
-def give_mounts(job, *commands):
-    needs("unshare", "mount", root=True)
-    job.enter = ["unshare", "--mount", "sh", "-c", f'{" && ".join(commands)} && exec "$@"', "sh"]
-
+from jobs import KILL, ROOT, WORLD, blamed, forked, give_mounts, skip_or_fail, summary
 
 READS = """\
 import os, hangwatch
@@ -66,3 +60,23 @@ def test_a_kill_for_lack_of_memory_is_told_with_the_limit_and_the_ranks_memory(j
     assert "without children: rank 0 " in incident["evidence"][-2]
     assert "Then 1.9 GiB of the limit" in incident["evidence"][-1]
     assert "the out-of-memory killer ended" in (job.folder / "out/incident-0001.html").read_text()
+
+
+LARGE_BATCH = """\
+class Data(torch.utils.data.Dataset):
+    def __getitem__(self, index):
+        return torch.empty(2**25 if index == 3 else 4)
+loader = torch.utils.data.DataLoader(Data(), None, sampler=range(9), num_workers=1)
+with hangwatch.phase("train", timeout=999):
+    batches = iter(loader)
+    next(batches), next(batches), next(batches), train(1)
+next(batches)  # here
+"""
+
+
+def test_a_loader_that_hangs_for_lack_of_shared_memory(job):
+    give_mounts(job, "mount -t tmpfs -o size=64m shm /dev/shm")
+    assert job.write(WORLD, LARGE_BATCH).start(forked(1), KILL).wait() == 124
+    [incident] = job.incidents()
+    assert "/dev/shm is probably too small" in incident["headline"]
+    assert (blamed(incident), incident["bad_nodes"]) == ([(0, job.line())], [])

@@ -283,6 +283,13 @@ class Job:
         print(self.stderr)  # pytest shows it if the test has failed
 
 
+def give_mounts(job, *commands):
+    """Have the job start in a mount namespace of its own, which these shell commands prepare."""
+    needs("unshare", "nsenter", root=True)
+    setup = " && ".join(commands)
+    job.enter = ["unshare", "--mount", "sh", "-c", f'{setup} && exec "$@"', "sh"]
+
+
 def blamed(incident):
     """Return each suspect's rank and line."""
     return [(suspect["rank"], suspect["line"]) for suspect in incident["suspects"]]

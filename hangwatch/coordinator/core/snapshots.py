@@ -20,8 +20,8 @@ def complete(
     """
     ranks, unanswered = builder.states, {}
     members = world.ranks().items()
-    answered = {member.node for rank, member in members if rank in ranks}
-    for node in dict.fromkeys(member.node for _, member in members if member.node not in answered):
+    failed = {member.node for _, member in members if member.beat.failed}
+    for node in sorted(failed and failed - {m.node for rank, m in members if rank in ranks}):
         packed, arrived_at = job.nodes.all[node].final_evidence
         builder.add_final_evidence(packed, now - arrived_at)
     for rank, member in members:

@@ -100,11 +100,11 @@ def _lacks_space(state: RankState, reading: LowSpace) -> bool:
     no_shared_memory = _NO_SHARED_MEMORY.search(errors) is not None
     if reading.mount != SHARED_MEMORY:
         return _NO_SPACE.search(errors) is not None and not no_shared_memory
-    if no_shared_memory or not reading.seen_full:
-        return no_shared_memory
     # A loader's worker that cannot share its batch drops it, and waits for the next request.
     starved = processes.waits_for_workers(state.process) and not stuck_children(state)
-    return bus_error or starved or _NO_SPACE.search(errors) is not None
+    if no_shared_memory or (starved and any(child.python for child in state.children)):
+        return True
+    return reading.seen_full and (bus_error or _NO_SPACE.search(errors) is not None)
 
 
 def stalled_mount(context: RuleContext) -> Iterator[Finding]:

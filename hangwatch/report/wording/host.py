@@ -100,8 +100,13 @@ def _out_of_space(reason: OutOfSpace, finding: Finding, snapshot: Snapshot) -> P
             "Kubernetes), remove what earlier jobs left there, or use fewer loader workers."
         )
     state = "is full" if reading.age_s is None else f"was full {words.duration(reading.age_s)} ago"
-    state = f"{state} (its size is" if reading.seen_full else "has run out (its size is only"
-    return Passage(f"on {reading.host}, {name} {state} {_size(reading.size)})", advice=[advice])
+    size = f"its size is {_size(reading.size)}"
+    if not reading.seen_full:
+        state, size = (
+            "is probably too small",
+            f"{_size(reading.free)} of {_size(reading.size)} free",
+        )
+    return Passage(f"on {reading.host}, {name} {state} ({size})", advice=[advice])
 
 
 @describe.register
