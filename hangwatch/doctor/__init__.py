@@ -1,49 +1,33 @@
-"""`hangwatch doctor`: checks what will work on this machine, and says how to fix the rest."""
+"""`hangwatch doctor`: checks what will work on this machine, and says how to fix the rest.
 
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+`checks` has the checks of hangwatch itself, and `node` those of the hardware.
+"""
 
-from hangwatch.doctor import machine, python
-from hangwatch.doctor.machine import CheckResult
-from hangwatch.model.settings import Settings
+import json
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from hangwatch.agent.discovery import node_name
 from hangwatch.runtime import words
-from hangwatch.runtime.errors import HangwatchError
-from hangwatch.schedulers import CLUSTER_SCHEDULERS
 
-_MACHINE_CHECKS: dict[str, Callable[[], CheckResult]] = {
-    "ptrace": machine.ptrace,
-    "NVML": machine.nvml,
-    "key": machine.key,
-    **{one.title: partial(machine.scheduler, one) for one in CLUSTER_SCHEDULERS},
-    "room": machine.room,
-}
+# absent: something optional is not there. unknown: it could not be read. limited: it works, but not
+# fully. broken: hangwatch cannot watch at all, or the node should not be used.
+Level = Literal["ok", "absent", "unknown", "limited", "broken"]
 
 
-def run_checks(
-    given: str | None, load: Callable[[], Settings]
-) -> Iterator[tuple[str, CheckResult]]:
-    """Yield the name and the result of each check.
+class CheckResult(NamedTuple):
+    """What a check found, with the remedy if there is a problem."""
 
-    `given` is the Python to check, if the user has named one, and `load` reads the settings. The
-    checks run in parallel, since some wait a long time for an answer.
-    """
-    with ThreadPoolExecutor(len(_MACHINE_CHECKS)) as pool:
-        pending = {name: pool.submit(check) for name, check in _MACHINE_CHECKS.items()}
-        yield "settings", _settings(load)
-        yield from zip(("injection", "torch"), python.check(given), strict=True)
-        yield from ((name, future.result()) for name, future in pending.items())
+    level: Level
+    text: str
 
 
 def format_check(name: str, check: CheckResult) -> str:
     return words.plain(f"{check.level:8} {name:10} {check.text}")
 
 
-def _settings(load: Callable[[], Settings]) -> CheckResult:
-    try:
-        chosen = load()
-    except HangwatchError as error:
-        return CheckResult("broken", str(error))
-    # Only the names are shown, because a webhook's URL is a secret.
-    changed = [n for n in chosen.__struct_fields__ if getattr(chosen, n) != getattr(Settings(), n)]
-    return CheckResult("ok", f"valid: {', '.join(changed)}" if changed else "all at their defaults")
+def as_json_line(results: Sequence[tuple[str, CheckResult]]) -> str:
+    """Return the results on one line, so that those of many nodes can share a file."""
+    usable = all(check.level != "broken" for _, check in results)
+    checks = [{"name": name, **check._asdict()} for name, check in results]
+    return json.dumps({"format": 1, "host": node_name(), "usable": usable, "checks": checks})

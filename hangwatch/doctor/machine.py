@@ -1,4 +1,4 @@
-"""The checks of the node itself, and the result type that all checks share."""
+"""The checks of what hangwatch needs of the machine itself."""
 
 import os
 import shutil
@@ -6,10 +6,10 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
 
 from hangwatch.agent import layout
 from hangwatch.agent.discovery import helper_environment, scratch_root
+from hangwatch.doctor import CheckResult
 from hangwatch.probes import pyspy
 from hangwatch.probes.nvml import NO_DRIVER, GpuPoller
 from hangwatch.report.wording.hardware import gpu_faults
@@ -30,15 +30,6 @@ if sys.argv[1] == "True":
 print(flush=True)
 sys.stdin.read()
 """
-
-
-class CheckResult(NamedTuple):
-    """What a check found, with the remedy if there is a problem."""
-
-    # `limited`: hangwatch works, and knows less. `broken`: it cannot watch at all.
-    # `absent`: something optional is not installed.
-    level: Literal["ok", "absent", "limited", "broken"]
-    text: str
 
 
 class ProgramFailed(Exception):

@@ -10,7 +10,8 @@ from msgspec import Struct
 
 from hangwatch.agent.discovery import scratch_root
 from hangwatch.agent.hooks import groups
-from hangwatch.doctor.machine import CheckResult, ProgramFailed, output_of
+from hangwatch.doctor import CheckResult
+from hangwatch.doctor.machine import ProgramFailed, output_of
 from hangwatch.launch import injection
 from hangwatch.model.plan import JobPlan
 from hangwatch.model.settings import Settings

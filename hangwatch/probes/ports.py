@@ -72,7 +72,7 @@ class PortHistory:
     def unread(self) -> str | None:
         """What cannot be read of the port, if that could hide a fault."""
         if self.latest.state is None:
-            return "state"
+            return "a state"
         return "counters" if self.latest.active and not self.latest.counters else None
 
     def troubles(self, host: str, quiet_s: float = 0.0) -> Iterator[PortReading]:
@@ -151,7 +151,7 @@ class PortProbe(Probe):
             if history.unread:
                 unread.add(history.unread)
         if unread:
-            why = f"the {' and '.join(sorted(unread))} of a port cannot be read"
+            why = f"a port has {' or '.join(sorted(unread))} that cannot be read"
             evidence.append(Unavailable(self.name, self.host, why))
         return evidence
 

@@ -47,6 +47,7 @@ class PortSample(NamedTuple):
     rate_gbps: float | None = None
     counters: Mapping[str, int] = {}
     moved_bytes: int | None = None
+    has_signal: bool = False  # Something answers at the other end of its cable.
 
     @property
     def active(self) -> bool:
@@ -94,11 +95,8 @@ class Port:
             float(rate[1]) if rate else None,
             {name: count for name, count in counts.items() if count is not None},
             sum(moved) if moved and len(moved) == len(traffic) else None,
+            state == "ACTIVE" or self._state("phys_state") in ("LinkUp", "LinkErrorRecovery"),
         )
-
-    def has_signal(self) -> bool:
-        """Return whether something answers at the other end of the cable."""
-        return self._state("phys_state") in ("LinkUp", "LinkErrorRecovery")
 
     def _state(self, name: str) -> str | None:
         found = _STATE.fullmatch(_text(self._folder / name))

@@ -11,7 +11,7 @@ from rdma_tree import DOWN, UP, RdmaTree
 from states import channel, dead, reported, snapshot, state
 
 from hangwatch.diagnosis import explain_trend
-from hangwatch.model import Ending, Error, Gpu, GpuReading, Unavailable, evidence
+from hangwatch.model import Ending, Error, Gpu, GpuReading, Lost, Unavailable, evidence
 from hangwatch.model.evidence import GpuChange
 from hangwatch.model.ports import PortReading
 from hangwatch.probes import ports, rdma_files, rises
@@ -153,7 +153,7 @@ def test_nonsense_is_unknown_and_never_a_change(node, nonsense):
     node.start(0)
     for name in ("state", "rate", "counters/link_downed", "counters/port_xmit_data"):
         (node.root / "infiniband/mlx5_0/ports/1" / name).write_bytes(os.fsencode(nonsense))
-    assert node.collect() == [Unavailable("ports", "n1", "the state of a port cannot be read")]
+    assert node.collect() == [Unavailable("ports", "n1", "a port has a state that cannot be read")]
     node.set("mlx5_0", **UP, link_downed=3, port_xmit_data=0)
     assert node.collect() == []
 
@@ -243,6 +243,12 @@ def test_ports_of_several_nodes_that_fail_together_blame_the_switch():
     assert incident.headline.startswith("RDMA ports of nodes n0, n1 went down")
     assert (incident.bad_nodes, incident.suspects) == ([], [])
     assert "switch" in incident.advice[0]
+
+
+def test_a_port_does_not_take_the_blame_for_a_node_that_was_lost_behind_another():
+    found = job(port())
+    lost = Lost("n2", 30.0, [found.ranks.pop(2).beat], coincides=True)
+    assert reported(replace(found, lost=(lost,))).bad_nodes == ["n2"]
 
 
 def test_a_job_that_died_of_network_errors_names_the_port():

@@ -72,7 +72,8 @@ def slow_gpu_link(context: RuleContext) -> Iterator[Finding]:
 
 def _gpu_effects(context: RuleContext, state: RankState) -> tuple[Effect, ...]:
     """Return what a faulty GPU may have done to its rank. It never excuses the rank's code."""
-    effects: list[Effect] = ["cuts"]
+    # A GPU cannot silence a node, and its links do report errors when a peer's node fails.
+    effects: list[Effect] = [] if context.snapshot.lost else ["cuts"]
     lag = context.snapshot.trend.lag if context.snapshot.trend else None
     waits = (share.share for p in state.periods[-1:] for share in p.own if share.awaits_gpu)
     if sum(waits) >= 0.5 or (lag and lag.gpu and not lag.gpu.hosts_late):

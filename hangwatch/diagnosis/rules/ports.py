@@ -54,7 +54,8 @@ def _fault(context: RuleContext, ports: list[PortReading]) -> PortFault:
     effects: list[Effect] = []
     heard = {state.beat.host for state in snapshot.ranks.values()}
     if users and (len(heard) > 1 or len(snapshot.ranks) < snapshot.size):
-        if first.trouble != "slower":
+        # A node's own port explains the silence of others only if it hears none at all.
+        if first.trouble != "slower" and not (snapshot.lost and heard.difference(hosts)):
             effects.append("cuts")
         if first.trouble == "slower" or (first.trouble != "down" and age_s < _ONGOING_S):
             effects.append("delays")
