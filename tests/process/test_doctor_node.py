@@ -1,10 +1,12 @@
 """`hangwatch doctor --node`, on stand-ins for the NVIDIA driver and for sysfs."""
 
 import json
+import os
+import sys
 
 import pytest
 from commands import hangwatch
-from jobs import needs
+from jobs import ROOT, needs, skip_or_fail
 from rdma_tree import DOWN, RdmaTree
 
 
@@ -65,6 +67,23 @@ def test_each_fault_that_makes_a_node_unusable_is_named(job, tree):
     assert "failed to remap" in gpu and "half speed for heat" in gpu
     assert found["RDMA"][0].startswith("broken port mlx5_1:1 is DOWN, but NCCL_IB_HCA names it")
     assert "broken /dev/shm is full; remove what was left there" in found["space"]
+
+
+def test_a_mount_on_which_another_process_sleeps_is_named_and_not_touched(job):
+    needs("unshare", root=True)
+    if not os.path.exists("/dev/fuse"):
+        skip_or_fail("/dev/fuse")
+    job.write("data", name="files/stall.bin")
+    (job.folder / "data").mkdir()
+    script = (
+        f"{sys.executable} {ROOT}/tests/support/stalling_fuse.py files data asked; "
+        'cat data/stall.bin >/dev/null 2>&1 & until [ -s asked ]; do sleep 0.1; done; exec "$@"'
+    )
+    job.enter = ["unshare", "--pid", "--fork", "--mount-proc", "sh", "-c", script, "sh"]
+    status, found = check(job, "")
+    said = f"limited a process waits for {job.folder}/data (fuse.mirror)"
+    assert (status, found["mounts"]) == (0, [said])
+    assert len(set((job.folder / "asked").read_text().split())) == 1
 
 
 @pytest.mark.parametrize(
