@@ -202,12 +202,14 @@ def find_run_dir(needed: bool) -> str:
             os.environ.pop(name, None)  # Its children then load no agent, and do not warn again.
         warn("ignoring an earlier job's variables; remove the HANGWATCH lines of .deepspeed_env")
         return ""
-    if is_foreign(job):
+    in_ray = layout.RAY_DRIVER_VARIABLE in os.environ  # Its raylet may run in any Slurm job.
+    if is_foreign(job) and not in_ray:
         return ""
     apply_settings(job.settings)
     node = os.environ.get("SLURMD_NODENAME", job.node)
     on_wrapper_node = (host_name(), node) == (job.host, job.node)
-    if on_wrapper_node and (job.step in (slurm_step(), ANY_STEP) or os.path.isdir(job.run_dir)):
+    same_step = job.step in (slurm_step(), ANY_STEP) and not in_ray
+    if on_wrapper_node and (same_step or os.path.isdir(job.run_dir)):
         return job.run_dir
     import zlib
 
@@ -238,6 +240,16 @@ def _start_node_daemon(run_dir: str, job: JobDescription, text: str) -> None:
         pass  # A daemon already holds the lock.
     finally:
         os.close(lock)
+
+
+def hand_over_key(job: JobDescription) -> None:
+    """Let the other nodes find the job's key in a file, as `launch/key_file.py` explains."""
+    import subprocess
+
+    command = helper_command("hangwatch.launch.key_file", job.run_dir, python=job.python)
+    variables = helper_environment() | job.variables
+    variables = {name: value for name, value in variables.items() if value}
+    subprocess.run(command, env=variables, input=b"", capture_output=True, timeout=30)
 
 
 def start_detached(command: list[str], environment: dict[str, str], lock: int = -1) -> None:

@@ -65,7 +65,9 @@ class StackEndpoint:
         self.read_queues: Callable[[], object] = lambda: None
         # And this with one that saves the calls which only Flight Recorder has seen.
         self.save_calls: Callable[[], None] = lambda: None
-        self.main_thread = _thread.get_ident()
+        # And a process of Ray's this, with one that returns the stacks of its other tasks.
+        self.read_task_stacks: Callable[[], object] = dict
+        self.main_thread = _thread.get_ident()  # Under Ray, it is the thread that does the work.
         self.agent_thread: int | None = None
         self.own_imports = 0  # The modules that answering has loaded. They are no progress.
         # When the GIL is held and ptrace is forbidden, only faulthandler can still get a stack.
@@ -144,6 +146,7 @@ class StackEndpoint:
         attempt(self.save_calls)
         answer = {"threads": describe_threads(self.main_thread), "queues": self.read_queues()}
         answer["parties"] = describe_parties(self.main_thread)
+        answer["tasks"] = self.read_task_stacks()
         self.write(".answer", encode(answer))
 
     def note_place(self) -> None:

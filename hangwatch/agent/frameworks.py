@@ -276,6 +276,19 @@ FRAMEWORKS = (
             "sglang.srt.distributed.device_communicators.pynccl": ("pynccl", "watch_communicator")
         },
     ),
+    Framework(
+        "ray",
+        library=True,
+        hooks={
+            "ray._private.worker": ("ray", "watch_worker"),
+            "ray._private.runtime_env.context": ("ray", "watch_environments"),
+            "ray.experimental.tqdm_ray": ("ray", "watch_bars"),
+        },
+        launchers=("ray", "ray.scripts.scripts"),
+        frames=(
+            ("/ray/train/", ("_upload_checkpoint", "persist_current_checkpoint"), "checkpoint"),
+        ),
+    ),
     Framework("torchft", recovers=True),
     Framework(
         "safetensors",

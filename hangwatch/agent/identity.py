@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 # The roles of a process. A wrapper is the `hangwatch` command itself, a worker was spawned by
 # `multiprocessing`, and a child is any other process that is not a rank or a launcher.
 WRAPPER, LAUNCHER, WORKER, CHILD, RANK = "wrapper", "launcher", "worker", "child", "rank"
+# Ray's raylet starts workers for any job. Its other processes serve the whole cluster.
+RAY_WORKER, SERVICE = "ray worker", "service"
+_RAY_SERVICES = ("/ray/dashboard/", "/ray/_private/", "/ray/autoscaler/", "ray.util.client.server")
 
 LAUNCHERS = {name for row in FRAMEWORKS for name in row.launchers}
 # Each entry has the form of one in `Framework.rank_variables`. MPI's and Slurm's come last,
@@ -92,7 +95,7 @@ def mark_children(role: str) -> None:
 
 
 def role() -> str:
-    """Return this process's role, one of the five constants above."""
+    """Return this process's role, one of the constants above."""
     name = program()
     if name.startswith(("from multiprocessing.", "from multiprocess.")):
         return WORKER if "spawn_main" in name else CHILD
@@ -100,6 +103,10 @@ def role() -> str:
         return WRAPPER
     if name.rpartition("/")[2] in LAUNCHERS:
         return LAUNCHER
+    if "/ray/_private/workers/" in name:
+        return RAY_WORKER
+    if any(part in name for part in _RAY_SERVICES):
+        return SERVICE
     inherited = os.environ.get(layout.PARENT_VARIABLE, "").partition(" ")[2] == _signature()
     return CHILD if inherited and parent() != os.getpid() else RANK
 

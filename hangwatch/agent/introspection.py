@@ -30,7 +30,7 @@ def describe_threads(main_thread: int) -> list[dict[str, object]]:
     threads: list[dict[str, object]] = []
     for ident in sorted({main_thread, *frames}, key=lambda i: i != main_thread)[:MAX_THREADS]:
         main = ident == main_thread
-        native_id = os.getpid() if main else getattr(known.get(ident), "native_id", None)
+        native_id = getattr(known.get(ident), "native_id", os.getpid() if main else None)
         inner = worker if main else None
         innermost = inner or frames.get(ident)
         error = handled.get(ident)

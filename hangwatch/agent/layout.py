@@ -23,6 +23,7 @@ DAEMON_VARIABLE = "_HANGWATCH_KEPT"  # The job's description, as passed to a nod
 # Set in hangwatch's own processes, so that killing the job spares them.
 HELPER_VARIABLE = "_HANGWATCH_HELPER"
 PARENT_VARIABLE = "_HANGWATCH_PARENT"
+RAY_DRIVER_VARIABLE = "_HANGWATCH_RAY_DRIVER"  # Set in a worker of Ray's, to its driver's address.
 COLLECTIVES_VARIABLE = "_HANGWATCH_COLLECTIVES"  # The value of `--collectives`.
 GPU_TIMING_VARIABLE = "_HANGWATCH_GPU_TIMING"  # The value of `--gpu-timing`.
 EXPORTED = (JOB_VARIABLE, SITE_VARIABLE)  # Another node needs these, and PYTHONPATH.
@@ -55,7 +56,8 @@ PASSES = 11  # Backward passes begun.
 PASS_STEP = 12  # The step in which the last of them began.
 BATCHES = 13  # Fetched from torch's loaders, outside evaluation.
 RAN_OUT_AT = 14  # The value of BATCHES when the loader that feeds the steps last ran out.
-COUNTERS_END = 120
+RAY_TASK = 15  # The start of the id of the oldest task that a worker of Ray's runs, or 0.
+COUNTERS_END = 128
 
 FRAME = "<II"  # The length and CRC-32 that precede the JSON in a slot or a heap entry.
 
@@ -66,8 +68,9 @@ ENDING_SLOT = (sum(DECLARED_SLOT), 32768)
 THREAD_ERROR_SLOT = (sum(ENDING_SLOT), 32768)
 LAST_ERROR_SLOT = (sum(THREAD_ERROR_SLOT), 32768)
 VARIABLES_SLOT = (sum(LAST_ERROR_SLOT), 16384)
+RAY_SLOT = (sum(VARIABLES_SLOT), 65536)
 
-CHANNELS_START = sum(VARIABLES_SLOT)
+CHANNELS_START = sum(RAY_SLOT)
 MAX_CHANNELS = 8192
 
 # Indexes of a channel's numbers. A mark holds a call's number in its upper 32 bits, and a digest of

@@ -20,6 +20,7 @@ MAX_FRAMES = 200
 _INSTALLED = ("/site-packages/", "/dist-packages/")
 _EDITORS = ("/debugpy/", "/helpers/pydev/")  # An editor brings its own copy of its debugger.
 _LIBRARIES = frameworks.libraries()
+driver_folders: list[str] | None = None  # A worker of Ray's takes the user's code from its driver.
 
 
 class CodeMap:
@@ -50,14 +51,14 @@ class CodeMap:
 
 def current_code_map() -> CodeMap:
     """Return this process's code map, from the modules that it has imported so far."""
-    user = _entry_folders()
+    user = _entry_folders() if driver_folders is None else driver_folders
     library = [AGENT_DIR, os.path.dirname(os.__file__) + "/"]
     for name in _LIBRARIES:
         file = _file_of(name)
         # Requiring a version skips a user's own package with a library's name, such as `datasets`.
         if file.endswith("/__init__.py") and "__version__" in vars(sys.modules[name]):
             folder = os.path.dirname(file) + "/"
-            if not _file_of("__main__").startswith(folder):
+            if driver_folders is not None or not _file_of("__main__").startswith(folder):
                 library.append(folder)
     return CodeMap(user, library)
 

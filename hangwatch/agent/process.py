@@ -74,12 +74,16 @@ def begin() -> bool:
     """Set this process up for its role, and return whether it belongs to a watched job."""
     global run_dir
     role = identity.role()
+    if role == identity.SERVICE:
+        os.environ.pop(layout.SITE_VARIABLE, None)  # Its children need no agent either.
+    if role in (identity.SERVICE, identity.RAY_WORKER):
+        return role == identity.RAY_WORKER  # Its first task shows which job it serves.
     run_dir = discovery.find_run_dir(needed=role in (identity.RANK, identity.LAUNCHER))
     if not run_dir:
         return False
     if role == identity.WRAPPER:
         # A nested `hangwatch` command watches its own ranks, so the outer relay should expect none.
-        _mark("nested")
+        mark("nested")
         return False
     _enter_job(role)
     if role == identity.RANK:
@@ -124,7 +128,7 @@ def find_job(member: identity.RankIdentity | None, claimed: bool = False) -> Non
     With None, it begins a job of its own. `claimed` says that the user has asked for it.
     """
     global run_dir, _jobless_role
-    if not _jobless_role:
+    if _jobless_role in ("", identity.RAY_WORKER):
         return
     from . import standalone, unprefixed
 
@@ -134,6 +138,17 @@ def find_job(member: identity.RankIdentity | None, claimed: bool = False) -> Non
         if standalone.join(member):
             run_dir = discovery.find_run_dir(needed=False)
             _enter_job(role)
+
+
+def join_as_ray_worker() -> bool:
+    """Join the job that the environment now describes, and return whether that has worked.
+
+    The worker has no rank until it joins a process group, as it inherits its raylet's variables.
+    """
+    global run_dir, _jobless_role
+    _jobless_role, run_dir = "", discovery.find_run_dir(needed=True)
+    _enter_job(identity.RAY_WORKER)
+    return become_rank() is not None
 
 
 def launch_begins() -> None:
@@ -153,7 +168,7 @@ def claim() -> None:
     become_rank()
 
 
-def _mark(name: str) -> None:
+def mark(name: str) -> None:
     """Create an empty file in the run folder, as a message to the relay."""
     try:
         open(f"{run_dir}/{name}", "w").close()
@@ -183,7 +198,7 @@ def become_rank(launched: identity.RankIdentity | None = None) -> RankAgent | No
         except OSError as error:
             _failed = True
             warn(f"process {os.getpid()} runs unwatched: cannot write to {run_dir}: {error}")
-            _mark("registered")  # Otherwise the relay would warn about the same problem.
+            mark("registered")  # Otherwise the relay would warn about the same problem.
         else:
             identity.mark_children(identity.RANK)
     return rank

@@ -15,7 +15,7 @@ from . import handling, layout
 from .collector import CollectorClock
 from .layout import CLOSED, PHASE, PROGRESS, STEP
 from .plans import PlanTracker
-from .safety import warn
+from .safety import thread_ident, warn
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -100,6 +100,7 @@ class ProgressTracker:
         self.journal: Journal | None = None
         self.on_progress: Callable[[], None] | None = None
         self.on_step: Callable[[], None] | None = None
+        self.stepping_thread = 0  # The one that made the last step.
         self.advances = 0  # Counts batches, backward passes and steps, but no other progress.
         self.clock = StepClock()
         self.plans = PlanTracker()
@@ -157,6 +158,7 @@ class ProgressTracker:
         self._counter = counter
         step = self.counters[STEP] = before + 1 if step is None else step
         if step != before:
+            self.stepping_thread = thread_ident()
             self.clock.tick(self.journal, step, series)
             self.plans.stepped(step)
             handling.stepped()

@@ -22,6 +22,7 @@ from .safety import attempt, module_attribute
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from types import FrameType
     from typing import Protocol
 
@@ -88,7 +89,7 @@ class RankAgent:
         self._peers: set[int] = set()  # The ranks that this one sends to or receives from.
         self._sites: dict[tuple[object, ...], int] = {}
         self._named_sites = 0  # Those of other threads than the main one.
-        self._main_thread = endpoint.main_thread
+        self.on_tick: Callable[[], None] | None = None  # It runs before each sample.
         self._site_code: list[object] = []
         self._roles: dict[str, str] = {}  # Keyed by file.
         name = f"{os.getpid()}-{time.monotonic_ns()}.journal"
@@ -280,8 +281,8 @@ class RankAgent:
         if via is not None:
             key += (id(via.f_code), via.f_lasti)
         thread = origin = None
-        if get_ident() != self._main_thread:
-            thread = callers.name_of(get_ident(), self._main_thread)
+        if get_ident() != self.endpoint.main_thread:
+            thread = callers.name_of(get_ident(), self.endpoint.main_thread)
             if thread is not None:
                 origin = (
                     None if self.code.is_user(code.co_filename) else callers.origins.get(thread)

@@ -11,7 +11,7 @@ from . import backward, debuggers, layout, phases, places, plans
 from .frameworks import step_source
 from .other_threads import OtherThreads
 from .overheads import OverheadSampler
-from .safety import compiler, module_attribute
+from .safety import attempt, compiler, module_attribute
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -46,6 +46,8 @@ class RankSampler:
         """Take one sample and write it to the journal."""
         rank = self._rank
         debuggers.spare_this_thread()
+        if rank.on_tick is not None:
+            attempt(rank.on_tick)
         if (modules := len(sys.modules) - rank.endpoint.own_imports) > self._modules:
             self._modules = modules
             self._step_source = step_source(sys.modules)

@@ -152,7 +152,7 @@ class Server:
                 self.sockets.send(effect.peer, wire.Reply(record=self._store.record()))
             case effects.AnswerStacks():
                 dumps = [
-                    describe_dump(s.size, *merged_stacks(s, effect.native))
+                    describe_dump(s.size, *merged_stacks(s, effect.native), len(s.actors))
                     for s in effect.snapshots
                 ]
                 for peer in effect.peers:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import TypeVar, get_args
 
+from hangwatch.coordinator import actor_status
 from hangwatch.coordinator.core.coordinator import Coordinator
 from hangwatch.coordinator.core.incidents import OpenIncident
 from hangwatch.coordinator.core.monitor import WorldMonitor
@@ -35,7 +36,7 @@ class StatusReader:
         if self._cached is not None and now < self._cached_until and not job.paused:
             return self._cached
         monitors = sorted(self._core.monitors.values(), key=lambda monitor: -monitor.world.size)
-        worlds = [self._world(monitor, now) for monitor in monitors if monitor.world.members]
+        worlds = [self._world(monitor, now) for monitor in monitors if _has_ranks(monitor.world)]
         notices = [self._notice(incident) for incident in job.incidents.all]
         states = [world.state for world in worlds]
         states += ["hung"] if any(n.hangs and n.open for n in notices) and not worlds else []
@@ -51,9 +52,19 @@ class StatusReader:
             incidents=notices,
             notes=progress.notes_on_gaps(cut.head if cut else None, lost, job.unjudged),
         )
+        if job.actors.in_use:
+            self._add_actors(self._cached, now)
         ranks = 0 if job.paused else sum(world.size for world in worlds)
         self._cached_until = now + _CACHE_S_PER_RANK * ranks
         return self._cached
+
+    def _add_actors(self, status: Status, now: float) -> None:
+        """List a Ray job's processes, and take its state from their waits."""
+        status.actors = actor_status.rows(self._core.job, now)
+        if hang := next((n for n in status.incidents if n.hangs and n.open), None):
+            status.state, status.summary = "hung", hang.headline
+        else:
+            status.state, status.summary = actor_status.state(self._core.job, self._core.actors)
 
     def _world(self, monitor: WorldMonitor, now: float) -> WorldStatus:
         status, hang = _describe(monitor, self._core.job.nodes, now), monitor.incident
@@ -79,6 +90,11 @@ class _RankView:
     idle_s: float
     step: int
     fresh: bool  # False if only keepalives have come since the heartbeat, so the rank has moved on
+
+
+def _has_ranks(world: World) -> bool:
+    """Return whether it is more than a driver of Ray, which is listed with the actors."""
+    return any(member.beat.has_rank or member.beat.step for member in world.members.values())
 
 
 def _describe(monitor: WorldMonitor, nodes: Nodes, now: float) -> WorldStatus:
@@ -151,6 +167,8 @@ def _group(
             state = "lost"
         elif beat.dead or beat.left:
             state = "failed" if beat.failed else "exited"
+        elif state == "quiet" and beat.ray and beat.ray.is_worker and not beat.ray.busy:
+            state = "idle"
         elif rank in awaited and rank not in waiting:
             state = "awaited"
         elif state == "quiet" and (rank in waiting or beat.communicating):
@@ -227,6 +245,8 @@ def _state(status: WorldStatus, quiet_s: float) -> JobWord:
         idle = (row.since_progress_s for row in status.rows if row.state == "awaited")
         working = all(idle_s is not None and idle_s[1] < quiet_s for idle_s in idle)
         return "waiting" if working else "quiet"
+    if all(row.state == "idle" for row in status.rows):
+        return "waiting"
     if status.stall_s >= quiet_s:
         return "quiet"
     return "running" if status.step else "starting"

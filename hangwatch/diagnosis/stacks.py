@@ -11,6 +11,7 @@ from hangwatch.diagnosis.reading import is_blocked, place
 from hangwatch.model import Process, RankState, Snapshot, Stack, as_runs
 from hangwatch.model.findings import MergedStack, StackOwner
 from hangwatch.model.stacks import own_frames, stuck_children
+from hangwatch.model.suspects import RayName
 
 _Entry = tuple[StackOwner, Stack, bool]  # The last item says whether the stack is notable.
 
@@ -47,6 +48,39 @@ def merge(
     return tuple(
         MergedStack(as_runs(ranks), len(ranks) if len(ranks) > len(set(ranks)) else None, *entry)
         for entry, ranks in sorted(groups.items(), key=order)
+    )
+
+
+def merge_by_name(
+    blamed: Collection[RankState], others: Collection[RankState]
+) -> tuple[MergedStack, ...]:
+    """Return the distinct stacks of a Ray job's processes, those of the `blamed` first.
+
+    Without any `blamed` there is no verdict, and the threads and children of all are examined.
+    """
+    groups: dict[_Entry, list[RankState]] = {}
+    for states, in_full in ((blamed, True), (others, not blamed)):
+        for state in states:
+            ray = state.beat.ray
+            name = replace(RayName.of(state.beat), rank=None)
+            waiting = ray is not None and bool(ray.tasks and ray.tasks[0].awaits)
+            entries = list(_entries(state, waiting, in_full))
+            if ray and ray.is_worker and not (ray.busy or ray.tasks or ray.raised or state.ending):
+                entries[0] = (StackOwner(state="idle"), entries[0][1], True)
+            entries += [
+                (StackOwner(thread=f"for {task.name}"), stack, True)
+                for task in (ray.tasks if ray else ())
+                if (stack := state.task_stacks.get(task.id))
+            ]
+            for owner, stack, notable in entries:
+                groups.setdefault((replace(owner, ray=name), stack, notable), []).append(state)
+    return tuple(
+        MergedStack(
+            as_runs(state.beat.rank for state in alike if state.beat.has_rank),
+            len(alike) if alike[1:] else None,
+            *entry,
+        )
+        for entry, alike in groups.items()
     )
 
 

@@ -20,6 +20,7 @@ from hangwatch.model.suspects import (
     LeftAfter,
     PlaceMeaning,
     Raised,
+    RayName,
     Runs,
     StillAlive,
     Suspect,
@@ -37,7 +38,9 @@ def at(
 ) -> Suspect:
     """Return a rank as a suspect at the innermost line of the user's code in `stack`."""
     beat = state.beat
-    return Suspect(beat.rank, meaning, beat.host or None, beat.pid or None, place(stack), (*facts,))
+    ray = RayName.of(beat) if beat.ray else None
+    rank, host, pid = beat.rank if beat.has_rank else None, beat.host or None, beat.pid or None
+    return Suspect(rank, meaning, host, pid, place(stack), (*facts,), ray=ray)
 
 
 def stuck(state: RankState) -> list[Suspect]:

@@ -4,6 +4,7 @@ from collections import Counter
 
 from hangwatch.diagnosis import acting, counts, gpus, proofs, races, stacks
 from hangwatch.diagnosis.activity import SampledJob
+from hangwatch.diagnosis.actors.verdict import diagnose_actors
 from hangwatch.diagnosis.causes import with_cause
 from hangwatch.diagnosis.context import RuleContext
 from hangwatch.diagnosis.ranking import main_finding, weigh_hardware
@@ -23,6 +24,8 @@ def diagnose(snapshot: Snapshot, graph: Graph | None = None) -> Verdict | None:
     ended. One that rests on samples is reported at once, since no deadline will come. Pass `graph`
     if the wait-for graph of the snapshot's heartbeats is at hand already.
     """
+    if snapshot.actors:
+        return diagnose_actors(snapshot)
     if corrected := counts.caught_up(snapshot):
         snapshot, graph = corrected, None
     context = RuleContext(acting.by_main_threads(snapshot), graph)
@@ -97,6 +100,8 @@ def merged_stacks(
 
     `native` says that C frames were asked for.
     """
+    if snapshot.actors:
+        return stacks.merge_by_name((), snapshot.actors), ()
     found = _snapshot_gaps(snapshot, set(), with_stacks=True)
     plain = [r for r, s in snapshot.ranks.items() if not (s.process.native or s.beat.dead)]
     if native and plain:

@@ -35,6 +35,7 @@ from hangwatch.transport.wire import KillOrder
 _POLL_S = 0.1
 _LINGER_S = 0.5
 _RESTART_LINGER_S = 3.0  # An elastic launcher may start the ranks again.
+_RAY_LINGER_S = 3600.0  # Ray may start a worker at any time. The relay says when the job is over.
 
 _log = logs.LazyLogger(__name__)
 
@@ -61,8 +62,9 @@ def main() -> None:
 def _plan_from_wrapper(job: discovery.JobDescription) -> JobPlan:
     """Adapt the plan that the wrapper on the head node has put in the environment to this node."""
     scheduler = schedulers.current()
-    # The head's name may not resolve here, so add the address that srun or ssh came from.
-    origins = (scheduler.launcher_address(), os.environ.get("SSH_CONNECTION", ""))
+    # The head's name may not resolve here, so add the address that srun, ssh or Ray came from.
+    origins: tuple[str, ...] = (scheduler.launcher_address(), os.environ.get("SSH_CONNECTION", ""))
+    origins += (os.environ.get(layout.RAY_DRIVER_VARIABLE, ""),)
     hosts = (job.host, *(origin.split()[0] for origin in origins if origin.strip()))
     name = discovery.node_name()
     if name == job.node and discovery.host_name() != job.host:
@@ -193,8 +195,10 @@ def _serve(
         return None
     helpers = HelperProcesses(run_dir, plan)
     elastic = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+    in_ray = layout.RAY_DRIVER_VARIABLE in os.environ
+    linger_s = _RAY_LINGER_S if in_ray else _RESTART_LINGER_S if elastic else _LINGER_S
     seen_at = time.monotonic()
-    while time.monotonic() - seen_at < (_RESTART_LINGER_S if elastic else _LINGER_S):
+    while time.monotonic() - seen_at < linger_s:
         info = signals.take(signals.FORWARDED, _POLL_S)
         if info is not None:
             _log.info("got %s", signals.describe(info))
@@ -205,7 +209,7 @@ def _serve(
         seen_at = time.monotonic() if job_pids else seen_at
         if stderr is not None:
             stderr.forward(job_pids)
-        if run_dir.left.exists():
+        if run_dir.left.exists() or (in_ray and run_dir.killed.exists()):
             break
     mark(run_dir.closing)
     _log.info("no process of the job is left on this node")

@@ -13,7 +13,7 @@ from hangwatch.model.causes import Cause
 from hangwatch.model.evidence import GpuReading
 from hangwatch.model.gaps import Gap, Tie
 from hangwatch.model.incident import Kind
-from hangwatch.model.suspects import Fate, ProcessRole, Suspect
+from hangwatch.model.suspects import Fate, ProcessRole, RayName, Suspect
 
 
 class Reason(Struct, frozen=True, tag=True):
@@ -97,9 +97,12 @@ class StackOwner(Struct, frozen=True, gc=False):
     name: str = ""  # of the process, if its role is "child"
     thread: str | None = None  # None for the main thread, the only one that has a state
     state: (
-        Literal["waiting", "gil", "running", "sleeping", "disk", "stopped", "dead"] | Fate | None
+        Literal["waiting", "idle", "gil", "running", "sleeping", "disk", "stopped", "dead"]
+        | Fate
+        | None
     ) = None
     stack: Literal["current", "last seen", "missing"] = "current"
+    ray: RayName | None = None  # the name that the processes have in a Ray job, without a rank
 
 
 class MergedStack(Struct, frozen=True):

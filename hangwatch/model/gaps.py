@@ -46,6 +46,14 @@ class HiddenWait(Gap, frozen=True):
     """One stuck rank may hold up the others by some means that is not a collective."""
 
 
+class UnawaitedTask(Gap, frozen=True):
+    """No wait is known to lead to a suspect of a Ray job, which is only where the job rests."""
+
+
+class UnseenWorker(Gap, frozen=True):
+    """What the worker is doing that runs the awaited task of Ray's."""
+
+
 class LoopCondition(Gap, frozen=True):
     """Which rank keeps an endless loop of collectives going."""
 

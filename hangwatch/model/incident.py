@@ -48,12 +48,17 @@ class ReportedSuspect(Struct, kw_only=True):
     line: int | None = None
     function: str | None = None
     code: str | None = None
-    process: str = "rank"  # or which child of the rank's it is
+    process: str = "rank"  # or which child of the rank's it is, or its name under Ray
     verb: str = "is at"  # what it did at the place
     details: list[str] = []
     role: ProcessRole = "rank"  # `process` as data
     name: str = ""  # the name of the process, if its role is "child"
     meaning: PlaceMeaning | None = "current"  # `verb` as data
+
+    @property
+    def stands_for_node(self) -> bool:
+        """Whether it is a whole node. A process of Ray's has no rank either, but it has a name."""
+        return self.rank is None and self.process == "rank"
 
 
 class TableCell(Struct, frozen=True, omit_defaults=True):

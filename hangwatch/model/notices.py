@@ -71,6 +71,12 @@ class BusyPastTimeout(Struct, frozen=True):
     left_s: float  # until they count as hung, if they stay busy
 
 
+class WorkUnseen(Struct, frozen=True):
+    """A Ray job has waited past its timeout for work that no watched process runs."""
+
+    name: str
+
+
 class CannotJudge(Struct, frozen=True):
     """A job has worked for a whole `auto` timeout without a step that hangwatch can see."""
 
@@ -81,6 +87,7 @@ JobWarning = (
     AtDebugger
     | BusyPastTimeout
     | CannotJudge
+    | WorkUnseen
     | NodesSilent
     | NodeReturned
     | TooManyNodes
@@ -120,6 +127,7 @@ class EndingRanks(Struct, frozen=True):
     """`kill-ranks` is due, and ends the hung world's ranks and the suspects."""
 
     found: bool  # There are none while the launchers still wait for each other.
+    in_ray: bool = False
 
 
 IncidentNote = HangResolved | TrendResolved | HandedOver | EndedUnresolved | ActionDue | EndingRanks
@@ -141,6 +149,8 @@ class OutOfSight(Struct, frozen=True):
     unjudged: bool = False  # It has worked for a long time without visible steps.
     ranks: tuple[int, ...] = ()  # that joined the process group, but that no relay reported
     left_running: int = 0  # the ranks that the command has left behind
+    ray_workers: bool = False  # A driver has given Ray work, and no worker has reported.
+    actors: int = 0  # that the job has created, and that no relay reported
 
 
 class ClosingSummary(Struct, frozen=True):

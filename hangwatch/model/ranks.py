@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
+from hangwatch.model.actors import RayProcess
 from hangwatch.model.calls import Call, Count, Frame, OverBudget, Rank, Seconds, Size, Stack
 from hangwatch.model.steps import LineSamples, Period
 
@@ -66,6 +67,16 @@ class RankHeartbeat(Struct, omit_defaults=True, kw_only=True):
     dead: bool = False
     replaceable: bool = False  # dead, but the shell that ran it may yet start the real rank
     debugger: str | None = None  # the debugger at which it has stopped, if a person can answer
+    ray: RayProcess | None = None
+
+    @property
+    def is_ray_worker(self) -> bool:
+        return self.ray is not None and self.ray.is_worker
+
+    @property
+    def has_rank(self) -> bool:
+        """Whether `rank` means anything. A process of Ray's has none until it joins a group."""
+        return self.ray is None or self.asked is not None or self.size > 1
 
     @property
     def quiet_s(self) -> float:
@@ -289,6 +300,8 @@ class RankState(Struct, omit_defaults=True):
     thread_error_age_s: float = 0.0
     last_error: PastError | None = None  # the last that one of the agent's hooks saw
     training: Training | None = None
+    task_stacks: dict[str, Stack] = {}  # of Ray's tasks that the main thread does not run, by id
+    task_error: Error | None = None  # the exception that ended its last task of Ray's
     abridged: bool = False  # in a large world: only its last call was fetched
 
     @property

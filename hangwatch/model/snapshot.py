@@ -98,6 +98,9 @@ class Snapshot(Struct, frozen=True, omit_defaults=True):
     trend: Trend | None = None
     coverage: Coverage = Coverage()
     evidence: tuple[Evidence, ...] = ()
+    # In place of `ranks`, every process of a Ray job, and the ids of those whose wait has stalled.
+    actors: list[RankState] = []
+    stalled: tuple[str, ...] = ()
     # A factory keeps `omit_defaults` from dropping it. A file without this field has format 0.
     format: int = field(default_factory=lambda: SNAPSHOT_FORMAT)
 

@@ -11,6 +11,7 @@ _WRAPPERS = frozenset(
     (
         *("wrapper", "wrapped", "wrapped_fn", "inner", "decorate_context", "observed"),
         *("_wrapped_call_impl", "_call_impl", "__call__", "__enter__", "__exit__"),
+        "auto_init_wrapper",
     )
 )
 LOADER_FILE = "/torch/utils/data/dataloader.py"

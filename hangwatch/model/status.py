@@ -8,8 +8,18 @@ from hangwatch.model import StackGroup
 
 # The most unusual states come first.
 RankWord = Literal[
-    "suspect", "failed", "lost", "missing", "awaited", "exited", "quiet", "waiting", "running"
+    "suspect",
+    "failed",
+    "lost",
+    "missing",
+    "awaited",
+    "exited",
+    "quiet",
+    "waiting",
+    "running",
+    "idle",
 ]
+ActorWord = Literal["suspect", "awaited", "quiet", "waiting", "running", "idle"]
 JobWord = Literal["starting", "running", "waiting", "quiet", "hung", "suspended", "unknown"]
 
 
@@ -49,6 +59,20 @@ class WorldStatus(Struct, kw_only=True):
         return [rank for row in self.rows if row.state == state for rank in row.ranks]
 
 
+class ActorRow(Struct, kw_only=True):
+    """Processes of a Ray job that have the same name, and do the same."""
+
+    name: str  # such as "driver", "actor Rollout" or "task score"
+    state: ActorWord
+    processes: list[tuple[str, int]] = []  # each one's host and pid
+    ranks: list[int] = []  # of those that have joined a process group
+    task: str | None = None  # the method that they run
+    place: str | None = None
+    waits_for: str | None = None
+    bar: str | None = None
+    since_progress_s: float = 0.0
+
+
 class Notice(Struct):
     """The summary of an incident."""
 
@@ -72,6 +96,8 @@ class Status(Struct, kw_only=True):
     worlds: list[WorldStatus] = []
     incidents: list[Notice] = []
     notes: list[str] = []
+    actors: list[ActorRow] = []
+    summary: str = ""  # why a Ray job as a whole is in its state
 
 
 class Dump(Struct):
@@ -80,3 +106,4 @@ class Dump(Struct):
     size: int
     stacks: list[StackGroup]
     unknown: list[str]
+    ray_processes: int = 0  # how many there are, if these are the stacks of a Ray job

@@ -4,8 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+from hangwatch.model.actors import RayKind
 from hangwatch.model.calls import Call, Channel, Frame, Location, Stack
-from hangwatch.model.ranks import Awaited, Error, Party
+from hangwatch.model.ranks import Awaited, Error, Party, RankHeartbeat
 
 # The rank's own process, or which kind of child of the rank's.
 ProcessRole = Literal["rank", "loader worker", "worker", "child"]
@@ -28,6 +29,22 @@ PlaceMeaning = Literal[
     "no dump",
     "exited",
 ]
+
+
+class RayName(Struct, frozen=True, gc=False):
+    """What a process of a Ray job is called, and the task of it that matters."""
+
+    kind: RayKind
+    name: str = ""
+    label: str = ""
+    rank: int | None = None
+    task: str = ""
+
+    @classmethod
+    def of(cls, beat: RankHeartbeat) -> "RayName":
+        """Name a process. A rank that does not use Ray is the driver of its own script."""
+        rank, ray = beat.rank if beat.has_rank else None, beat.ray
+        return cls(ray.kind, ray.name, ray.label, rank) if ray else cls("driver", rank=rank)
 
 
 class NumberedCall(Struct, frozen=True, gc=False):
@@ -180,7 +197,7 @@ class SeenWhenLate(Fact, frozen=True):
 
 
 class Suspect(Struct, frozen=True, gc=False):
-    """One process that a finding blames. A suspect without a rank stands for a whole node."""
+    """One process that a finding blames. Without a rank or `ray`, it stands for a node."""
 
     rank: int | None
     meaning: PlaceMeaning
@@ -190,6 +207,7 @@ class Suspect(Struct, frozen=True, gc=False):
     facts: tuple[Fact, ...] = ()
     role: ProcessRole = "rank"
     name: str = ""  # of the process, if its role is "child"
+    ray: RayName | None = None  # the process of Ray's that it is, or is a child of
 
     @property
     def file(self) -> str | None:

@@ -42,6 +42,7 @@ class JournalCounters(NamedTuple):
     pass_step: int
     batches: int
     ran_out_at: int
+    ray_task: int = 0
 
 
 class Site(NamedTuple):
@@ -101,7 +102,7 @@ class JournalReader:
         data = self._read(0, layout.COUNTERS_END)
         if not data.startswith(layout.MAGIC):
             return None
-        counters = JournalCounters(*struct.unpack_from("=14Q", data, len(layout.MAGIC)))
+        counters = JournalCounters(*struct.unpack_from("=15Q", data, len(layout.MAGIC)))
         return counters if counters.phase < len(layout.PHASES) else None
 
     def _read_frame(self, start: int, limit: int) -> bytes | None:

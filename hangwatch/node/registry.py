@@ -41,12 +41,17 @@ class RankRegistry:
     def live_rank_pids(self) -> frozenset[int]:
         return frozenset(tracker.pid for tracker in self.ranks() if not tracker.dead)
 
+    def apart_pids(self) -> frozenset[int]:
+        """Return the processes that count as nobody's children: the ranks, and a local Ray."""
+        started = (t.ray.record.services for t in self.live() if t.ray.record)
+        return self.live_rank_pids().union(*started)
+
     def poll(self, now: float) -> None:
         """Register new journals, and update the tracker of each living process."""
         names = os.listdir(self._run_dir)
         for name in sorted({n for n in names if n.endswith(".journal")} - self._trackers.keys()):
             self._register(name, now)
-        pids = self.live_rank_pids()
+        pids = self.apart_pids()
         for name, tracker in list(self._trackers.items()):
             if not tracker.dead:
                 tracker.poll(now, pids)

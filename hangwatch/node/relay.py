@@ -16,7 +16,7 @@ import msgspec
 import zmq
 
 from hangwatch.agent import layout
-from hangwatch.node import killing
+from hangwatch.node import killing, ray_cluster
 from hangwatch.node.head_finder import HeadFinder
 from hangwatch.node.no_ranks import NoRanksWarning
 from hangwatch.node.pacing import HeartbeatPacer
@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 POLL_S = 0.2
 _RELEASE_WAIT_S = 3.0  # how long to wait for the coordinator once the command has ended
 _HEAD_WAIT_S = 1.0  # how long a job that has failed still tries to reach its head node
+_RAY_HEAD_WAIT_S = 60.0  # how long a node of a Ray cluster stays without word from the head node
 
 
 class Relay:
@@ -56,6 +57,8 @@ class Relay:
         self._responder = StateResponder(run_dir.path, self._node, self._registry, self._probes)
         self._no_ranks = NoRanksWarning(run_dir, plan.owner) if plan.wrapped else None
         self._has_ranks = False
+        # Ray's workers come and go, and some outlive the job. So its end is the head node's.
+        self._serves_ray = not plan.wrapped and layout.RAY_DRIVER_VARIABLE in os.environ
         self._owner_pipe: int | None = sys.stdin.fileno()  # None once the owner has died
         self._command: int | None = None
         self._interrupted_at = -INTERRUPT_LASTS_S
@@ -105,11 +108,15 @@ class Relay:
     def _update_routing(self, now: float) -> None:
         """Look for the head node, and keep up the connection to it."""
         ranks = self._registry.ranks()
-        live = [tracker.identity for tracker in ranks if not tracker.dead]
+        live = [
+            tracker.identity for tracker in ranks if not (tracker.dead or tracker.ray.is_worker)
+        ]
         self._uplink.connect(self._head_finder.current(live, now), now)
         self._uplink.tick(now, joined=any(tracker.identity.epoch for tracker in ranks))
         if self._uplink.reports_to_head:
             self._responder.send_final_states(now)
+        if self._serves_ray and now - self._uplink.head_heard_at > _RAY_HEAD_WAIT_S:
+            mark(self._run_dir.left)
 
     def _note_first_rank(self, now: float) -> None:
         """Tell the probes of the ranks, once one has registered. Until then, check why none has."""
@@ -239,6 +246,8 @@ class Relay:
         elif isinstance(message, wire.Release):
             log.info("the coordinator has released this relay")
             self._done = self._ended_at is not None
+            if self._serves_ray:
+                mark(self._run_dir.left)
             self._registry.forget([tracker.id for tracker in self._registry.ranks()])
 
     def _kill_ranks(self, order: wire.RankKillOrder) -> None:
@@ -266,7 +275,8 @@ class Relay:
                 if launcher and not launcher.ended:
                     roots.add(launcher.pid)
                 roots = {pid for root in roots for pid in killing.lineage(root, description)}
-            return killing.job_processes(str(self._run_dir.path), roots) - {plan.owner}
+            found = killing.job_processes(str(self._run_dir.path), roots) - {plan.owner}
+            return found - ray_cluster.shared_processes(found, self._registry.ranks())
 
         # DeepSpeed's runner gets no SIGTERM, because it would react by killing every process with
         # the script's name, on every host.

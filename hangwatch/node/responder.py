@@ -110,7 +110,7 @@ class StateResponder:
         readings: list[states.JournalReading],
         last_sent: Mapping[str, RankHeartbeat],
     ) -> None:
-        pids = self._registry.live_rank_pids()
+        pids = self._registry.apart_pids()
 
         def build_reply() -> None:
             reply = wire.StateReply(self._node, request.request_id if request else None, [])

@@ -178,6 +178,10 @@ def _state(
     if (failed := reading.thread_error) is not None:
         state.thread_error = (failed.thread, frames.error(failed.error))
         state.thread_error_age_s = time.monotonic() - failed.at
+    if captured is not None:
+        state.task_stacks = {id: frames.stack(rows) for id, rows in captured.record.tasks.items()}
+    if tracker.ray.record and tracker.ray.record.raised:
+        state.task_error = frames.error(tracker.ray.record.raised)
     counters = tracker.counters
     ran_out = 0 < counters.ran_out_at == counters.batches
     state.training = Training(counters.passes, counters.pass_step, counters.batches, ran_out)

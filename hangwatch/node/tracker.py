@@ -13,13 +13,14 @@ from hangwatch.agent import layout, phases
 from hangwatch.agent.identity import nccl_variables
 from hangwatch.agent.places import CodeMap, brief
 from hangwatch.model import Frame, RankHeartbeat, Step
-from hangwatch.node import journal_guard, queues
+from hangwatch.node import journal_guard, queues, ray_tasks
 from hangwatch.node.activity import ActivityMeter, calls_pending
 from hangwatch.node.gpu_samples import GpuSamples
 from hangwatch.node.history import SampleHistory
 from hangwatch.node.journal import JournalCounters, JournalReader
 from hangwatch.node.lifetime import Lifetime
 from hangwatch.node.main_loop import MainLoop
+from hangwatch.node.ray_tasks import RayTasks
 from hangwatch.node.recorded import RecordedCalls
 from hangwatch.node.traffic import TrafficMeter
 from hangwatch.node.transfers import TransferWatch
@@ -89,6 +90,7 @@ class RankTracker:
         self._phase_changes: set[tuple[str, str]] = set()
         self._phase = "startup"
         self._loop = MainLoop(self.journal)
+        self.ray = RayTasks(self.journal)
         self.poll(now, frozenset())
 
     def __str__(self) -> str:
@@ -101,7 +103,8 @@ class RankTracker:
     @property
     def is_rank(self) -> bool:
         """Whether to report this process. A launcher counts only if it joins a process group."""
-        return not self.damaged and (self.identity.asked is not None or not self.is_launcher)
+        joined = self.identity.asked is not None or self.ray.record is not None
+        return not self.damaged and (joined or not self.is_launcher)
 
     def _find_shell(self) -> int | None:
         """Return the outermost ancestor that was launched as this same rank, if there is one.
@@ -156,6 +159,7 @@ class RankTracker:
         if counters.calls != self.counters.calls:
             self._call_at, self._gpu_worked_at = now, None
         self._loop.follow(identity.epoch, counters, self.sample, now)
+        self.ray.poll(counters.ray_task, self.gil_held() and not self.dead, now)
         progressed = counters.progress != self.counters.progress
         self.counters = counters
         # Steps are normally read for the next heartbeat, but fast ones would overrun the ring.
@@ -167,7 +171,7 @@ class RankTracker:
             self._phase_changes.clear()
             self.meter.reset()
             self._traffic.restart(now)
-        elif not self.dead and now - self._progress_at >= _IDLE_S:
+        elif not (self.dead or self.ray.is_idle) and now - self._progress_at >= _IDLE_S:
             self._measure(now, other_ranks)
         # A change of phase counts as progress, but going back and forth between two does not.
         change = (self._phase, self.phase())
@@ -265,6 +269,8 @@ class RankTracker:
 
     def failed(self) -> bool:
         """Return whether the rank ended badly. A death without a known status counts as that."""
+        if self.ray.is_worker:
+            return ray_tasks.has_crashed(self.lifetime.status, self.ending, self._code)
         if self.lifetime.status is not None:
             return self.lifetime.status != 0
         return bool(self.ending.status) if self.ending else self.dead
@@ -386,6 +392,7 @@ class RankTracker:
             failed=self.failed(),
             dead=self.dead,
             debugger=self._debugger(),
+            ray=self.ray.describe(self.ending, self.is_launcher, now),
             replaceable=unconfirmed and procfs.alive(self._shell or 0),
         )
 

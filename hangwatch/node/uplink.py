@@ -50,6 +50,11 @@ class Uplink:
         return connection is not None and not connection.hosting and connection.heard_at is None
 
     @property
+    def head_heard_at(self) -> float:
+        """When the head node last answered, or else when the connecting began."""
+        return (self._head and self._head.heard_at) or self._connecting_since
+
+    @property
     def route(self) -> object:
         """A value that changes whenever the routing does, which calls for a heartbeat at once."""
         head = self._head

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from hangwatch.model import MAX_RANKS, Bar, Channel, LocalWait, Rank, Size
+from hangwatch.model.actors import RayKind, RayTask
 from hangwatch.model.calls import OverBudget
 from hangwatch.model.steps import OverheadKind
 
@@ -181,6 +182,24 @@ class ChildErrorRecord(Struct):
     error: ErrorRecord
 
 
+class RayRecord(Struct):
+    """What a driver or a worker of Ray is, and what it runs. `RayProcess` explains the fields."""
+
+    kind: RayKind
+    name: str = ""
+    label: str = ""
+    module: str = ""
+    actor: str = ""
+    detached: bool = False
+    tasks: list[RayTask] = []
+    turnover: int = 0  # how many tasks have ended
+    raised: ErrorRecord | None = None
+    deaths: tuple[str, ...] = ()
+    has_submitted: bool = False
+    created: tuple[str, ...] = ()
+    services: list[int] = []  # the pids of the Ray that this driver has started
+
+
 class ChannelRecord(Struct):
     """A channel, and the key of the launch that it belongs to."""
 
@@ -256,6 +275,7 @@ class StacksRecord(Struct):
     threads: list[ThreadRecord]
     queues: QueuesRecord | None = None
     parties: list[PartyRecord] = []
+    tasks: dict[str, list[FrameRow]] = {}  # the stacks of Ray's tasks in other threads, by id
 
 
 def decode(data: bytes | None, kind: type[T]) -> T | None:

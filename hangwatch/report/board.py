@@ -13,6 +13,8 @@ from hangwatch.runtime import words
 WIDTH = 80
 _MAX_ROWS, _MAX_WORLDS, _MAX_NOTICES = 7, 3, 3
 _COLUMNS = {"RANKS": 16, "STATE": 8, "STEP": 8, "PHASE": 10, "LAST COLLECTIVE": 18, "IDLE": 7}
+_MAX_ACTOR_ROWS = 12
+_ACTOR_COLUMNS = {"PROCESS": 36, "STATE": 8, "TASK": 24, "IDLE": 7}
 _STYLES = {
     **dict.fromkeys(("hung", "suspect", "failed", "lost"), "bold red"),
     **dict.fromkeys(("quiet", "awaited", "missing", "exited", "slow", "suspended"), "bold yellow"),
@@ -48,15 +50,17 @@ def _job(status: Status) -> Iterator[Text]:
     title = f"job {status.job} on {_cut(status.host, 20)}: {', '.join(facts) or 'state unknown'}"
     yield Text(_cut(title, WIDTH), "bold")
     slow = any(n.kind in ("slowdown", "straggler") and n.open for n in status.incidents)
-    if not status.worlds and status.state != "unknown":
+    if status.actors:
+        yield from _actors(status)
+    elif not status.worlds and status.state != "unknown":
         yield from _state(status.state, "no rank runs at present")
     for index, world in enumerate(status.worlds[:_MAX_WORLDS]):
-        yield from [Text()] if index else []
+        yield from [Text()] if index or status.actors else []
         yield from _world(world, slow and not index)
     if status.worlds[_MAX_WORLDS:]:
         yield Text(f"and {len(status.worlds) - _MAX_WORLDS} more worlds; see --json")
     lines = [line for note in status.notes for line in _wrapped(words.sentence(note))]
-    shown = {world.summary for world in status.worlds}
+    shown = {status.summary, *(world.summary for world in status.worlds)}
     for notice in status.incidents[-_MAX_NOTICES:]:
         lines += _notice(notice, notice.headline in shown)
     yield from map(Text, ["", *lines] if lines else [])
@@ -85,6 +89,34 @@ def _world(world: WorldStatus, slow: bool) -> Iterator[Text]:
             f"{sum(len(row.ranks) for row in hidden):,} more ranks stand elsewhere; see --json"
         )
         yield from _row(world.rows[-1])
+
+
+def _actors(status: Status) -> Iterator[Text]:
+    """Yield the state of a Ray job, and the table of its processes."""
+    yield from _state(status.state, status.summary)
+    yield Text()
+    yield Text(
+        " ".join(name.ljust(width) for name, width in _ACTOR_COLUMNS.items()).rstrip(), "dim"
+    )
+    for row in status.actors[:_MAX_ACTOR_ROWS]:
+        count, (host, pid) = len(row.processes), row.processes[0]
+        name = row.name + (f" x{count}" if count > 1 else "")
+        cells = (name, row.state, row.task or "-", words.duration(row.since_progress_s))
+        widths = _ACTOR_COLUMNS.values()
+        line = Text(
+            " ".join(set_cell_size(_cut(c, w), w) for c, w in zip(cells, widths, strict=True))
+        )
+        start = _ACTOR_COLUMNS["PROCESS"] + 1
+        line.stylize(_STYLES.get(row.state, ""), start, start + len(row.state))
+        line.rstrip()
+        yield line
+        facts = [row.place and f"at {row.place}", row.waits_for and f"for {row.waits_for}", row.bar]
+        facts += [words.ranks(row.ranks)] if row.ranks else []
+        facts += [f"pid {pid} on {host}"] if count == 1 and row.state != "idle" else []
+        if any(facts):
+            yield Text(_cut(f"    {', '.join(filter(None, facts))}", WIDTH))
+    if hidden := sum(len(row.processes) for row in status.actors[_MAX_ACTOR_ROWS:]):
+        yield Text(f"and {hidden:,} more processes; see --json")
 
 
 def _span(span: tuple[int, int] | None, width: int) -> str:

@@ -23,6 +23,7 @@ from hangwatch.model.notices import (
     RerunFromStart,
     TooManyNodes,
     TrendResolved,
+    WorkUnseen,
 )
 from hangwatch.report import text
 from hangwatch.report.progress import bar_text
@@ -71,6 +72,11 @@ def warning_line(warning: JobWarning) -> str:
             return (
                 f"rank {rank} has stopped in {debugger}{at(place)}: until it goes on, the clock "
                 "is paused for all ranks, and nothing is reported or ended"
+            )
+        case WorkUnseen(name):
+            return (
+                f"cannot judge this wait: no watched process runs {name or 'the awaited task'}; "
+                f"{advice.REACH_RAY}"
             )
         case CannotJudge(worked_s):
             return (
@@ -131,6 +137,12 @@ def note_line(note: IncidentNote) -> str:
             return "--on-hang kill would have ended the job now"
         case ActionDue():
             return f"ending the job (--on-hang {note.action})"
+        case EndingRanks(found=True, in_ray=True):
+            return "ending the hung workers, for Ray to restart (--on-hang kill-ranks)"
+        case EndingRanks(in_ray=True):
+            return (
+                "--on-hang kill-ranks ends nothing, since it spares a driver and a detached actor"
+            )
         case EndingRanks(found=True):
             return "ending the ranks, for their launcher to restart (--on-hang kill-ranks)"
         case EndingRanks():
@@ -170,7 +182,10 @@ def _out_of_sight(parts: OutOfSight) -> list[str]:
     lines = []
     if parts.unjudged:
         lines.append(f"not watched: work whose steps could not be seen; {advice.SHOW_STEPS}")
-    elif parts.training:
+    if parts.ray_workers or parts.actors:
+        unreached = "Ray's workers" if parts.ray_workers else f"{parts.actors} of the job's actors"
+        lines.append(f"not watched: {unreached}; {advice.REACH_RAY}")
+    elif parts.training and not parts.unjudged:
         lines += [
             "if the work ran elsewhere, as on a cluster or in a detached job, watch it there",
             f"if it ran here, {advice.SHOW_STEPS}",

@@ -55,6 +55,8 @@ def render(incident: Incident, path: str | None = None, full: bool = False) -> s
 def render_dump(job: str, dump: Dump) -> str:
     """Return what `hangwatch dump` prints for one world."""
     ranks = f"{dump.size} rank{'s' * (dump.size != 1)}"
+    if count := dump.ray_processes:
+        ranks = f"{count} process{'es' * (count != 1)} of Ray"
     shown = dump.stacks[:_MAX_DUMP_STACKS]
     rest = len(dump.stacks) - len(shown)
     return _joined(
@@ -120,10 +122,12 @@ def _suspects(suspects: list[ReportedSuspect], limit: int | None) -> Iterator[st
 def _names(group: list[ReportedSuspect]) -> str:
     """Name a group of suspects, with their hosts and pids if these are few."""
     first = group[0]
-    if first.rank is None:
+    if first.stands_for_node:
         return words.nodes(suspect.host or "?" for suspect in group)
     name = words.ranks(suspect.rank for suspect in group if suspect.rank is not None)
-    if first.role != "rank":
+    if first.rank is None:
+        name = first.process + (f" x{len(group)}" if group[1:] else "")
+    elif first.role != "rank":
         # A child that calls itself a worker has a name that reads well in the plural.
         workers = first.role != "child" or "worker" in first.name
         many = f"{len(group)} {first.process + 's' if workers else 'children'}"

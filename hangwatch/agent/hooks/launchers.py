@@ -91,17 +91,7 @@ def _export(runner: Any, environment: Any, *args: Any, **kwargs: Any) -> None:
             runner.add_export(name, os.environ[name])
     _announce("runner", homes=_hosts(runner.world_info_base64))
     if os.environ.get("HANGWATCH_SECRET"):
-        _hand_over_key(discovery.JobDescription(os.environ[layout.JOB_VARIABLE]))
-
-
-def _hand_over_key(job: discovery.JobDescription) -> None:
-    """Let the other nodes find the job's key in a file, as `launch/key_file.py` explains."""
-    import subprocess
-
-    command = discovery.helper_command("hangwatch.launch.key_file", job.run_dir, python=job.python)
-    variables = discovery.helper_environment() | job.variables
-    variables = {name: value for name, value in variables.items() if value}
-    subprocess.run(command, env=variables, input=b"", capture_output=True, timeout=30)
+        discovery.hand_over_key(discovery.JobDescription(os.environ[layout.JOB_VARIABLE]))
 
 
 def _unquoted(value: str) -> str:

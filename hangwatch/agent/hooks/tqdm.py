@@ -11,7 +11,7 @@ from time import monotonic
 from types import GeneratorType
 from zlib import crc32
 
-from .. import phases, places, plans, process
+from .. import layout, phases, places, plans, process
 from ..frameworks import step_source
 from ..safety import attempt, compiler, copy_metadata, hide_frame, note_fault, observe
 from . import hot_bars
@@ -43,7 +43,9 @@ def _series(bar: Any) -> int:
 
     Using the line puts the bars of all epochs into one series.
     """
-    if process.rank is None or step_source(sys.modules) == "hooks":
+    source = step_source(sys.modules)
+    in_ray_worker = layout.RAY_DRIVER_VARIABLE in os.environ  # Its bars count within one task.
+    if process.rank is None or source == "hooks" or (in_ray_worker and source is None):
         return 0
     stack = places.rows(sys._getframe())
     caller = next((row for row in reversed(stack) if "/tqdm/" not in row[0]), None)

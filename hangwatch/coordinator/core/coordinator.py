@@ -1,6 +1,7 @@
 """The entry to the core: takes events, moves the job between its states, and returns effects."""
 
 from hangwatch.coordinator.core import heartbeats
+from hangwatch.coordinator.core.actor_monitor import ActorMonitor
 from hangwatch.coordinator.core.effects import (
     Effect,
     Exit,
@@ -61,6 +62,7 @@ class Coordinator:
         self.history = JobHistory(job)
         self.ledger = Ledger(job)
         self.monitors: dict[World, WorldMonitor] = {}
+        self.actors = ActorMonitor(job)
         self._rendezvous = RendezvousMonitor(job)
         self._requests = PendingRequests(job)
         self._queries = QueryHandler(job, self._requests)
@@ -122,6 +124,7 @@ class Coordinator:
                 monitor.request = None
                 if request.world.members and not self.job.is_killing:
                     monitor.take_snapshot(request, snapshot, taken_at, now)
+        self.job.actors.complete_requests(now)
         # Last, so that an answer comes after the effects that save the incidents which it lists.
         for peer, query in queries:
             self._queries.take_query(peer, query, now)
@@ -146,6 +149,8 @@ class Coordinator:
             job.worlds.keep_final_states(message.states, now)
             if message.evidence and message.node in job.nodes.all:
                 job.nodes.all[message.node].final_evidence = (message.evidence, now)
+        elif message.request_id < 0:
+            job.actors.take_reply(message)
         else:
             self._requests.take_reply(message, now)
 
@@ -211,7 +216,8 @@ class Coordinator:
             self.job.log("job", "a node's command has ended", node=node.name)
 
     def _open_hangs(self) -> list[OpenIncident]:
-        found = (self._rendezvous.incident, *(one.incident for one in self.monitors.values()))
+        found = [self._rendezvous.incident, self.actors.incident]
+        found += (monitor.incident for monitor in self.monitors.values())
         return [incident for incident in found if incident is not None]
 
     def _kill(self, incident: OpenIncident, reason: str, now: float) -> None:
@@ -277,6 +283,7 @@ class Coordinator:
         if notice := job.worlds.pause.update(now):
             job.emit(Warn(notice))
         self._rendezvous.tick(now)
+        self.actors.tick(self.monitors.values(), now)
         self.history.tick(now)
         self.ledger.tick(now)
         for world in self.monitors.keys() - set(job.worlds.all):
@@ -321,7 +328,7 @@ class Coordinator:
     def _reason_to_finish(self, draining: Draining, now: float) -> str | None:
         job = self.job
         running = any(
-            not (beat.dead or (beat.left and not beat.failed))
+            not (beat.dead or beat.is_ray_worker or (beat.left and not beat.failed))
             for node in job.nodes.remote()
             if now - node.heard_at < job.nodes.stale_s
             for beat in node.heartbeat.beats
@@ -342,7 +349,8 @@ class Coordinator:
         if isinstance(state, Killing) and job.command_ended:
             others = now < state.until and any(not node.lost for node in job.nodes.remote())
             return None if others else "the job has been killed"
-        return "every world is closed" if job.is_finishing and not job.worlds.all else None
+        closed = job.is_finishing and not job.worlds.all and self.actors.is_done
+        return "every world is closed" if closed else None
 
     def _exit(self, reason: str, now: float) -> None:
         job, nodes = self.job, self.job.nodes

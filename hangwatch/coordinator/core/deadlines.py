@@ -86,7 +86,7 @@ def assess(
         return timeouts.get(key) or timeouts.setdefault(key, timeout_of(beat, settings, pace))
 
     for ranks, ends in _waits(graph) if graph.waits else _whole(beats, idle_is_fine):
-        stall, left_s = _judge(beats, ranks, ends, timeout)
+        stall, left_s = judge(beats, ranks, ends, timeout)
         soonest_s = min(soonest_s, left_s)
         if stall is not None:
             stalls.append(stall)
@@ -139,7 +139,7 @@ def _whole(
         yield set(beats), live
 
 
-def _judge(
+def judge(
     beats: Mapping[int, RankHeartbeat],
     ranks: set[int],
     ends: Collection[int],

@@ -41,6 +41,8 @@ def needs_explaining(world: World, beats: Mapping[int, RankHeartbeat]) -> bool:
     if any(beat.failed for beat in beats.values()):
         # The traceback of a script that runs alone has already said everything.
         return not (world.size == 1 and all(beat.left for beat in beats.values()))
+    if any(beat.is_ray_worker for beat in beats.values()):
+        return False  # Ray ends its workers wherever they are.
     steps = {beat.step for beat in beats.values()}
     return len(steps) > 1 or any(beat.short for beat in beats.values())
 

@@ -48,6 +48,7 @@ def take_heartbeat(
     # Rare heartbeats cannot time steps.
     clock_s = heartbeat.clock_s if job.nodes.policy_of(heartbeat.node).heartbeat_s <= 1 else None
     sent_at = _estimate_sent_at(job, node, read_at - heartbeat.sent_at, now)
+    job.actors.note(heartbeat.beats, now, clock_s)
     job.worlds.update(heartbeat.node, heartbeat.beats, sent_at, clock_s)
     if len(job.worlds.all) != worlds:
         update_send_policy(job)  # at once, before thousands of nodes send everything

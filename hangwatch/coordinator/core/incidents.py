@@ -34,6 +34,11 @@ class OpenIncident:
         self.began_at = taken_at - self._stalled_for_s
         self._save(snapshot, announce=True)
 
+    @property
+    def is_open(self) -> bool:
+        """Whether it is a hang that still lasts."""
+        return _is_hang(self.verdict) and not (self.resolved or self.world_ended)
+
     def update(self, verdict: Verdict, snapshot: Snapshot, taken_at: float) -> None:
         """Replace the verdict by a newer one, which is announced only if it says something new."""
         before, stalled_for_s = self.verdict, self._stalled_for_s

@@ -1,5 +1,6 @@
 """What all parts of the core share: the job's state, its tables, and the effects so far."""
 
+from hangwatch.coordinator.core.actors import Actors
 from hangwatch.coordinator.core.effects import Effect, Observation, Transition
 from hangwatch.coordinator.core.incidents import Incidents, OpenIncident
 from hangwatch.coordinator.core.nodes import Nodes
@@ -23,6 +24,7 @@ class Job:
         self.emit = self.effects.append
         self.worlds = Worlds()
         self.nodes = Nodes()
+        self.actors = Actors(self.worlds, self.nodes, self.emit)
         self.incidents = Incidents(self.emit)
         self.rank_kills = RankKills(self.worlds, self.nodes, self.emit)
         self.setup: dict[str, str] = {}  # rank 0's library versions and NCCL settings

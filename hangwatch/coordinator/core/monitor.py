@@ -178,6 +178,9 @@ class WorldMonitor:
     ) -> tuple[Stall | None, float, str | None]:
         """Return the stall, the time of the next deadline, and why none applies if none does."""
         world, worlds = self.world, self._job.worlds
+        if self._job.actors.governs(world):
+            stall = self._job.actors.stalls.get(world)
+            return stall, now if stall else math.inf, None if stall else "Ray's waits decide"
         exempt = deadlines.exemption(world, worlds, beats, now)
         if exempt := exempt or unseen.exemption(self._job, world, beats, now):
             return None, math.inf, exempt

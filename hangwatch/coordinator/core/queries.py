@@ -7,7 +7,7 @@ from hangwatch.coordinator.core.events import Peer
 from hangwatch.coordinator.core.focus import SMALL_WORLD
 from hangwatch.coordinator.core.job import Job
 from hangwatch.coordinator.core.requests import PendingRequests, SnapshotRequest
-from hangwatch.model import Snapshot
+from hangwatch.model import RankState, Snapshot
 from hangwatch.transport import wire
 
 _MAX_WAITING = 16  # commands for one dump
@@ -41,11 +41,19 @@ class QueryHandler:
         if query := self._under_way.get(native):
             query.peers += [peer][: _MAX_WAITING - len(query.peers)]
             return
-        worlds = [world for world in self._job.worlds.all if world.alive]
-        self._under_way[native] = _StackQuery(len(worlds), [peer])
+        actors = self._job.actors
+        of_ray = {beat.id for _, beat in actors.reported() if beat.ray and not beat.dead}
+        worlds = [w for w in self._job.worlds.all if w.alive and not of_ray >= w.members.keys()]
+        self._under_way[native] = _StackQuery(len(worlds) + bool(of_ray), [peer])
+        if of_ray:
+            actors.request(of_ray, lambda got, _: self._take_actors(got, native), now, True, native)
         for world in worlds:
             focus = None if world.size <= SMALL_WORLD else set[int]()
             self._requests.send(SnapshotRequest(world, "query", focus=focus, native=native), now)
+        self._answer_if_complete(native)
+
+    def _take_actors(self, states: list[RankState], native: bool) -> None:
+        self._under_way[native].snapshots.append(Snapshot(0, 0, {}, actors=states))
         self._answer_if_complete(native)
 
     def take_snapshot(self, request: SnapshotRequest, snapshot: Snapshot) -> None:

@@ -8,6 +8,7 @@ from hangwatch.coordinator.core.incidents import OpenIncident
 from hangwatch.coordinator.core.nodes import Node, Nodes
 from hangwatch.coordinator.core.states import REPORT_WAIT_S
 from hangwatch.coordinator.core.worlds import World, Worlds
+from hangwatch.model import RankHeartbeat
 from hangwatch.model.notices import EndingRanks
 
 
@@ -30,6 +31,7 @@ class RankKills:
         self._nodes = nodes
         self._emit = emit
         self._orders: list[_Order] = []
+        self.ended: set[str] = set()  # the ids of the processes that have been chosen
 
     def begin(self, incident: OpenIncident, world: World | None) -> None:
         """Choose the processes and announce their end. Without a world, no rank has started yet.
@@ -42,10 +44,16 @@ class RankKills:
         for one in self._worlds.all:
             members = one.members.values()
             chosen = [m for m in members if one is world or (m.beat.host, m.beat.pid) in suspects]
+            chosen = [member for member in chosen if _may_end(member.beat)]
             one.killed |= len(chosen) == len(members)
             for member in chosen:
                 ids.setdefault(member.node, set()).add(member.beat.id)
-        incident.note(EndingRanks(found=bool(ids)))
+        for name, node in self._nodes.all.items():
+            for beat in node.heartbeat.beats:
+                if beat.is_ray_worker and (beat.host, beat.pid) in suspects and _may_end(beat):
+                    ids.setdefault(name, set()).add(beat.id)
+        self.ended.update(*ids.values())
+        incident.note(EndingRanks(bool(ids), any(one.ray for one in incident.verdict.suspects)))
         self._orders.append(_Order(incident.id, incident.revision, ids))
 
     def note_saved(self, incident: int, revision: int) -> None:
@@ -77,3 +85,8 @@ class RankKills:
             order.sent = True
             ids = {self._nodes.all[name].peer: sorted(ids) for name, ids in order.ids.items()}
             self._emit(KillRanks(order.incident, ids))
+
+
+def _may_end(beat: RankHeartbeat) -> bool:
+    """A detached actor outlives its job, and a driver is to Ray what a launcher is to ranks."""
+    return beat.ray is None or (not beat.ray.detached and (beat.ray.is_worker or beat.has_rank))

@@ -28,6 +28,7 @@ def complete(
         state = ranks.get(rank)
         if state is not None:
             world.settle_phase(state.beat)
+            job.worlds.settle_death(state.beat)
             if aged or state.abridged:
                 state.beat = member.beat_at(now, state.beat)
         elif member.beat.dead or (member.beat.left and not _may_still_answer(job, member, now)):

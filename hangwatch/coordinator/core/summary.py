@@ -81,11 +81,14 @@ class JobHistory:
 
     def _out_of_sight(self, main: World) -> OutOfSight:
         unheard = set(range(main.size)).difference(main.hosts) if self._steps else ()
+        actors = self._job.actors
         return OutOfSight(
-            training=not (self._saw_training or self._job.incidents.all),
+            training=not (self._saw_training or actors.has_workers or self._job.incidents.all),
             unjudged=self._job.unjudged,
             ranks=tuple(sorted(unheard)),
             left_running=self._left_running or 0,
+            ray_workers=actors.has_submitted and not actors.has_workers,
+            actors=actors.unreached(self._ticked_at or 0.0),
         )
 
 
@@ -98,4 +101,4 @@ def _running_ranks(job: Job) -> int:
     """Count the ranks that are still in their scripts, apart from helpers such as tensorboard."""
     worlds = (world for world in job.worlds.all if world.size > 1 or _shows_training(world))
     beats = (member.beat for world in worlds for member in world.ranks().values())
-    return sum(not (beat.dead or beat.left) for beat in beats)
+    return sum(not (beat.dead or beat.left or beat.is_ray_worker) for beat in beats)

@@ -189,6 +189,7 @@ class Worlds:
         self._parts = SharedParts()
         self._movements: dict[str, Movements] = {}
         self._numbered = 0
+        self.dead_actors: set[str] = set()  # those whose death Ray has called unexpected
         self.pause = DebuggerPause()
 
     def update(
@@ -205,7 +206,10 @@ class Worlds:
         self._parts.share(beats)
         # Known processes come first, so that a world is over before its successor's ranks arrive.
         for index, beat in sorted(enumerate(beats), key=lambda item: item[1].id not in self._of):
+            if beat.is_ray_worker and not beat.has_rank:
+                continue
             heard.add(beat.id)
+            self.settle_death(beat)
             if beat.id not in self._retired and (beat.id in self._of or self._may_admit()):
                 world = self._place(node, beat)
                 world.settle_phase(beat)
@@ -237,6 +241,13 @@ class Worlds:
             self._retired.discard(gone)
             self._remove(gone)
         self._by_node[node] = heard
+
+    def settle_death(self, beat: RankHeartbeat) -> None:
+        """Mark an actor as failed if Ray says so. Its exit status does not tell."""
+        beat.failed |= beat.dead and beat.ray is not None and beat.ray.actor in self.dead_actors
+
+    def of_member(self, member: str) -> World | None:
+        return self._of.get(member)
 
     def _may_admit(self) -> bool:
         return len(self._of) < MAX_RANKS and len(self.all) < MAX_WORLDS

@@ -75,11 +75,13 @@ def _place(group: list[ReportedSuspect]) -> SuspectPlace:
     first = group[0]
     hosts = [suspect.host for suspect in group if suspect.host]
     ranks = [suspect.rank for suspect in group if suspect.rank is not None]
-    facts = [words.nodes(hosts)] if hosts and ranks else []
+    facts = [words.nodes(hosts)] if hosts and not first.stands_for_node else []
     pids = [str(suspect.pid) for suspect in group if suspect.pid]
     facts += [f"pid {', '.join(pids)}"] if 0 < len(pids) <= _MAX_PIDS else []
     who = words.ranks(ranks) if ranks else words.nodes(hosts or ["?"])
-    if first.role != "rank":
+    if not (ranks or first.stands_for_node):
+        who = f"{first.process}{f' (x{len(group)})' if group[1:] else ''}"
+    elif first.role != "rank":
         who = f"{first.process}{f' (x{len(group)})' if group[1:] else ''} of {who}"
     frame = None
     if first.file is not None:

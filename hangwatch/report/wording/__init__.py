@@ -10,6 +10,7 @@ from hangwatch.model import INCIDENT_FORMAT, Incident, Snapshot
 from hangwatch.model.findings import Verdict
 from hangwatch.model.incident import INCIDENT_REVISION
 from hangwatch.report.wording import (
+    actors,
     advice,
     calls,
     exits,
@@ -31,6 +32,7 @@ from hangwatch.runtime import words
 
 # Importing a module registers its functions.
 __all__ = [
+    "actors",
     "calls",
     "exits",
     "hardware",

@@ -51,6 +51,7 @@ _SETTINGS = {
 LEAVE_TOGETHER = "Let all ranks leave together, or exit with an error so that the launcher acts."
 SAME_BRANCH = "Make every rank take the same branch there: decide it on all together."
 STUCK_GPU = "Look for an Xid in dmesg. To see the kernel's line, rerun with CUDA_LAUNCH_BLOCKING=1."
+REACH_RAY = "install hangwatch at the same path on every node, and let them reach the driver's"
 SHOW_STEPS = "call hangwatch.step() after each step, or give the loop a tqdm bar"
 _SIGKILL = "SIGKILL is most often the out-of-memory killer: see dmesg and the job's limit."
 _MAX_LINES = 3

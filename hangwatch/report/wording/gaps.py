@@ -14,6 +14,8 @@ _TEXTS: dict[type[Gap], str] = {
     gaps.MayTimeOut: "whether the job would go on once the call of {} has timed out",
     gaps.MayAbort: "whether the job would go on: the code of {} can abort a process group",
     gaps.HiddenWait: "whether one of them holds up the others by other means than a collective",
+    gaps.UnawaitedTask: "whether the job needs each suspect: no wait through Ray leads to it",
+    gaps.UnseenWorker: "whether that work is starting, makes progress unwatched, or is stuck",
     gaps.LoopCondition: "which rank keeps the loop's condition from coming true",
     gaps.ThreadOrder: "the order of the calls that two threads have open on the GPUs of {}",
     gaps.WhichLink: "which link or device is at fault",

@@ -1,11 +1,12 @@
 """Short phrases for places, calls, groups and waits, which many sentences share."""
 
 import re
+from collections.abc import Sequence
 
 from hangwatch.diagnosis.reading import place
 from hangwatch.model import Call, Channel, Frame, Location
 from hangwatch.model.reasons import PendingCall, WaitChain
-from hangwatch.model.suspects import Fate, NumberedCall, ProcessRole
+from hangwatch.model.suspects import Fate, NumberedCall, ProcessRole, RayName
 from hangwatch.runtime import words
 
 _DTYPES = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u", "complex": "c"}
@@ -129,6 +130,36 @@ def ended(fate: Fate) -> str:
     if fate.how == "returned":
         return f"left its script{f' with status {fate.status}' if fate.status else ''}{after}"
     return f"called {fate.name}({fate.status}){at(fate.at)}{after}"
+
+
+def ray_title(name: RayName) -> str:
+    """Return `driver`, `task score`, `actor Rollout`, or with its own name `actor Rollout "a"`."""
+    return " ".join(filter(None, (name.kind, name.name, name.label and f'"{name.label}"')))
+
+
+def ray_name(name: RayName) -> str:
+    """Return a process's name for a sentence: `the driver`, or `rank 1 (actor Learner)`."""
+    return ray_names([name])
+
+
+def ray_names(names: Sequence[RayName]) -> str:
+    """Return the names of several processes, with those that are alike counted together."""
+    alike: dict[tuple[str, str, bool], list[RayName]] = {}
+    for name in names:
+        alike.setdefault((name.kind, name.name, name.rank is None), []).append(name)
+    parts = []
+    for first, *rest in alike.values():
+        title = f"{first.kind}s {first.name}".rstrip() if rest else ray_title(first)
+        if ranks := [one.rank for one in (first, *rest) if one.rank is not None]:
+            parts.append(words.ranks(ranks, "" if first.kind == "driver" else f"({title})"))
+        else:
+            parts.append(
+                f"{len(rest) + 1} {title}"
+                if rest
+                else title.replace("driver", "the driver", first.kind == "driver")
+            )
+    shown = parts if len(parts) <= 3 else [*parts[:2], f"{len(parts) - 2} more"]
+    return " and ".join(filter(None, (", ".join(shown[:-1]), shown[-1])))
 
 
 def process_name(role: ProcessRole, name: str) -> str:

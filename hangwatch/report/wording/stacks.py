@@ -9,16 +9,18 @@ from hangwatch.model.incident import NamedRanks
 from hangwatch.model.status import Dump
 from hangwatch.model.suspects import Fate
 from hangwatch.report.wording.gaps import describe_gaps
-from hangwatch.report.wording.phrases import ended, process_name
+from hangwatch.report.wording.phrases import ended, process_name, ray_title
 from hangwatch.runtime import words
 
 _STATES = {"gil": "holds the GIL", "disk": "in the kernel"}  # The others are shown as they are.
 _STACKS = {"current": "", "last seen": ", last seen here", "missing": ", no stack"}
 
 
-def describe_dump(size: int, stacks: Iterable[MergedStack], gaps: Iterable[Gap]) -> Dump:
+def describe_dump(
+    size: int, stacks: Iterable[MergedStack], gaps: Iterable[Gap], ray_processes: int = 0
+) -> Dump:
     """Return the answer to `hangwatch dump` for one world, from `diagnosis.merged_stacks`."""
-    return Dump(size, describe_stacks(stacks), describe_gaps(gaps))
+    return Dump(size, describe_stacks(stacks), describe_gaps(gaps), ray_processes)
 
 
 def describe_stacks(stacks: Iterable[MergedStack]) -> list[StackGroup]:
@@ -41,6 +43,9 @@ def _who(merged: MergedStack) -> str:
     parts = [] if owner.role == "rank" else [process_name(owner.role, owner.name)]
     parts += [] if owner.thread is None else [f"thread {owner.thread}"]
     times = f" x{merged.repeats}" if merged.repeats else ""
+    if owner.ray is not None:
+        ranks = [f"({words.ranks(from_runs(merged.ranks))})"] if merged.ranks else []
+        return ", ".join((" ".join((ray_title(owner.ray), *ranks)), *parts)) + times
     return f"{words.ranks(from_runs(merged.ranks))} {', '.join(parts)}{times}".rstrip()
 
 

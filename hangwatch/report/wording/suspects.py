@@ -12,6 +12,7 @@ from hangwatch.report.wording.phrases import (
     made_at,
     numbered_name,
     process_name,
+    ray_title,
     signature,
     where,
 )
@@ -66,7 +67,12 @@ def describe_suspects(suspects: Iterable[Suspect]) -> list[ReportedSuspect]:
         details = worded.get(suspect.facts)
         if details is None:
             details = worded[suspect.facts] = list(map(_detail, suspect.facts))
-        frame = suspect.place
+        frame, process = suspect.place, process_name(suspect.role, suspect.name)
+        if suspect.ray is not None and suspect.rank is None:
+            title = ray_title(suspect.ray)
+            process = title if suspect.role == "rank" else f"{process} of {title}"
+        elif suspect.ray is not None and suspect.ray.kind != "driver" and suspect.role == "rank":
+            details = [f"it is Ray's {ray_title(suspect.ray)}", *details]
         found.append(
             ReportedSuspect(
                 rank=suspect.rank,
@@ -76,7 +82,7 @@ def describe_suspects(suspects: Iterable[Suspect]) -> list[ReportedSuspect]:
                 line=frame.line if frame else None,
                 function=frame.function if frame else None,
                 code=frame.code if frame else None,
-                process=process_name(suspect.role, suspect.name),
+                process=process,
                 verb=_VERBS[suspect.meaning],
                 details=details.copy(),
                 role=suspect.role,
