@@ -37,7 +37,7 @@ class OpenIncident:
     @property
     def is_open(self) -> bool:
         """Whether it is a hang that still lasts."""
-        return _is_hang(self.verdict) and not (self.resolved or self.world_ended)
+        return self.verdict.is_hang and not (self.resolved or self.world_ended)
 
     def update(self, verdict: Verdict, snapshot: Snapshot, taken_at: float) -> None:
         """Replace the verdict by a newer one, which is announced only if it says something new."""
