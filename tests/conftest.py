@@ -10,6 +10,7 @@ pytest.register_assert_rewrite("clusters", "commands", "harm", "jobs", "nccl_cas
 
 import fake_nccl  # noqa: E402
 from clusters import Network, Slurm  # noqa: E402
+from fabric import Fabric  # noqa: E402
 from jobs import ROOT, Job, needs, torch_release  # noqa: E402
 
 # Every run tries the same examples, and a busy machine fails none of them. For a wider search,
@@ -60,6 +61,17 @@ def network(tmp_path):
         yield network
     finally:
         network.down()
+
+
+@pytest.fixture
+def fabric(tmp_path):
+    """Three hosts, with one network for management and another for data."""
+    fabric = Fabric(tmp_path)
+    try:
+        fabric.up()
+        yield fabric
+    finally:
+        fabric.down()
 
 
 @pytest.fixture

@@ -124,17 +124,28 @@ def _is_close_in_time(
 
 def _leading(symptom: Finding, finding: Finding) -> Finding:
     """Restate a hardware finding as the cause of the symptom, whose kind and proof it takes."""
+    fault = finding.reason
+    assert isinstance(fault, HardwareFault)
+    if not (symptom.kind == "communication_stall" or "cuts" in fault.effects):
+        return replace(symptom, reason=fault, bad_nodes=finding.bad_nodes)
+    # A cut holds up the ranks on both sides, so the suspects are those on the fault's own nodes.
+    suspects, bad_nodes = finding.suspects, finding.bad_nodes
     if symptom.kind != "communication_stall":
-        lost = symptom.bad_nodes if symptom.kind == "node_lost" else ()
-        return replace(symptom, reason=finding.reason, bad_nodes=lost or finding.bad_nodes)
-    answered = (gaps.WhichLink, gaps.GpuOrLink, gaps.NoFirstCause, gaps.NoStartEvents)
+        suspects = tuple(one for one in symptom.suspects if one.host in fault.hosts) or suspects
+    if symptom.kind == "node_lost":
+        # If none of the lost nodes is at fault, then it is this node that is cut off from them.
+        lost = tuple(host for host in symptom.bad_nodes if host in bad_nodes)
+        bad_nodes = lost or bad_nodes or symptom.bad_nodes
+    answered: tuple[type[gaps.Gap], ...] = (gaps.WhichLink, gaps.GpuOrLink, gaps.NoFirstCause)
+    answered += (gaps.NoStartEvents,) if suspects or fault.blames_node else ()
+    answered += (gaps.WhyNodeLost,) if bad_nodes != symptom.bad_nodes else ()
     return replace(
         symptom,
-        reason=finding.reason,
-        suspects=finding.suspects,
-        waiting=symptom.waiting - {suspect.rank for suspect in finding.suspects},
+        reason=fault,
+        suspects=suspects,
+        waiting=symptom.waiting - {suspect.rank for suspect in suspects},
         gaps=(*finding.gaps, *(gap for gap in symptom.gaps if not isinstance(gap, answered))),
-        bad_nodes=finding.bad_nodes,
+        bad_nodes=bad_nodes,
     )
 
 

@@ -13,6 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hangwatch.model.calls import Rank
+from hangwatch.model.connections import Connections
 from hangwatch.model.host import HostEvidence
 from hangwatch.model.node_reading import NodeReading
 from hangwatch.model.ports import PortReading
@@ -135,7 +136,9 @@ class Unavailable(Struct, frozen=True, tag="unavailable", gc=False):
     ranks: tuple[Rank, ...] = ()  # the ranks that lack the reading; none if it is about the node
 
 
-Evidence = GpuReading | PortReading | ProcessSamples | Sampling | Unavailable | HostEvidence
+Evidence = (
+    Connections | GpuReading | PortReading | ProcessSamples | Sampling | Unavailable | HostEvidence
+)
 
 _ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _UNPACKER = msgspec.msgpack.Decoder(list[Evidence])

@@ -66,6 +66,14 @@ class WhichLink(Gap, frozen=True):
     """Which link or device keeps a call from finishing."""
 
 
+class WhichEnd(Gap, frozen=True):
+    """Which of two nodes is at fault, when only the connections between them fail."""
+
+
+class WhichSwitch(Gap, frozen=True):
+    """Which part of the fabric is at fault, when the failing connections share no node."""
+
+
 class GpuOrLink(Gap, frozen=True):
     """Whether a suspect's GPU or its link keeps its call from finishing."""
 

@@ -222,6 +222,7 @@ class NodeLost(Reason, frozen=True):
     nodes: tuple[Lost, ...]
     survivors_failed: bool
     last_calls: tuple[Side, ...]  # of the waiting ranks
+    outlived: tuple[str, ...] = ()  # the nodes that kept up with the job after they fell silent
 
 
 class NodesAbsent(Reason, frozen=True):

@@ -17,6 +17,7 @@ from hangwatch.node.abridging import abridge
 from hangwatch.node.registry import RankRegistry
 from hangwatch.node.tracker import RankTracker
 from hangwatch.probes.base import ProbeTarget
+from hangwatch.probes.connections import ConnectionProbe
 from hangwatch.probes.frames import FrameBuilder
 from hangwatch.probes.runner import ProbeRunner
 from hangwatch.transport import wire
@@ -42,6 +43,7 @@ class StateResponder:
         self._taking_stacks = threading.Lock()
         # A rank is reported when its script ends, and again when its process dies.
         self._reported_endings: set[tuple[str, bool]] = set()
+        self._sent_addresses: Evidence | None = None
         self.pending = 0  # replies that have been begun and not taken yet
 
     def answer(
@@ -82,6 +84,15 @@ class StateResponder:
             self._begin(None, readings, {})
             if any(reading.beat.failed for reading in readings):
                 self._begin_final_evidence(now)
+
+    def send_addresses(self) -> None:
+        """Tell of any new address that the ranks use, in case the node later stops answering."""
+        addresses = self._probes.get(ConnectionProbe).addresses
+        if addresses is not self._sent_addresses and addresses and not self._reported_endings:
+            self._sent_addresses = addresses
+            self.pending += 1
+            found = evidence.pack([addresses])
+            self._ready.put(wire.StateReply(self._node, None, [], evidence=found))
 
     def _begin_final_evidence(self, now: float) -> None:
         """Follow a failure up with evidence. It travels apart, so that the states need not wait."""

@@ -14,6 +14,7 @@ from hangwatch.agent.core_share import CoreShare
 from hangwatch.model import Evidence, Unavailable
 from hangwatch.model.evidence import pack
 from hangwatch.probes.base import Probe, ProbeTarget
+from hangwatch.probes.connections import ConnectionProbe
 from hangwatch.probes.cores import CoreProbe
 from hangwatch.probes.gpus import GpuProbe
 from hangwatch.probes.memory import MemoryProbe, PressureProbe
@@ -28,6 +29,7 @@ T = TypeVar("T")
 
 PROBES: tuple[type[Probe], ...] = (
     GpuProbe,
+    ConnectionProbe,
     PortProbe,
     MemoryProbe,
     PressureProbe,

@@ -28,7 +28,8 @@ class Node:
     acked_at: float = -math.inf
     acked_heartbeat_s: float = 1.0  # the interval that it was last told to use
     lost: bool = False
-    # What its probes found when a rank there last failed, still packed, and when that arrived.
+    # What its probes last sent unasked, still packed, and when that arrived: the ranks' addresses,
+    # and all evidence once a rank there has failed.
     final_evidence: tuple[bytes, float] = (b"", 0.0)
     released: bool = False  # Its command has ended, and nothing more is asked of it.
     # The offset from the node's clock to this one's, plus each message's time under way. The

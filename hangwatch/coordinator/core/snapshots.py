@@ -21,6 +21,7 @@ def complete(
     ranks, unanswered = builder.states, {}
     members = world.ranks().items()
     failed = {member.node for _, member in members if member.beat.failed}
+    failed.update(member.node for member in world.lost_members())
     for node in sorted(failed and failed - {m.node for rank, m in members if rank in ranks}):
         packed, arrived_at = job.nodes.all[node].final_evidence
         builder.add_final_evidence(packed, now - arrived_at)

@@ -10,6 +10,8 @@ from typing import Literal, NamedTuple
 
 from hangwatch.diagnosis.context import RuleContext, Stage
 from hangwatch.diagnosis.rules import (
+    connecting,
+    connections,
     cores,
     cycles,
     exits,
@@ -90,6 +92,8 @@ HARDWARE_RULES: tuple[Callable[[RuleContext], Iterable[Finding]], ...] = (
     host.stalled_mount,
     hardware.gpu_fault,
     ports.port_fault,
+    connections.failing_paths,
+    connecting.cannot_connect,
     hardware.slow_gpu_link,
     cores.over_quota,
     cores.crowded_cores,

@@ -13,6 +13,8 @@ from hangwatch.model.reasons import NodeLost, NodesAbsent, Side
 from hangwatch.model.suspects import Suspect
 
 _MAX_LAST_CALLS = 4
+# A host runs ahead of its GPU, and a heartbeat is a little old, so less than this shows nothing.
+_STEPS_AHEAD, _OUTLIVED_S = 3, 10.0
 
 
 def node_lost(context: RuleContext) -> Finding | None:
@@ -27,13 +29,16 @@ def node_lost(context: RuleContext) -> Finding | None:
         return None
     beats = (snapshot.ranks[rank].beat for rank in context.held_up)
     failed = all(beat.dead or beat.failed for beat in beats)
+    outlived = tuple(node.name for node in snapshot.lost if _went_on_without(snapshot, node))
     return Finding(
         "node_lost",
-        NodeLost(tuple(snapshot.lost), failed, _last_calls(snapshot, context.held_up)),
+        NodeLost(tuple(snapshot.lost), failed, _last_calls(snapshot, context.held_up), outlived),
         tuple(suspect for node in snapshot.lost for suspect in _suspects(node)),
         waiting=frozenset(context.held_up),
         gaps=(gaps.WhyNodeLost(),),
-        bad_nodes=tuple(dict.fromkeys(node.name for node in snapshot.lost)),
+        bad_nodes=tuple(
+            dict.fromkeys(node.name for node in snapshot.lost if node.name not in outlived)
+        ),
     )
 
 
@@ -55,6 +60,16 @@ def nodes_absent(context: RuleContext) -> Finding | None:
         gaps=tuple(unknown),
         bad_nodes=tuple(absence.names),
         phase="startup",
+    )
+
+
+def _went_on_without(snapshot: Snapshot, node: Lost) -> bool:
+    """Return whether all other ranks made steps for a good while after the node fell silent."""
+    last_step = max((beat.step for beat in node.beats), default=None)
+    return last_step is not None and all(
+        state.beat.step > last_step + _STEPS_AHEAD
+        and state.beat.progress_age_s < node.silent_s - _OUTLIVED_S
+        for state in snapshot.ranks.values()
     )
 
 

@@ -27,8 +27,8 @@ def _rank_ended(reason: RankEnded, finding: Finding, snapshot: Snapshot) -> Pass
         extra = words.ranks(reason.extra_callers, "made a call that the others did not")
         headline = f"{extra}; {headline}"
     evidence = wait_lines(reason.waits)
-    if reason.victims:
-        lost = words.ranks(reason.victims, "failed afterwards, and only for the loss of a peer")
+    if victims := set(reason.victims).difference(reason.ranks):
+        lost = words.ranks(victims, "failed afterwards, and only for the loss of a peer")
         evidence.append(words.sentence(lost))
     elif finding.proven and not reason.job_over:
         evidence.append("Proven: that call will never be made.")
@@ -65,6 +65,11 @@ def _node_lost(reason: NodeLost, finding: Finding, snapshot: Snapshot) -> Passag
         f"Nothing has come from {node.name} for {words.duration(node.silent_s)}."
         for node in reason.nodes[:_MAX_NODES]
     ]
+    if reason.outlived:
+        evidence.append(
+            f"The job made steps after {words.nodes(reason.outlived)} fell silent, so at first "
+            "only hangwatch's own connection had failed."
+        )
     for side in reason.last_calls:
         called = f"last called {signature(side.call)} #{side.call.seq}{at(place(side.call.site))}"
         evidence.append(words.sentence(words.ranks(side.ranks, called)))

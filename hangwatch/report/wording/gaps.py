@@ -19,6 +19,8 @@ _TEXTS: dict[type[Gap], str] = {
     gaps.LoopCondition: "which rank keeps the loop's condition from coming true",
     gaps.ThreadOrder: "the order of the calls that two threads have open on the GPUs of {}",
     gaps.WhichLink: "which link or device is at fault",
+    gaps.WhichEnd: "which of the two nodes is at fault, or whether it is the path between them",
+    gaps.WhichSwitch: "which switch or link of the fabric is at fault",
     gaps.GpuOrLink: "whether it is the GPU or its link",
     gaps.WhichKernel: "which kernel the GPU is stuck in",
     gaps.UncountedCall: (
@@ -69,6 +71,7 @@ _TEXTS: dict[type[Gap], str] = {
 }
 _READINGS = {  # by the name of the probe
     "gpu": "GPU state",
+    "connections": "the state of TCP connections",
     "ports": "the RDMA ports",
     "oom": "kills by the out-of-memory killer",
     "pressure": "memory and I/O pressure",
