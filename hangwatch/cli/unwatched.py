@@ -1,4 +1,4 @@
-"""The commands for a job without hangwatch: `attach` while it runs, `analyze` on its dumps.
+"""The commands for a job without hangwatch: `attach` while it runs, `analyze` afterwards.
 
 Each reads a snapshot from its source, and `examine` does the rest. Imports are inside the
 functions, so that the other commands do not pay for them at start-up.
@@ -6,6 +6,7 @@ functions, so that the other commands do not pay for them at start-up.
 
 import contextlib
 import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import click
@@ -17,6 +18,7 @@ from hangwatch.runtime.errors import HangwatchError
 from hangwatch.runtime.stderr import say
 
 _MAX_DURATION_S = 600
+_BAR_FROM_BYTES = 2**22
 _USE_STATUS = "this job runs under hangwatch, so `hangwatch status` knows more than attach can"
 
 
@@ -55,24 +57,54 @@ def attach(context: click.Context, pid: str, duration: str, as_json: bool) -> No
 
 
 @click.command()
-@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
-@click.option("--prefix", help="What the dumps' names begin with, where DIR holds several sets.")
-@click.option("--json", "as_json", is_flag=True, help="Print the incident as JSON.")
+@click.argument("paths", metavar="LOG...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option("--prefix", help="What the dumps' names begin with, where there are several sets.")
+@click.option("--json", "as_json", is_flag=True, help="Print the incident as JSON, or null.")
 @click.pass_context
-def analyze(context: click.Context, folder: Path, prefix: str | None, as_json: bool) -> None:
-    """Diagnose the Flight Recorder dumps of a job that ran without hangwatch.
+def analyze(
+    context: click.Context, paths: tuple[Path, ...], prefix: str | None, as_json: bool
+) -> None:
+    """Diagnose a job from its log or its Flight Recorder dumps.
 
-    DIR holds one dump a rank, pickle or JSON, each with the rank at the end of its name.
-    With --out before the command's name, the incident is also saved.
+    LOG is a file, a gzipped file, a folder of logs or dumps, or - for stdin. All must be of one
+    job. With --out before the command's name, the incident is also saved.
 
     \b
-    Example:
+    Examples:
+      hangwatch analyze slurm-48211.out
       hangwatch analyze ~/.cache/torch
     """
-    from hangwatch.sources.dumps.folder import read
+    from hangwatch.sources.logs import inputs
 
     out = chosen_settings(context, {}).out
-    click.echo(examine(read(folder, prefix), out, as_json), nl=False)
+    with _progress_bar() as progress:
+        snapshot = inputs.read(paths, prefix, progress)
+    click.echo(examine(snapshot, out, as_json), nl=False)
+
+
+@contextlib.contextmanager
+def _progress_bar() -> Iterator[Callable[[int, int | None], None]]:
+    """Yield a function that counts the bytes read. On a terminal, a long read gets a bar."""
+    if not sys.stderr.isatty():
+        yield lambda more, total: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+
+    columns = ("Reading", BarColumn(), DownloadColumn(), TimeRemainingColumn())
+    bar = Progress(*columns, console=Console(stderr=True), transient=True)
+    task = bar.add_task("", total=None)
+
+    def advance(more: int, total: int | None) -> None:
+        bar.update(task, advance=more, total=total)
+        if bar.tasks[0].completed >= _BAR_FROM_BYTES:
+            bar.start()
+
+    try:
+        yield advance
+    finally:
+        if bar.live.is_started:
+            bar.stop()
 
 
 def examine(snapshot: Snapshot, out: str | None, as_json: bool) -> str:

@@ -6,6 +6,7 @@ from typing import Literal
 from hangwatch.diagnosis.activity import SampledJob
 from hangwatch.diagnosis.endings import Endings, has_left
 from hangwatch.diagnosis.joining import never_joined
+from hangwatch.diagnosis.logs.story import Story
 from hangwatch.diagnosis.reading import enqueues, is_blocked
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import RankState, Snapshot
@@ -38,6 +39,12 @@ class RuleContext:
     def sampled(self) -> SampledJob:
         """What each rank did while it was sampled. Only for rules that need "samples"."""
         return SampledJob(self.snapshot)
+
+    @cached_property
+    def story(self) -> Story:
+        """What the job's log tells. Only for rules that need "log"."""
+        assert self.snapshot.log is not None
+        return Story(self.snapshot.log)
 
     @cached_property
     def stage(self) -> Stage:

@@ -159,7 +159,7 @@ def main_finding(
     snapshot = context.snapshot
     absent = next((f for f in added if isinstance(f.reason, NodesAbsent)), None)
     if not snapshot.ranks:
-        return absent
+        return found or absent
     if not context.has_unheard_ranks or (found is not None and found.proven):
         return found
     blamed = {suspect.rank for suspect in found.suspects} if found else set()

@@ -42,7 +42,9 @@ def diagnose(snapshot: Snapshot, graph: Graph | None = None) -> Verdict | None:
     certain = symptom.proven or symptom.kind == "node_lost"
     if not certain and context.stage in ("running", "exiting"):
         return None
-    return _verdict(snapshot, context, symptom, crashed=snapshot.over or context.stage == "ended")
+    crashed = snapshot.over or context.stage == "ended"
+    crashed |= snapshot.coverage.log and symptom.kind in ("rank_exited", "node_lost")
+    return _verdict(snapshot, context, symptom, crashed)
 
 
 def _about_ranks(context: RuleContext) -> Finding | None:
@@ -182,6 +184,8 @@ def _snapshot_gaps(snapshot: Snapshot, blamed: set[int], with_stacks: bool) -> l
     """Return what the snapshot lacks. A suspect's absence is left out, since it is the finding."""
     if snapshot.coverage.samples:
         return SampledJob(snapshot).gaps()
+    if snapshot.coverage.limited_by == "log":
+        return []
     states = snapshot.ranks
     lost = snapshot.lost_ranks - blamed
     missing = set(range(snapshot.size)) - set(states) - set(snapshot.unanswered) - blamed - lost

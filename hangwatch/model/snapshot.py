@@ -5,6 +5,7 @@ from typing import Literal, TypeVar
 from msgspec import Struct, field
 
 from hangwatch.model.evidence import Evidence
+from hangwatch.model.logs import Log
 from hangwatch.model.ranks import RankHeartbeat, RankState
 from hangwatch.model.steps import Trend
 
@@ -29,10 +30,11 @@ class Coverage(Struct, frozen=True, omit_defaults=True):
     timing: bool = True  # how long each rank has gone without progress
     message_numbers: bool = True  # Otherwise only the unfinished sends and receives are counted.
     samples: bool = False  # stacks and CPU use, sampled repeatedly over some seconds
+    log: bool = False  # what the job has printed
     missing_rank: MissingRank = "unheard"
     # Why the rest could not be read. dumps: they record calls alone. no agent: nothing was
-    # recording inside the ranks.
-    limited_by: Literal["dumps", "no agent"] | None = None
+    # recording inside the ranks. log: nothing is left of the job but its output.
+    limited_by: Literal["dumps", "no agent", "log"] | None = None
 
 
 DUMP_COVERAGE = Coverage(
@@ -50,6 +52,9 @@ ATTACH_COVERAGE = Coverage(
     samples=True,
     missing_rank="elsewhere",
     limited_by="no agent",
+)
+LOG_COVERAGE = Coverage(
+    calls=False, stacks=False, steps=False, timing=False, log=True, limited_by="log"
 )
 
 
@@ -96,6 +101,7 @@ class Snapshot(Struct, frozen=True, omit_defaults=True):
     blind: bool = False  # some nodes are known to run, and cannot be heard
     over: bool = False  # the command has ended, though ranks elsewhere may live
     trend: Trend | None = None
+    log: Log | None = None
     coverage: Coverage = Coverage()
     evidence: tuple[Evidence, ...] = ()
     # In place of `ranks`, every process of a Ray job, and the ids of those whose wait has stalled.

@@ -11,7 +11,7 @@ from hangwatch.model.ranks import Awaited, Error, Party, RankHeartbeat
 # The rank's own process, or which kind of child of the rank's.
 ProcessRole = Literal["rank", "loader worker", "worker", "child"]
 
-# What a suspect's place means. The last four are for suspects that have no place.
+# What a suspect's place means. Those from "unheard" on are for suspects that have no place.
 PlaceMeaning = Literal[
     "current",  # its stack shows it there
     "earlier",  # it made the call in question there, and has moved on
@@ -28,6 +28,9 @@ PlaceMeaning = Literal[
     "lost",  # it has stopped reporting
     "no dump",
     "exited",
+    "awaited",  # a log shows only that others waited for it
+    "timed out",  # a log shows only the call in which it did
+    "cut off",
 ]
 
 

@@ -5,8 +5,9 @@ from hangwatch.diagnosis.activity import SampledJob
 from hangwatch.diagnosis.reading import place
 from hangwatch.diagnosis.verdict import missing_readings
 from hangwatch.model import RankState, Snapshot
+from hangwatch.model.logs import Log
 from hangwatch.report.text import columns, wrapped
-from hangwatch.report.wording import sampled
+from hangwatch.report.wording import logs, sampled
 from hangwatch.report.wording.gaps import describe_gaps
 from hangwatch.report.wording.hardware import gpu_lines
 from hangwatch.report.wording.phrases import where
@@ -26,6 +27,8 @@ def render(snapshot: Snapshot) -> str:
     """Say what the snapshot shows instead of a fault, and what it leaves unknown."""
     if snapshot.coverage.samples:
         return _of_samples(SampledJob(snapshot))
+    if snapshot.log is not None:
+        return _of_log(snapshot.log)
     line = f"No fault in the dumps of {words.ranks(snapshot.ranks)}: their calls match and finish."
     missing = set(range(snapshot.size)) - set(snapshot.ranks)
     return f"{line}\n" + (f"Unknown: {words.ranks(missing)}, with no dump.\n" if missing else "")
@@ -33,7 +36,27 @@ def render(snapshot: Snapshot) -> str:
 
 def remark(snapshot: Snapshot) -> str | None:
     """Return a line to go with a JSON `null`, where that may also mean "cannot tell"."""
+    if snapshot.log is not None:
+        return _log_headline(snapshot.log)
     return _headline(SampledJob(snapshot)) if snapshot.coverage.samples else None
+
+
+def _log_headline(log: Log) -> str:
+    ending = logs.end_from_outside(log)
+    return f"no fault in the log: the job {ending}" if ending else "no fault in the log"
+
+
+def _of_log(log: Log) -> str:
+    evidence = list(logs.outside_claims(log))
+    unknown = "whether the job has finished, still runs or hangs: a hang prints nothing"
+    if evidence:
+        unknown = "whether the job was still making progress"
+        unknown += "" if log.silence else ": its last lines carry no time"
+    elif log.last_line:
+        evidence = logs.claim(log, "It ends with", log.last_line)
+    lines = [*evidence, *logs.earlier_run(log)], [f"Unknown: {unknown}.", f"Try: {logs.NEXT_TIME}"]
+    sections = [[f"hangwatch: {_log_headline(log)}"], *(list(wrapped(part)) for part in lines)]
+    return "\n\n".join("\n".join(section) for section in sections if section) + "\n"
 
 
 def _headline(job: SampledJob) -> str:

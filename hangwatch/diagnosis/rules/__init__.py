@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
 from hangwatch.diagnosis.context import RuleContext, Stage
+from hangwatch.diagnosis.logs import failures, timeouts
 from hangwatch.diagnosis.rules import (
     connecting,
     connections,
@@ -25,7 +26,7 @@ from hangwatch.diagnosis.rules import (
 )
 from hangwatch.model.findings import Finding
 
-Capability = Literal["calls", "stacks", "steps", "timing", "samples"]  # fields of `Coverage`
+Capability = Literal["calls", "stacks", "steps", "timing", "samples", "log"]  # fields of `Coverage`
 
 
 class Rule(NamedTuple):
@@ -49,12 +50,18 @@ class Rule(NamedTuple):
 
 _CALLS: tuple[Capability, ...] = ("calls",)
 _SAMPLES: tuple[Capability, ...] = ("samples",)
+_LOG: tuple[Capability, ...] = ("log",)
 _STARTED: tuple[Stage, ...] = ("running", "overdue", "exiting", "ended")
 _ALIVE: tuple[Stage, ...] = ("running", "overdue")
 _OVERDUE: tuple[Stage, ...] = ("overdue",)
 _SAMPLED: tuple[Stage, ...] = ("sampled",)
 
 RULES = (
+    # What a log shows to have broken explains whatever the dumps beside it show.
+    Rule(failures.node_failed, _LOG),
+    Rule(failures.raised_first, _LOG),
+    Rule(failures.port_failed, _LOG),
+    Rule(failures.died_first, _LOG),
     Rule(exits.failed_in_python, _CALLS, _STARTED),
     Rule(mismatch.calls_differ, _CALLS, _STARTED),
     # A mismatch can kill a rank with a signal, so such a death counts only after that rule.
@@ -80,6 +87,12 @@ RULES = (
     Rule(sampled.waiting_ranks, _SAMPLES, _SAMPLED),
     Rule(sampled.still_with_faulty_gpu, _SAMPLES, _SAMPLED),
     Rule(sampled.idle_ranks, _SAMPLES, _SAMPLED),
+    # A log holds at most each rank's last call.
+    Rule(timeouts.calls_differ, _LOG),
+    Rule(timeouts.ranks_awaited, _LOG),
+    Rule(timeouts.ranks_behind, _LOG),
+    Rule(timeouts.ranks_silent, _LOG),
+    Rule(timeouts.nobody_to_blame, _LOG),
     Rule(nodes.node_lost, ("timing",), about="nodes"),
     Rule(nodes.nodes_absent, (), about="nodes"),
 )

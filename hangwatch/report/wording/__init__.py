@@ -16,6 +16,7 @@ from hangwatch.report.wording import (
     exits,
     hardware,
     host,
+    logs,
     network,
     overheads,
     ports,
@@ -38,6 +39,7 @@ __all__ = [
     "exits",
     "hardware",
     "host",
+    "logs",
     "network",
     "overheads",
     "ports",
@@ -90,4 +92,6 @@ def render(verdict: Verdict, snapshot: Snapshot) -> Incident:
         odd_readings=hardware.odd_readings(verdict, snapshot) or UNSET,
     )
     incident.advice.extend(advice.for_unseen_work(snapshot))
+    if snapshot.log is not None:
+        incident = logs.with_log(incident, symptom, snapshot.log)
     return sampled.with_caveats(incident, snapshot) if snapshot.coverage.samples else incident

@@ -34,6 +34,9 @@ _VERBS: dict[PlaceMeaning, str] = {
     "lost": "has stopped answering",
     "no dump": "left no dump",
     "exited": "has exited",
+    "awaited": "kept the others waiting",
+    "timed out": "made the odd call",
+    "cut off": "lost a network port",
 }
 # The other verbs are the same in the plural.
 _PLURAL_VERBS: dict[PlaceMeaning | None, str] = {

@@ -253,4 +253,9 @@ def call_site(stack: list[RecorderFrame]) -> Stack:
 def _frame(file: str, line: int | None, function: str) -> Frame | None:
     if file.startswith(AGENT_DIR) or any(part in file for part in _PLUMBING):
         return None
-    return Frame(file, line, function, user=_LIBRARY.search(file) is None)
+    return Frame(file, line, function, is_users(file))
+
+
+def is_users(file: str) -> bool:
+    """Return whether a file is the user's code, where nothing is known of it but its path."""
+    return _LIBRARY.search(file) is None

@@ -1,7 +1,7 @@
 """Builds one snapshot from a folder that holds a dump for each rank."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from hangwatch.model import (
@@ -31,17 +31,20 @@ _TORCH_PREFIXES = ("comm_lib_trace_rank_", "nccl_trace_rank_")
 _FILE = re.compile(r"(.*?)([0-9]{1,7})(\.(?:json|pkl|pickle))?", re.IGNORECASE)
 
 
-def read(folder: Path, prefix: str | None) -> Snapshot:
-    """Return the snapshot of the dumps in `folder` whose names begin with `prefix`."""
-    return _snapshot(_load(_find(folder, prefix)))
+def read(folder: Path, prefix: str | None, among: Sequence[Path] = ()) -> Snapshot:
+    """Return the snapshot of the dumps whose names begin with `prefix`.
+
+    They are looked for `among` the given files, or else in all of `folder`.
+    """
+    return _snapshot(_load(_find(folder, prefix, among)))
 
 
-def _find(folder: Path, prefix: str | None) -> dict[int, Path]:
+def _find(folder: Path, prefix: str | None, among: Sequence[Path]) -> dict[int, Path]:
     """Return the path of each rank's dump. Only a file's name says which rank wrote it."""
     sets: dict[str, dict[int, Path]] = {}
     try:
         next(folder.iterdir(), None)  # This raises the errors that rglob would hide.
-        paths = sorted(path for path in folder.rglob("*") if path.is_file())
+        paths = sorted(path for path in among or folder.rglob("*") if path.is_file())
     except OSError as error:
         remedy = "give the folder that holds the dumps"
         raise HangwatchError(f"cannot read {folder}: {error.strerror}; {remedy}") from None

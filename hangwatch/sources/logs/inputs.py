@@ -1,0 +1,127 @@
+"""Builds one snapshot from the paths given to `analyze`: logs, dumps, or both."""
+
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from hangwatch.model import Snapshot
+from hangwatch.model.logs import Log, Silence
+from hangwatch.model.snapshot import LOG_COVERAGE
+from hangwatch.runtime.errors import HangwatchError
+from hangwatch.runtime.stderr import say
+from hangwatch.sources.dumps import folder as dumps
+from hangwatch.sources.logs import files, identity, times
+from hangwatch.sources.logs.parsing import FileParser
+
+MAX_CLUES = 100_000
+_FIRST_LINES = 20_000  # how many are read in full at the files' starts, all files together
+_SLURM_NAME = re.compile(r"slurm-(\d+(?:_\d+)?)\.")
+
+# It is told how many more bytes have been read, and how many there are, if that is known.
+Progress = Callable[[int, int | None], None]
+
+
+def read(paths: Sequence[Path], prefix: str | None, progress: Progress) -> Snapshot:
+    """Return the snapshot of one job. `prefix` chooses among several sets of dumps."""
+    folders = [path for path in paths if path != files.STDIN and path.is_dir()]
+    named = [path for path in paths if path not in folders]
+    given = [path for path in named if files.is_dump(path)]
+    logs = [path for path in named if path not in given]
+    logs = list(dict.fromkeys([*logs, *(log for one in folders for log in files.logs_in(one))]))
+    if not logs and not given and len(folders) == 1:
+        return dumps.read(folders[0], prefix)
+    given += [path for one in folders for path in sorted(one.rglob("*")) if files.is_dump(path)]
+    if not logs:
+        return dumps.read(given[0].parent if given else folders[0], prefix, given)
+    log = _read_logs(logs, progress)
+    alone = Snapshot(0, max(log.size, 1), {}, log=log, coverage=LOG_COVERAGE)
+    found = given or _dumps_beside(named, log)
+    if not found:
+        return alone
+    try:
+        snapshot = dumps.read(found[0].parent, prefix, found)
+    except HangwatchError as error:
+        say(f"the dumps are left out: {error}")
+        return alone
+    if not _are_of_one_run(snapshot, log):
+        say(f"the dumps in {found[0].parent} are left out: they lack the calls that timed out")
+        return alone
+    if not log.clues:
+        return snapshot
+    log = replace(log, dumps=str(found[0].parent))
+    return replace(snapshot, coverage=replace(snapshot.coverage, log=True), log=log)
+
+
+def _dumps_beside(logs: Sequence[Path], log: Log) -> list[Path]:
+    """Return the dumps in the logs' folders. A job without a failure has left none."""
+    if not any(clue.kind in ("timeout", "counts", "error", "exit") for clue in log.clues):
+        return []
+    folders = dict.fromkeys(path.parent for path in logs if path.is_file())
+    return [path for one in folders for path in sorted(one.glob("*[0-9]*")) if files.is_dump(path)]
+
+
+def _are_of_one_run(snapshot: Snapshot, log: Log) -> bool:
+    numbers = {clue.seq for clue in log.clues if clue.kind == "timeout" and clue.seq is not None}
+    states = snapshot.ranks.values()
+    known = {call.seq for state in states for call in state.calls}
+    known |= {count.issued for state in states for count in state.beat.counts}
+    # Dumps do not number messages as the watchdog does.
+    messages = any(clue.op in ("SEND", "RECV", "COALESCED") for clue in log.clues)
+    return not numbers or messages or not numbers.isdisjoint(known)
+
+
+def _read_logs(paths: Sequence[Path], progress: Progress) -> Log:
+    total = sum(p.stat().st_size for p in paths) if all(p.is_file() for p in paths) else None
+    parsers, room = [], MAX_CLUES
+    for path in paths:
+        name = "stdin" if path == files.STDIN else str(path).encode(errors="replace").decode()
+        first_lines = min(max(_FIRST_LINES // len(paths), 50), 5000)
+        parser = FileParser(name, files.writer_of(path), room, first_lines)
+        parser.read(files.blocks(path, lambda more: progress(more, total)))
+        parser.jobs += _SLURM_NAME.findall(path.name)
+        room -= len(parser.run.entries)
+        parsers.append(parser)
+    _refuse_several_jobs(parsers)
+    entries = [
+        entry
+        for parser in parsers
+        for entry in sorted(parser.run.entries.values(), key=lambda e: e.clue.quote.line)
+    ]
+    size = identity.resolve(entries)
+    return Log(
+        files=tuple(parser.name for parser in parsers),
+        clues=tuple(clue for clue, _ in entries if clue.kind != "seen" or clue.rank is not None),
+        size=size,
+        progress=tuple(parser.progress for parser in parsers if parser.progress),
+        last_line=parsers[0].last_line if len(parsers) == 1 else None,
+        silence=_silence(parsers),
+        earlier=next((parser.run.earlier for parser in parsers if parser.run.earlier), None),
+    )
+
+
+def _refuse_several_jobs(parsers: Sequence[FileParser]) -> None:
+    """Refuse files of different jobs, since a verdict on their mixture could blame any rank."""
+    jobs = {parser.jobs[-1]: parser.name for parser in parsers if parser.jobs}
+    # In torchrun's folders, a rank that comes twice is of two runs.
+    runs: dict[int, dict[str, str]] = {}
+    for parser in parsers:
+        for clue, who in parser.run.entries.values():
+            if clue.rank is not None and who.origin != parser.name and who.local is not None:
+                runs.setdefault(clue.rank, {})[who.origin] = who.origin
+    for names in (jobs, *runs.values()):
+        if len(names) > 1:
+            one, other, *_ = names.values()
+            raise HangwatchError(f"{one} and {other} are of different jobs; give the logs of one")
+
+
+def _silence(parsers: Sequence[FileParser]) -> Silence | None:
+    """Return the shortest silence among the files, unless one that shows training has no times."""
+    clues = [e.clue for p in parsers for e in p.run.entries.values() if e.clue.kind == "outside"]
+    # A launcher's clock is the job's, whereas Slurm may be in another time zone.
+    endings = [clue.quote for clue in sorted(clues, key=lambda clue: clue.launcher == "slurm")]
+    found = [(times.silence(parser.output, endings), parser.progress) for parser in parsers]
+    if any(progress and not silence for silence, progress in found):
+        return None
+    return min((one for one, _ in found if one), key=lambda one: one.duration_s, default=None)

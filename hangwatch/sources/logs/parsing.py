@@ -1,0 +1,188 @@
+"""Reads one file into clues, line by line."""
+
+import re
+from collections import deque
+from collections.abc import Hashable, Iterable
+
+from msgspec.structs import replace
+
+from hangwatch.model import Error
+from hangwatch.model.logs import Clue, Quote
+from hangwatch.runtime.stderr import say
+from hangwatch.sources.logs import labels, tracebacks
+from hangwatch.sources.logs.fields import Fields, clue_of, converted
+from hangwatch.sources.logs.labels import Line, Writer
+from hangwatch.sources.logs.patterns import ROWS, Row
+from hangwatch.sources.logs.runs import Run
+from hangwatch.sources.logs.scanning import Scanner
+from hangwatch.sources.logs.tracebacks import Traceback
+
+_WARNINGS = ("port", "network")
+_COMMON = {tracebacks.MARK.encode(), *(row.mark.encode() for row in ROWS if row.kind in _WARNINGS)}
+_MARKS = {f"]: {tracebacks.MARK}".encode(), *(r.mark.encode() for r in ROWS if r.sought)} - _COMMON
+_LINES_AFTER_CLUE, _LINES_AFTER_FRAME = 100, 30
+_MAX_QUOTE = 300
+_MAX_WRITERS = 20_000
+_MAX_CHAIN = 8
+_ROUTINE = ("seen", "size", "hidden")  # Healthy jobs print these too.
+_TRAINING = re.compile(
+    r"(?i)\b(?:step|iter|iteration|epoch|batch|loss)\b[\s'\":=\[#]{1,20}\d|\dit/s|\ds/it"
+    r"|\btraining (?:is )?(?:complete|finished|done)|^(?:done|finished)\b"
+)
+_CHAINED = re.compile(r"During handling of the above exception|The above exception was the direct")
+# NCCL says only on a later line of its error that the rank's own GPU is at fault.
+_NCCL_DETAIL = re.compile(r"Cuda failure .{1,200}|Duplicate GPU detected.{0,200}")
+
+
+class FileParser:
+    """Reads one file. `run` then has its clues."""
+
+    def __init__(self, name: str, writer: Writer, room: int, first_lines: int) -> None:
+        self.run = Run(room)
+        self.jobs: list[str] = []  # the Slurm jobs that it tells of
+        self.progress: Quote | None = None
+        self.last_line: Quote | None = None
+        self.output: deque[Quote] = deque(maxlen=20)  # the job's own last lines before its end
+        self.name, self._writer, self._first_lines = name, writer, first_lines
+        self._scanner = Scanner(_MARKS, _COMMON, first_lines)
+        self._open: dict[Hashable, tuple[Traceback, Fields]] = {}
+        self._raised: dict[Hashable, Clue] = {}  # by writer, its last traceback
+        self._chained: set[Hashable] = set()
+        self._headings: dict[Writer, Fields] = {}
+        self._summarised: dict[Writer, Fields] = {}
+        self._seen: set[Hashable] = set()
+        self._stopped = False
+        self.run.add(Clue("seen", Quote(name, 0, "")), writer)  # A silent rank's file may be empty.
+
+    def read(self, blocks: Iterable[bytes]) -> None:
+        writer = self._writer
+        for number, text in self._scanner.lines(blocks):
+            if not text.strip():
+                continue
+            # Only the first part of a line that a progress bar has redrawn has the labels.
+            redrawn = self.last_line is not None and self.last_line.line == number
+            lines = labels.split(text, writer if redrawn else self._writer)
+            writer = lines[0].writer
+            self.last_line = quote = Quote(self.name, number, text.strip()[:_MAX_QUOTE])
+            for index, line in enumerate(lines):
+                glued = f"[rank{line.tag}]:{line.text}"[:_MAX_QUOTE] if index else ""
+                self._read_line(line, replace(quote, text=glued) if glued else quote)
+        if self._scanner.was_flooded:
+            say(f"{self.name} is full of errors, so some caught ones and warnings were skipped")
+
+    def _want(self, lines: int, common: bool) -> None:
+        if not (common and self._scanner.flooded):
+            self._scanner.wanted = max(self._scanner.wanted, lines)
+
+    def _read_line(self, line: Line, quote: Quote) -> None:
+        for kept in (self._open, self._raised, self._headings, self._seen):
+            if len(kept) > _MAX_WRITERS:
+                kept.clear()
+        key = line.writer if line.tag is None else (line.tag, line.writer.pid)
+        if self._continues_traceback(key, line, quote):
+            self._want(_LINES_AFTER_FRAME, common=line.rank is None)
+            return
+        text, told = line.text, False
+        for row in ROWS:
+            if row.mark in text:
+                for found in row.pattern.finditer(text):
+                    self._add_row(row, found, line, quote)
+                    told = told or row.kind not in _ROUTINE
+        who = (line.writer, line.rank)
+        if who not in self._seen:
+            self._seen.add(who)
+            self.run.add(Clue("seen", quote, line.rank), line.writer)
+        if told or not text.strip() or (key in self._raised and self._raised[key].quote is quote):
+            return
+        if _TRAINING.search(text):
+            self.progress = quote
+            self.run.note_training(quote.line, line.writer)
+            self._stopped = self._stopped and self.run.ending is not None
+        if not self._stopped:
+            self.output.append(quote)
+
+    def _continues_traceback(self, key: Hashable, line: Line, quote: Quote) -> bool:
+        """Take the line if it belongs to a traceback. The last one is left to the table too."""
+        text = line.text
+        current, fields = self._open.get(key, (None, {}))
+        if begun := tracebacks.header(text):
+            self._begin_traceback(key, line, *begun)
+        elif current is not None:
+            body = current.body(text)
+            if error := current.end(body):
+                self._end_traceback(key, line, quote, error, current, fields)
+            if not current.count:
+                del self._open[key]
+            return error is None and current.add(body)
+        elif key not in self._raised:
+            return False
+        elif _CHAINED.search(text):
+            self._chained.add(key)
+        elif (detail := _NCCL_DETAIL.search(text)) and self._raised[key].errors[-1].text[
+            -1:
+        ] != ")":
+            *before, last = self._raised[key].errors
+            self._raised[key].errors = (*before, replace(last, text=f"{last.text} ({detail[0]})"))
+        else:
+            return False
+        return True
+
+    def _begin_traceback(self, key: Hashable, line: Line, margin: str, fields: Fields) -> None:
+        writer = line.writer
+        own = line.tag is not None or writer != writer.node
+        current = self._open.get(key)
+        if current and not own and not fields:
+            current[0].count += 1
+            current[0].mixed = True
+            return
+        if "Original Traceback" in line.text:  # A loader passes on its worker's error.
+            self._chained.add(key)
+        fields = self._headings.pop(writer, {}) | fields
+        if margin.endswith("traceback : "):  # torchrun's summary repeats a rank's traceback.
+            margin, fields = margin.removesuffix("traceback : "), self._summarised.get(writer, {})
+        elif line.rank is not None:  # torch tags only the traceback that ends the rank.
+            fields = {"rank": line.rank, "fatal": "yes" if margin == " " else "no"}
+        elif line.tag is not None:
+            fields |= {"local": line.tag}
+        self._open[key] = (Traceback(margin, own), fields)
+
+    def _end_traceback(
+        self, key: Hashable, line: Line, quote: Quote, error: Error, at: Traceback, fields: Fields
+    ) -> None:
+        fields = {"fatal": "maybe" if at.reaches_top else "no"} | fields
+        clue, who = clue_of("error", quote, line.writer, fields)
+        clue.errors = (error,)
+        earlier = self._raised.get(key) if key in self._chained and not at.mixed else None
+        self._chained.discard(key)
+        if earlier is not None:
+            clue.errors = (*earlier.errors[: _MAX_CHAIN - 1], error)
+            clue.quote = earlier.quote
+            clue.fatal = earlier.fatal if clue.fatal == "no" else clue.fatal
+            if clue.fatal == earlier.fatal:
+                earlier.errors = clue.errors
+                return
+        self._raised[key] = clue
+        self.run.add(clue, who)
+
+    def _add_row(self, row: Row, found: re.Match[str], line: Line, quote: Quote) -> None:
+        fields: Fields = {**row.fixed, **{k: v for k, v in found.groupdict().items() if v}}
+        if row.kind not in _ROUTINE:
+            more = self._first_lines if row.kind == "start" else _LINES_AFTER_CLUE
+            self._want(more, common=row.kind in _WARNINGS or row.name == "thread")
+        if row.kind == "heading":
+            self._headings.setdefault(line.writer, {}).update(fields)
+            return
+        if row.kind == "exit":
+            fields = self._headings.pop(line.writer, {}) | fields
+            about = {name: fields[name] for name in ("rank", "first") if name in fields}
+            self._summarised[line.writer] = about | {"fatal": "yes" if "first" in about else "no"}
+        elif "launcher" not in fields and line.rank is not None:
+            fields["rank"] = line.rank
+        if row.kind in ("start", "stop", "outside"):
+            self._stopped = row.kind != "start"
+        if job := fields.pop("job", None):
+            self.jobs[:] = [job]
+        if row.kind == "start":
+            self._seen.clear()
+        for one in converted(fields):
+            self.run.add(*clue_of(row.kind, quote, line.writer, one))
