@@ -39,7 +39,10 @@ def summary_of(job):
 
 
 def test_a_job_that_works_unseen_is_told_so_once_and_its_idle_processes_are_spared_too():
-    job = work(stepless(size=2), 600)
+    job = stepless(size=2)
+    for phase, seconds in (("checkpoint", 3), ("startup", 500), ("checkpoint", 3)):
+        job.stick(0, phase=phase)
+        work(job, seconds)
     assert (job.incidents, job.killed_at) == ([], None)
     [warning] = job.warnings
     assert warning.startswith("cannot judge this job") and "hangwatch.step()" in warning

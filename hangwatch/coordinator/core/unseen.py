@@ -34,11 +34,13 @@ def forbids_action(job: Job, world: World, beats: Beats) -> bool:
 
 
 def _is_unseen(job: Job, world: World, beats: Beats) -> bool:
-    """Return whether no hook sees the world's ranks, and their timeouts are mere guesses."""
+    """Return whether no hook sees the world's ranks, and their timeouts are mere guesses.
+
+    Only timed steps are more than that. A checkpoint's clock would include the unseen work before.
+    """
     live = [beat for beat in beats.values() if not beat.dead]
     if not (live and all(beat.unseen for beat in live)) or world.joined:
         return False
-    return not deadlines.may_idle(world, job.worlds, beats) and not any(
-        world.pace.has_timed(beat.phase) or deadlines.timeout_of(beat, job.settings, world.pace)[1]
-        for beat in live
-    )
+    timed = world.pace.has_timed("train") and any(beat.phase == "train" for beat in live)
+    explicit = any(deadlines.timeout_of(beat, job.settings, world.pace)[1] for beat in live)
+    return not (timed or explicit or deadlines.may_idle(world, job.worlds, beats))
