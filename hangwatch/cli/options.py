@@ -101,6 +101,11 @@ _OPTIONS = (
         shell_complete=a_path("dir"),
         help="Where jobs leave their records.  [default: ~/.local/state/hangwatch]",
     ),
+    click.option(
+        "--termination-log",
+        metavar="FILE",
+        help="The pod's terminationMessagePath.  [default: /dev/termination-log]",
+    ),
     click.option("--quiet", is_flag=True, default=None, help="Drop the closing summary."),
     click.option(
         "--debug",

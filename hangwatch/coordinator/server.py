@@ -54,7 +54,9 @@ class Server:
         self.core = core = Coordinator(plan)
         self.sockets = Sockets(run_dir)
         self.output = OutputThread()
-        self._store = IncidentStore(plan, self.output, self._echo, core.history.record)
+        self._store = IncidentStore(
+            plan, self.output, self._echo, core.history.record, self._tell_pods
+        )
         self._status = StatusReader(core, self._store)
         self._keeper = HistoryKeeper(core, run_dir, self._store, self.output.say)
         self._exporter = MetricsExporter(core.job, run_dir, self.output.say)
@@ -174,6 +176,10 @@ class Server:
         for node in self.core.job.nodes.remote():
             if node.heartbeat.own_log:
                 self.sockets.send(node.peer, wire.PrintLine(line))
+
+    def _tell_pods(self, message: str) -> None:
+        for node in self.core.job.nodes.remote():
+            self.sockets.send(node.peer, wire.TerminationMessage(message))
 
     def _kill_reason(self, incident: int, several_nodes: bool) -> str:
         stored = self._store.stored[incident]

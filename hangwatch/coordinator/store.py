@@ -18,12 +18,15 @@ from hangwatch.model import Incident, Snapshot
 from hangwatch.model.plan import JobPlan
 from hangwatch.model.record import Record
 from hangwatch.report import files, loading, notices, positions, render, text
+from hangwatch.report.sharing import GroupAccess
 from hangwatch.runtime import words
 from hangwatch.runtime.clock import timestamp
+from hangwatch.schedulers import kubernetes
 
 log = logging.getLogger(__name__)
 
 _WHOLE_PAGE_RANKS = 2**14  # Drawing more ranks than this would take seconds.
+_NO_REASON_TO_END = ("slowdown", "straggler")
 
 
 @dataclass
@@ -54,12 +57,19 @@ class IncidentStore:
         output: OutputThread,
         echo: Callable[[str], None],
         record: Callable[[], Record],
+        tell_pods: Callable[[str], None],
     ) -> None:
-        """`echo` passes a line to the nodes with their own log. `record` reads the job's record."""
+        """`echo` passes a line to the nodes with their own log. `record` reads the job's record.
+
+        `tell_pods` passes the termination message to the other nodes.
+        """
         self.stored: dict[int, StoredIncident] = {}  # by the core's id
         self._plan, self._output, self._echo, self._record = plan, output, echo, record
         self._folder = Path(plan.out)
         self.started = timestamp()
+        self._access = GroupAccess(plan.settings.report_group, output.say)
+        self._tell_pods = tell_pods
+        self._standing = self._termination_message = ""
         job_id = plan.scheduler.job_id
         job = f"job {job_id} on {plan.node}" if job_id else f"on {plan.node}"
         self.notifier = Notifier(plan.settings, job, output.say)
@@ -92,6 +102,7 @@ class IncidentStore:
         """Queue the files, the most urgent first: the page can take seconds to draw."""
         submit = self._output.submit
         stored.incident = incident
+        self._update_termination_message()
         submit(lambda: self._write_files(stored, incident, snapshot))
         if announce:
             submit(lambda: self.notifier.send(incident, stored.short_path))
@@ -99,19 +110,36 @@ class IncidentStore:
             folder = words.near(str(self._folder))
             self._echo(notices.headline_for_other_nodes(incident, self._plan.node, folder))
         record = self.record()
-        submit(lambda: _write_page(stored, incident, snapshot, record))
+        submit(lambda: _write_page(stored, incident, snapshot, record, self._access))
         self.save_record(record)
+
+    def _update_termination_message(self) -> None:
+        """Say why a pod would end now: the latest fault that stands, and where the ranks stood.
+
+        It is written ahead of the end, which may come as a SIGKILL.
+        """
+        if self._plan.termination_log is None:
+            return
+        incidents = (stored.incident for stored in self.stored.values())
+        faults = [i for i in incidents if not i.resolved and i.kind not in _NO_REASON_TO_END]
+        parts = [*map(text.render, faults[-1:]), *filter(None, [self._standing])]
+        message = kubernetes.shortened("\n".join(parts))
+        if message != self._termination_message:
+            self._termination_message = message
+            self._tell_pods(message)
+            path = self._plan.termination_log
+            self._output.submit(lambda: kubernetes.write_message(path, message))
 
     def _write_files(
         self, stored: StoredIncident, incident: Incident, snapshot: Snapshot | None
     ) -> None:
         folder = stored.folder or self._folder
         try:
-            stored.number = files.save(folder, stored.number, incident, snapshot)
+            stored.number = files.save(folder, stored.number, incident, snapshot, self._access)
         except OSError as error:
             write_now(f"hangwatch: cannot write to {words.plain(str(folder))}: {error.strerror}\n")
             folder = self._folder = Path(tempfile.mkdtemp(prefix="hangwatch-logs-"))
-            stored.number = files.save(folder, None, incident, snapshot)
+            stored.number = files.save(folder, None, incident, snapshot, self._access)
         stored.folder = folder
 
     def record(self) -> Record:
@@ -125,18 +153,25 @@ class IncidentStore:
         def save() -> None:
             stored = list(self.stored.values())
             record.incidents = [one.number for one in stored if one.number is not None]
-            self._folder.mkdir(parents=True, exist_ok=True)
-            files.write(self._folder / loading.RECORD_NAME, msgspec.json.encode(record))
+            self._access.make_folder(self._folder)
+            files.write(
+                self._folder / loading.RECORD_NAME, msgspec.json.encode(record), self._access
+            )
 
         if self._plan.settings.out is not None or self.stored:
             self._output.submit(save)
 
     def save_positions(self, snapshot: Snapshot) -> None:
+        by_slurm = self._plan.scheduler.stops_by_signal and self._plan.termination_log is None
+        self._standing = positions.render(snapshot, by_slurm=by_slurm)
+        self._update_termination_message()
+
         def save() -> None:
             path = None
             with contextlib.suppress(OSError):
-                path = words.near(str(files.save_positions(self._folder, snapshot)))
-            write_now("\n" + positions.render(snapshot, path))
+                saved = files.save_positions(self._folder, snapshot, self._access, by_slurm)
+                path = words.near(str(saved))
+            write_now("\n" + positions.render(snapshot, path, by_slurm=by_slurm))
 
         self._output.submit(save)
 
@@ -154,10 +189,16 @@ def _show(incident: Incident, path: str | None) -> None:
 
 
 def _write_page(
-    stored: StoredIncident, incident: Incident, snapshot: Snapshot | None, record: Record
+    stored: StoredIncident,
+    incident: Incident,
+    snapshot: Snapshot | None,
+    record: Record,
+    access: GroupAccess,
 ) -> None:
     if snapshot is not None:
         whole = snapshot.size <= _WHOLE_PAGE_RANKS
         stored.snapshot = snapshot if whole else files.trimmed(snapshot)
     if stored.path is not None and incident is stored.incident:  # No later revision is queued.
-        files.save_page(Path(stored.path).with_suffix(".html"), incident, stored.snapshot, record)
+        files.save_page(
+            Path(stored.path).with_suffix(".html"), incident, stored.snapshot, record, access
+        )

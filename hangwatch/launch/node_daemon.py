@@ -203,7 +203,7 @@ def _serve(
         if info is not None:
             _log.info("got %s", signals.describe(info))
             if info.si_signo in signals.ENDING:
-                helpers.send_to_relay("interrupted")
+                helpers.send_to_relay(f"interrupted {info.si_signo}")
         helpers.keep_running()
         job_pids = set(filter(procfs.alive, job_pids | journal_owners(run_dir.path)))
         seen_at = time.monotonic() if job_pids else seen_at

@@ -13,6 +13,7 @@ from hangwatch.model.plan import JobPlan
 from hangwatch.model.settings import DEFAULT_LOGS, Settings
 from hangwatch.runtime.errors import HangwatchError
 from hangwatch.runtime.stderr import say
+from hangwatch.schedulers import kubernetes
 
 # These errors are the disk's fault and not the user's, and may be gone before any incident.
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.ESTALE)
@@ -30,6 +31,8 @@ def make_plan(settings: Settings, command: Sequence[str] | None = None) -> JobPl
             "--on-hang requeue needs a Slurm batch job; use hangwatch sbatch, or --on-hang restart"
         )
     launches_tasks = command is not None and schedulers.is_launcher(command[0])
+    # Where Slurm's nodes are pods, those outlive the job.
+    pod_log = None if job_id else kubernetes.termination_log(settings.termination_log)
     return JobPlan(
         settings=settings,
         out=str(out_folder(settings.out, logs=settings.logs)),
@@ -37,9 +40,12 @@ def make_plan(settings: Settings, command: Sequence[str] | None = None) -> JobPl
         owner=os.getpid(),
         wrapped=command is not None,
         meeting=None if command is None else scheduler.task_meeting(),
-        scheduler=scheduler.info(stops_by_signal=job_id is not None or launches_tasks),
+        scheduler=scheduler.info(
+            stops_by_signal=job_id is not None or launches_tasks or bool(pod_log)
+        ),
         own_log=not scheduler.in_task(),
         name=job_id or str(os.getpid()),
+        termination_log=pod_log,
     )
 
 

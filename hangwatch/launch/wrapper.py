@@ -229,7 +229,7 @@ def _wait(
             if info.si_signo in signals.ending():
                 told_at = time.monotonic()
                 if helpers:
-                    helpers.send_to_relay("interrupted")
+                    helpers.send_to_relay(f"interrupted {info.si_signo}")
             forwarder.forward(info, command)
             continue
         while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):

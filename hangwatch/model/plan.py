@@ -49,3 +49,4 @@ class JobPlan(Struct, frozen=True, omit_defaults=True):
     reruns: Reruns = Reruns()
     name: str = ""  # the scheduler's job id, or else the owner's pid
     withheld: tuple[str, ...] = ()  # the settings that are set, but left out of this copy
+    termination_log: str | None = None  # the file for Kubernetes' termination message, in a pod

@@ -37,6 +37,7 @@ class Settings(Struct, frozen=True):
     logs: str = DEFAULT_LOGS
     report_group: str | None = None
     history: str | None = None  # a folder, "off", or None for the user's state folder
+    termination_log: str | None = None
 
     def timeout_for(self, phase: str) -> Timeout:
         return self.timeout.get(phase, self.timeout.get(EVERY_PHASE, "auto"))

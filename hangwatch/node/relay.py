@@ -1,12 +1,13 @@
 """The relay's main loop: it polls the journals, sends heartbeats and obeys the coordinator.
 
-Its owner, the wrapper or the node daemon, writes lines to its stdin: `command PID`, `interrupted`
-and `ended STATUS`. When stdin closes, the owner has died.
+Its owner, the wrapper or the node daemon, writes lines to its stdin: `command PID`, `interrupted
+SIGNAL` and `ended STATUS`. When stdin closes, the owner has died.
 """
 
 import logging
 import os
 import shutil
+import signal
 import sys
 import time
 import zlib
@@ -29,6 +30,7 @@ from hangwatch.probes.runner import ProbeRunner
 from hangwatch.runtime.clock import INTERRUPT_LASTS_S, WatchClock
 from hangwatch.runtime.rundir import RunDir, mark, run_helper
 from hangwatch.runtime.stderr import say
+from hangwatch.schedulers import kubernetes
 from hangwatch.transport import wire
 
 log = logging.getLogger(__name__)
@@ -62,6 +64,7 @@ class Relay:
         self._owner_pipe: int | None = sys.stdin.fileno()  # None once the owner has died
         self._command: int | None = None
         self._interrupted_at = -INTERRUPT_LASTS_S
+        self._terminated = False
         self._ended_at: float | None = None
         self._failed = False
         self._sent_at = 0.0
@@ -164,7 +167,7 @@ class Relay:
             if word == "command":
                 self._command = int(value)
             elif word == "interrupted":
-                self._interrupted_at = now
+                self._interrupted_at, self._terminated = now, value == str(signal.SIGTERM.value)
             elif word == "ended":
                 self._ended_at, self._failed = now, value != "0"
 
@@ -222,6 +225,7 @@ class Relay:
                 time.monotonic(),
                 now,
             )
+            heartbeat.terminated = interrupted and self._terminated
             heartbeat.setup = next((t.setup() for t in ranks if not t.identity.rank), {})
             for tracker in ranks:
                 tracker.history.gpu = self._gpus.latest(tracker.identity.gpu, tracker.environment)
@@ -241,6 +245,8 @@ class Relay:
             self._registry.forget(message.ids)
         elif isinstance(message, wire.PrintLine):
             say(message.line)
+        elif isinstance(message, wire.TerminationMessage):
+            kubernetes.write_message(self._plan.termination_log, message.text)
         elif isinstance(message, wire.KillOrder) and not self._run_dir.killed.exists():
             self._kill(message)
         elif isinstance(message, wire.RankKillOrder):

@@ -13,6 +13,7 @@ from hangwatch.model import Incident, Snapshot, evidence
 from hangwatch.model.record import Record
 from hangwatch.model.saved import UnreadableFileError
 from hangwatch.report import loading, positions, text
+from hangwatch.report.sharing import PRIVATE, GroupAccess
 from hangwatch.runtime.errors import HangwatchError
 from hangwatch.runtime.stderr import say
 
@@ -21,12 +22,13 @@ T = TypeVar("T")
 _MAX_SAVED_ABRIDGED = 256
 
 
-def write(path: Path, data: bytes) -> None:
-    """Write a file atomically. Only its owner may read it, because it can hold source lines."""
+def write(path: Path, data: bytes, access: GroupAccess = PRIVATE) -> None:
+    """Write a file atomically. It is private by default, because it can hold source lines."""
     descriptor, name = tempfile.mkstemp(prefix=".draft-", dir=path.parent)
     try:
         with open(descriptor, "wb") as file:
             file.write(data)
+            access.open_file(descriptor)
         os.replace(name, path)
     except OSError:
         os.unlink(name)
@@ -51,9 +53,15 @@ def trimmed(snapshot: Snapshot) -> Snapshot:
     )
 
 
-def save(folder: Path, number: int | None, incident: Incident, snapshot: Snapshot | None) -> int:
+def save(
+    folder: Path,
+    number: int | None,
+    incident: Incident,
+    snapshot: Snapshot | None,
+    access: GroupAccess = PRIVATE,
+) -> int:
     """Write an incident and its snapshot, and return its number. Without one, it gets a new one."""
-    folder.mkdir(parents=True, exist_ok=True)
+    access.make_folder(folder)
     if not number:
         highest = max(loading.numbered_incidents(folder), default=0)
         number = _reserve_number(folder, "incident", highest + 1)
@@ -64,16 +72,18 @@ def save(folder: Path, number: int | None, incident: Incident, snapshot: Snapsho
     if snapshot is not None:
         contents[f"snapshot-{number:04}.json"] = msgspec.json.encode(trimmed(snapshot))
     for name, data in contents.items():
-        write(folder / name, data)
+        write(folder / name, data, access)
     return number
 
 
-def save_positions(folder: Path, snapshot: Snapshot) -> Path:
-    """Write where the ranks were when the scheduler stopped the job. Return the text's path."""
-    folder.mkdir(parents=True, exist_ok=True)
+def save_positions(
+    folder: Path, snapshot: Snapshot, access: GroupAccess = PRIVATE, by_slurm: bool = True
+) -> Path:
+    """Write where the ranks were when the job was told to stop. Return the text's path."""
+    access.make_folder(folder)
     path = folder / f"standing-{_reserve_number(folder, 'standing', 1):04}.txt"
-    write(path, positions.render(snapshot, full=True).encode())
-    write(path.with_suffix(".json"), msgspec.json.encode(trimmed(snapshot)))
+    write(path, positions.render(snapshot, full=True, by_slurm=by_slurm).encode(), access)
+    write(path.with_suffix(".json"), msgspec.json.encode(trimmed(snapshot)), access)
     return path
 
 
@@ -92,12 +102,16 @@ def _reserve_number(folder: Path, prefix: str, number: int) -> int:
 
 
 def save_page(
-    path: Path, incident: Incident | None, snapshot: Snapshot | None, record: Record | None
+    path: Path,
+    incident: Incident | None,
+    snapshot: Snapshot | None,
+    record: Record | None,
+    access: GroupAccess = PRIVATE,
 ) -> Path:
     """Write an HTML page, and return its path."""
     from hangwatch.report import page  # Jinja2 is slow to import, and few callers need it.
 
-    write(path, page.render(incident, snapshot, record))
+    write(path, page.render(incident, snapshot, record), access)
     return path
 
 

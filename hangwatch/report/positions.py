@@ -1,4 +1,4 @@
-"""Describes where every rank was when the scheduler stopped the job.
+"""Describes where every rank was when the job was told to stop.
 
 This is not an incident, because a job can reach its time limit with nothing wrong. If it did hang,
 these lines are the only trace.
@@ -13,7 +13,9 @@ from hangwatch.runtime import words
 _MAX_ROWS = 8
 
 
-def render(snapshot: Snapshot, path: str | None = None, full: bool = False) -> str:
+def render(
+    snapshot: Snapshot, path: str | None = None, full: bool = False, by_slurm: bool = True
+) -> str:
     """Return a line for each group of ranks at one place. `full` lifts the limit on lines."""
     known: list[tuple[RankHeartbeat, RankState | None]] = [
         (s.beat, s) for s in snapshot.ranks.values()
@@ -34,7 +36,8 @@ def render(snapshot: Snapshot, path: str | None = None, full: bool = False) -> s
         [f"{words.ranks(b.rank for b in beats)} ({words.nodes(b.host for b in beats)})", *row]
         for row, beats in groups[: None if full else _MAX_ROWS]
     ]
-    lines = ["hangwatch: the job was told to stop (time limit or scancel). Where its ranks stood:"]
+    cause = " (time limit or scancel)" if by_slurm else ""
+    lines = [f"hangwatch: the job was told to stop{cause}. Where its ranks stood:"]
     lines += (f"  {line}" for line in columns([[words.plain(c) for c in row] for row in rows]))
     lines += [f"  and {len(groups) - len(rows)} more places"] if len(groups) > len(rows) else []
     lines += [f"  Saved as {path}"] if path else []

@@ -38,6 +38,8 @@ _Entry = tuple[str, str, object]  # where a value was given, the setting's name,
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 _DURATION = re.compile(rf"(?:{_NUMBER}h)?(?:{_NUMBER}m)?(?:{_NUMBER}s?)?", re.ASCII)
 _COMMA_IN_NUMBER = re.compile(r"(?:^|,)\s*(\w+\s*=\s*)?(\d+)((?:,\d+)+)([^,]*)", re.ASCII)
+# Kubernetes sets such variables in every pod for each Service, whose name may begin with hangwatch.
+_SERVICE_LINK = re.compile(r"_SERVICE_HOST$|_PORT(_|$)")
 _SHORTEST_S, _LONGEST_S = 1, 365 * 86400
 
 
@@ -199,6 +201,7 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     "out": _text("folder's name; give a path"),
     "logs": _text("folder's name; give a path"),
     "report_group": _text("group; give its name in quotes"),
+    "termination_log": _text("file's name; give a path"),
     "timeout": _timeouts,
     "on_hang": _choice("action", ACTIONS),
     "max_restarts": _restarts,
@@ -280,6 +283,8 @@ def _variables(environ: Mapping[str, str]) -> dict[str, str]:
     for name, value in environ.items():
         if name in known and value.strip():
             found[known[name]] = value
+        elif "KUBERNETES_SERVICE_HOST" in environ and _SERVICE_LINK.search(name):
+            continue
         elif name.startswith(_PREFIX) and name not in (*known, *_OTHER_VARIABLES):
             short = [other.removeprefix(_PREFIX) for other in (*known, *_OTHER_VARIABLES)]
             remedy = suggestion(name.removeprefix(_PREFIX), short)

@@ -93,6 +93,7 @@ class Heartbeat(_Message, tag="Heartbeat"):
     serial: int = 0  # counts the node's heartbeats, so that a keepalive can refer to one
     quiet: bool = False  # Some rank has made no progress for the policy's `quiet_s`.
     setup: dict[str, str] = {}  # rank 0's library versions and NCCL settings
+    terminated: bool = False  # It was `interrupted` by SIGTERM, and not from its terminal.
     # The remaining fields go only to the coordinator on the relay's own node.
     listen_at: Meeting | None = None  # This is the head node, and the others will connect here.
     isolation: Isolation | None = None
@@ -204,6 +205,12 @@ class PrintLine(_Message, tag="Say"):
     line: str
 
 
+class TerminationMessage(_Message, tag="Terminal"):
+    """To a relay in a pod: leave this text for Kubernetes to show once the container has ended."""
+
+    text: str
+
+
 class KillOrder(_Message, tag="Kill"):
     """To a relay: end the job's processes on this node."""
 
@@ -259,6 +266,7 @@ Message = (
     | StateRequest
     | ForgetRanks
     | PrintLine
+    | TerminationMessage
     | KillOrder
     | RankKillOrder
     | Release

@@ -7,8 +7,8 @@ import signal
 import subprocess
 
 import pytest
-from commands import hangwatch
-from jobs import QUICK, TRAINING, Job, blamed, forked, summary, torchrun, until
+from commands import hangwatch, status_when
+from jobs import QUICK, TRAINING, Job, blamed, forked, free_port, summary, torchrun, until
 
 STEPS = "import os, time, hangwatch\nhangwatch.step()\nhangwatch.step()\n"
 AGENT = "import sys; print(sorted(m for m in sys.modules if m.startswith('_hangwatch')))"
@@ -21,6 +21,10 @@ def exports(job, *flags):
     lines = [shlex.split(line) for line in done.stdout.splitlines()]
     assert {word for word, _ in lines} == {"export"}
     return dict(assignment.split("=", 1) for _, assignment in lines)
+
+
+def two_ranks():
+    return {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
 
 
 def finished(job):
@@ -62,14 +66,14 @@ def test_two_jobs_at_once_get_their_own_verdicts_and_ends(job, other):
 
 
 def test_ranks_started_by_hand_share_one_job_and_are_not_blamed_for_being_stopped(job):
-    job.env |= exports(job, "--timeout=off") | {"WORLD_SIZE": "2", "MASTER_ADDR": job.folder.name}
+    job.env |= exports(job, "--timeout=off") | two_ranks()
     job.write(
         "import signal, sys\nsignal.signal(signal.SIGINT, signal.default_int_handler)\n",
         STEPS,
         "print(os.environ['_HANGWATCH_RUN_DIR'], flush=True)\n",
         "while True: time.sleep(0.1), hangwatch.step()\n",
     )
-    job.launch(["sh", "-c", "for r in 0 1; do MASTER_PORT=1 RANK=$r python train.py & done; wait"])
+    job.launch(["sh", "-c", "for r in 0 1; do RANK=$r python train.py & done; wait"])
     job.until(lambda: job.stdout.count("\n") == 2 and job.find_helper("node.relay"), "both ranks")
     [run_dir] = set(job.stdout.split())
     os.killpg(job.process.pid, signal.SIGINT)
@@ -77,13 +81,17 @@ def test_ranks_started_by_hand_share_one_job_and_are_not_blamed_for_being_stoppe
     assert not os.path.exists(run_dir) and not incidents(job)
 
 
+def test_sigterm_to_the_prefix_of_a_stalled_job_leaves_where_it_stood(job):
+    job.write(STEPS, "time.sleep(999)  # here\n").start(options=[])
+    status_when(job, lambda status: status["worlds"][0]["stall_s"] > 4)
+    job.process.terminate()
+    assert (job.wait(), job.incidents()) == (-signal.SIGTERM, [])
+    assert job.said == ["hangwatch: the job was told to stop. Where its ranks stood:"]
+    assert f"train.py:{job.line()}" in (job.folder / "out/standing-0001.txt").read_text()
+
+
 def test_a_process_that_is_no_rank_starts_nothing(job):
-    job.env |= exports(job) | {
-        "RANK": "0",
-        "WORLD_SIZE": "2",
-        "MASTER_ADDR": "a",
-        "MASTER_PORT": "1",
-    }
+    job.env |= exports(job) | two_ranks() | {"RANK": "0"}
     state = "print(len(os.listdir('/proc/self/task')), '_HANGWATCH_JOB' in os.environ)"
     script = f"""
         python -c "import os, sys; {state}; print(type(sys.exit) is type(len))"
@@ -99,10 +107,13 @@ def test_a_lone_script_is_watched_from_its_first_step_despite_a_bad_site_file(jo
     job.write("on_hang = 'kil'", name="site.toml")
     job.write("on_hang = 'kill'\ntimeout = 2\n", name="home/.config/hangwatch/config.toml")
     job.env["HANGWATCH_SITE_CONFIG"] = "site.toml"
-    job.env |= exports(job)
+    job.env |= exports(job, f"--report-group={os.getgid()}")
     job.write(STEPS, "time.sleep(999)  # here\n").launch(["python", "train.py"])
     assert finished(job) == -signal.SIGTERM
     assert list(map(blamed, incidents(job))) == [[(0, job.line())]]
+    assert {path.stat().st_mode & 0o777 for path in job.folder.glob("hangwatch-logs/*/*")} == {
+        0o640
+    }
     [line] = [line for line in job.said if "site" in line.split(".toml")[0]]
     assert "ignored: site.toml: on_hang: 'kil' is no action" in line
 
@@ -116,9 +127,9 @@ def test_a_lone_script_is_watched_from_its_first_step_despite_a_bad_site_file(jo
     ],
 )
 def test_a_broken_installation_costs_one_line(job, variables, cause):
-    job.env |= exports(job) | variables | {"WORLD_SIZE": "2", "MASTER_ADDR": job.folder.name}
+    job.env |= exports(job) | variables | two_ranks()
     job.write(STEPS, "print('done')")
-    job.launch(["sh", "-c", "for r in 0 1; do MASTER_PORT=1 RANK=$r python train.py; done"])
+    job.launch(["sh", "-c", "for r in 0 1; do RANK=$r python train.py; done"])
     assert (finished(job), job.stdout) == (0, "done\ndone\n")
     [line] = job.stderr.splitlines()
     assert line.startswith("hangwatch: this job runs unwatched") and cause in line

@@ -189,7 +189,8 @@ class Slurm:
         self.job = job
         self.state = None
 
-    def up(self):
+    def up(self, conf=""):
+        """Start the cluster. `conf` holds further lines for its slurm.conf."""
         needs("slurmctld", "slurmd", "munged", "sbatch")
         self.state = tempfile.mkdtemp(prefix="slurm-", dir="/tmp")  # short, for its sockets
         worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
@@ -197,7 +198,7 @@ class Slurm:
         self.job.env |= {
             "SLURM_CLUSTER_PORT": str(self.port),
             # Jobs of different clusters meet in /dev/shm, and are found there by their id.
-            "SLURM_CLUSTER_CONF": f"FirstJobId={1000 * (worker + 1)}",
+            "SLURM_CLUSTER_CONF": f"FirstJobId={1000 * (worker + 1)}\n{conf}",
             "SLURM_CONF": f"{self.state}/slurm.conf",
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(self.port + 60),

@@ -139,6 +139,7 @@ class Job:
             "HOME": str(folder / "home"),  # where the shared secret is made
             "HANGWATCH_SITE_CONFIG": os.devnull,
             "XDG_STATE_HOME": f"{folder}-state",  # where the job leaves its record
+            "HANGWATCH_TERMINATION_LOG": os.devnull,  # The tests themselves may run in a pod.
             "HANGWATCH_QUIET": "1",
             "DS_ACCELERATOR": "cpu",
         }

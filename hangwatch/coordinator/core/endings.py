@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from hangwatch.coordinator.core import deadlines
 from hangwatch.coordinator.core.effects import SavePositions
 from hangwatch.coordinator.core.incidents import OpenIncident
 from hangwatch.coordinator.core.job import Job
@@ -13,6 +14,10 @@ from hangwatch.diagnosis.endings import was_told_to_stop
 from hangwatch.model import RankHeartbeat, Snapshot
 from hangwatch.model.findings import Verdict
 from hangwatch.model.notices import EndedUnresolved
+
+# A world that is told to stop counts as stalled after this long without progress, or else after
+# this many steps' time. A script that has neither peers nor steps may idle for longer.
+_STALLED_S, _STALLED_STEPS, _LONE_STALLED_S = 2.0, 3, 30.0
 
 
 def close_incident(
@@ -34,6 +39,17 @@ def close_incident(
         incident.note(EndedUnresolved())
     elif not interrupted:
         job.act(incident)
+
+
+def is_stalled(job: Job, world: World) -> bool:
+    """Return whether the world has stopped moving, although no deadline need have passed."""
+    beats = {rank: member.beat for rank, member in world.ranks().items()}
+    if not beats or deadlines.may_idle(world, job.worlds, beats):
+        return False
+    least_s = _STALLED_S if world.stepped or world.size > 1 else _LONE_STALLED_S
+    limit_s = max(least_s, _STALLED_STEPS * world.pace.longest_step_s())
+    still = [beat for beat in beats.values() if beat.progress_age_s >= limit_s]
+    return len(still) == len(beats) or any(beat.communicating for beat in still)
 
 
 def needs_explaining(world: World, beats: Mapping[int, RankHeartbeat]) -> bool:
@@ -58,8 +74,11 @@ def report_end(
     stopped = {r for r, s in snapshot.ranks.items() if s.ending and was_told_to_stop(s.ending)}
     blamed = {suspect.rank for suspect in verdict.suspects} if verdict else set()
     if stopped and (verdict is None or (verdict.kind == "rank_exited" and blamed <= stopped)):
-        if job.plan.scheduler.stops_by_signal and len(stopped) > len(snapshot.ranks) / 2:
-            job.emit(SavePositions(snapshot))
+        # Without a wrapper, only the ranks' endings show that the job was told to stop.
+        by_scheduler = job.plan.scheduler.stops_by_signal
+        if (by_scheduler or not job.plan.wrapped) and len(stopped) > len(snapshot.ranks) / 2:
+            if by_scheduler or is_stalled(job, world):
+                job.emit(SavePositions(snapshot))
             return
         if any(beat.recovers for beat in snapshot.beats.values()):
             return

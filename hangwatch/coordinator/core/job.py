@@ -81,6 +81,11 @@ class Job:
         return self.nodes.home is not None and self.nodes.home.heartbeat.interrupted
 
     @property
+    def terminated(self) -> bool:
+        """Whether that was by SIGTERM, so that nobody may be there to see where the job stood."""
+        return self.nodes.home is not None and self.nodes.home.heartbeat.terminated
+
+    @property
     def failed(self) -> bool:
         """Whether the command has ended with an error on any node."""
         return any(node.heartbeat.failed for node in self.nodes.all.values())

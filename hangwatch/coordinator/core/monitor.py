@@ -65,6 +65,7 @@ class WorldMonitor:
         self._warnings = WorldWarnings(job, world)
         self._overtime = OvertimeWatch(job, world)
         self._positions_saved = False
+        self._stalled_at_sigterm: bool | None = None
         self._also_in_full: set[int] = set()  # ranks that a large world's verdict has pointed to
 
     @property
@@ -84,7 +85,7 @@ class WorldMonitor:
     @property
     def _owes_positions(self) -> bool:
         stopped = self._job.plan.scheduler.stops_by_signal and self.interrupted
-        return stopped and not self._positions_saved
+        return (stopped or bool(self._stalled_at_sigterm)) and not self._positions_saved
 
     def _enter(self, state: WorldState, reason: str) -> None:
         before, after = type(self.state).__name__, type(state).__name__
@@ -98,6 +99,10 @@ class WorldMonitor:
         """Decide whether a snapshot is needed now, and if so, set `request`."""
         world, closing = self.world, self._has_ended
         self._follow_end(closing)
+        if not self._job.terminated:
+            self._stalled_at_sigterm = None
+        elif self._stalled_at_sigterm is None:  # It is judged once, before the ranks react.
+            self._stalled_at_sigterm = bool(self.incident) or endings.is_stalled(self._job, world)
         if world.killed:
             return self._enter(Done(self.incident), "its ranks were killed") if closing else None
         if self._job.worlds.pause.active and not (closing or self._owes_positions):
