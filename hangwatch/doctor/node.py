@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pynvml  # noqa: F401  Importing it here keeps that time from counting as the driver's.
 
 from hangwatch.agent.discovery import node_name
-from hangwatch.doctor import CheckResult, devices
+from hangwatch.doctor import CheckResult, devices, network
 from hangwatch.model import Evidence, Unavailable
 from hangwatch.model.host import LowSpace, MountWait, OomKill, Pressure
 from hangwatch.probes import procfs
@@ -40,6 +40,7 @@ def run_checks(wait_s: float) -> Iterator[tuple[str, CheckResult]]:
     checks: dict[str, Iterator[CheckResult]] = {
         "GPUs": devices.gpus(poller, asked_at, wait_s),
         "RDMA": _ports(wait_s),
+        "network": network.check(os.environ),
         **{name: _host(probe, well, wait_s) for name, (probe, well) in _HOST_CHECKS.items()},
         "mounts": _mounts(wait_s),
     }

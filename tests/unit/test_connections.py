@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from states import beat, channel, dead, reported, snapshot, state
 
 from hangwatch.diagnosis import explain_trend
+from hangwatch.doctor import network
 from hangwatch.model import Ending, Error, Lost, Unavailable, evidence
 from hangwatch.model.connections import Connections, Offer, Pace, TroubledPath
 from hangwatch.probes import interfaces, tcp
@@ -138,6 +139,16 @@ def test_each_backend_reads_its_setting_in_its_own_way(backend, setting, expecte
     }
     [offer] = interfaces.chosen({f"{backend}_SOCKET_IFNAME": setting}, present)
     assert offer.interface == expected
+
+
+@pytest.mark.parametrize(
+    ("setting", "level"), [("", "ok"), ("ib", "ok"), ("^ib", "limited"), ("eth0", "broken")]
+)
+def test_the_doctor_tries_the_setting_before_a_job(monkeypatch, setting, level):
+    present = {"lo": Interface(("127.0.0.1",)), "ib1": Interface(("10.2.0.1",))}
+    monkeypatch.setattr(interfaces, "read", lambda: present)
+    [result] = network.check({"NCCL_SOCKET_IFNAME": setting})
+    assert result.level == level and "ib1 (10.2.0.1)" in result.text
 
 
 def address(node):
