@@ -37,7 +37,7 @@ def test_old_errors_and_uncabled_ports_leave_a_node_usable(job, tree):
     rows = [line.split(maxsplit=2) for line in done.stdout.splitlines()]
     assert (done.returncode, rows[0]) == (0, ["ok", "GPUs", "8 GPUs without a fault"])
     assert rows[1][:2] == ["ok", "RDMA"] and rows[1][2].startswith("9 ports active; 2 down")
-    assert {row[1] for row in rows[2:]} == {"memory", "pressure", "space", "mounts"}
+    assert {row[1] for row in rows[2:]} == {"network", "memory", "pressure", "space", "mounts"}
 
 
 def test_what_only_limits_a_node_is_said_and_does_not_fail_it(job, tree):
