@@ -58,8 +58,11 @@ class PathWatch:
         """Take a reading. It has the rank and the health of each socket, by its inode."""
         known, self._seen = self._seen, {}
         busiest: dict[Ends, _Interval] = {}
+        working: set[Ends] = set()
         for inode, (rank, new) in sockets.items():
             old = known.get(inode)
+            if new.state != CONNECTING and (old is None or new.sent > old.health.sent):
+                working.add(_ends(new))
             self._seen[inode] = _advanced(old, new, now)
             if old and (new.sent > old.health.sent or new.busy_s > old.health.busy_s + _TICK_S):
                 interval, ends = _interval(old.health, new, rank, self._read_at), _ends(new)
@@ -69,7 +72,7 @@ class PathWatch:
         self._paces = {ends: watch for ends, watch in self._paces.items() if ends in in_use}
         for ends, interval in busiest.items():
             self._paces.setdefault(ends, _PaceWatch()).note(interval, now)
-        self._note_stuck(sockets, now)
+        self._note_stuck(sockets, working, now)
         self._read_at = now
 
     def troubled(self, now: float) -> tuple[TroubledPath, ...]:
@@ -79,18 +82,19 @@ class PathWatch:
         found.sort(key=lambda path: (path.trouble in ("closed", "unread"), -path.age_s))
         return tuple(found[:_MAX_PATHS])
 
-    def _note_stuck(self, sockets: Mapping[int, tuple[int, Health]], now: float) -> None:
+    def _note_stuck(
+        self, sockets: Mapping[int, tuple[int, Health]], working: set[Ends], now: float
+    ) -> None:
+        """Find the bytes that stand still. A closed socket counts until its path works again."""
         stuck: dict[tuple[Trouble, Ends], dict[int, TroubledPath]] = {}
         for inode, (rank, health) in sockets.items():
             for path in _troubles(rank, self._seen[inode], now):
                 stuck.setdefault((path.trouble, _ends(health)), {})[inode] = path
-        in_use = {_ends(h) for _, h in sockets.values() if h.state != CONNECTING}
         earlier = {
             key: (path, at, inodes)
             for key, (path, at, inodes) in self._stuck.items()
             if now - at < _REMEMBERED_S and inodes.isdisjoint(sockets)
-            if path.trouble == "unanswered"
-            or (path.trouble == "connecting" and key[1] not in in_use)
+            if path.trouble in ("unanswered", "connecting") and key[1] not in working
         }
         for key, paths in stuck.items():
             merged = replace(
@@ -98,7 +102,8 @@ class PathWatch:
                 ranks=tuple(sorted({path.ranks[0] for path in paths.values()})),
                 waiting=sum(path.waiting for path in paths.values()),
             )
-            if last := self._stuck.get(key):
+            last = self._stuck.get(key)
+            if last and key[1] not in working:
                 merged = replace(merged, age_s=max(merged.age_s, last[0].age_s + now - last[1]))
             earlier[key] = (merged, now, set(paths))
         self._stuck = earlier

@@ -62,6 +62,13 @@ def test_a_connection_is_in_trouble_only_while_its_bytes_stand_still(readings, e
     assert [path.trouble for path in watched(*readings)] == expected
 
 
+def test_a_failure_is_forgotten_once_a_new_connection_works_on_its_path():
+    watch = PathWatch()
+    watch.note({7: (0, OPEN._replace(queued=9, retries=5))}, 1)
+    watch.note({8: (0, OPEN)}, 2)
+    assert watch.troubled(2) == ()
+
+
 def test_a_path_is_slow_only_against_its_own_past():
     quick, slow, small = (10**8, 0.1), (10**6, 0.9), (100, 0.01)
     [path] = watched(*flowing(*[quick] * 5, *[slow] * 40, backlog=True))
