@@ -102,7 +102,7 @@ def _suspended_frames(awaited: Any) -> list[FrameType]:
         elif kind.__name__ == "coroutine":  # Ray's own are Cython's, and have no real frame.
             frames += [awaited.cr_frame] if kind is CoroutineType else []
             awaited = awaited.cr_await
-        elif kind.__name__ == "async_generator_asend":
+        elif kind.__name__ in ("async_generator_asend", "coroutine_wrapper"):
             awaited = gc.get_referents(awaited)[0]
         else:
             break

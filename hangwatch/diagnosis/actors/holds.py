@@ -73,20 +73,21 @@ def _open_ended(graph: ActorGraph, path: Path) -> Hold:
     if raised := [one for one in idle if one.beat.ray and one.beat.ray.raised]:
         return Hold("raised", raised, path)
     drivers = graph.drivers()
-    from_drivers = follow([*drivers, *path]) if drivers else path
-    everything = follow([*from_drivers, *graph.all_tasks()])
-    if queued := [(one, work) for one in from_drivers for work in one.queued]:
+    from_drivers = follow(drivers)
+    known = path | from_drivers  # A runner's waiter is on the way from a driver, if any is.
+    everything = follow(graph.all_tasks()) | known
+    if queued := [(one, work) for one in known for work in one.queued]:
         holders = [o for o in everything if o.is_stuck and o.beat.ray and o.beat.ray.kind == "task"]
         if holders and all(work.lacks and not work.is_infeasible for _, work in queued):
             return Hold("stuck", holders, path, [work for _, work in queued], guessed=True)
-        return _of_callers("queued", follow(drivers) | _onward(from_drivers), queued)
+        return _of_callers("queued", known, queued)
     if unseen := [(one, work) for one in path for work in one.unseen]:
         return _of_callers("unseen", path, unseen)
-    if hold := _definite(follow(drivers)):
+    if hold := _definite(from_drivers):
         return hold
     resting = [driver for driver in drivers if not driver.waits]
     if idle and not resting:
-        return _uncalled(drivers, path, idle)
+        return _uncalled(drivers, known, idle)
     parked = [one for one in path if one.is_parked and not (one.is_builtin or one.is_driver)]
     if elsewhere := _definite(everything):
         awaited = any(
@@ -94,12 +95,12 @@ def _open_ended(graph: ActorGraph, path: Path) -> Hold:
         )
         unsure = elsewhere.kind == "stuck" and not awaited
         also = parked + resting if unsure else []
-        return replace(elsewhere, suspects=elsewhere.suspects + also, guessed=unsure)
+        return replace(elsewhere, suspects=also + elsewhere.suspects, guessed=unsure)
     if parked or resting:
         return Hold("stuck", resting + parked, path, idle=idle)
     if absent := [one for one in path if one.misses_peers]:
         spare = any(p.is_idle and not p.beat.has_rank for p in _actors(graph))
-        return _uncalled(drivers, path, []) if spare else Hold("absent", absent, path)
+        return _uncalled(drivers, known, []) if spare else Hold("absent", absent, path)
     unused = [one for one in everything if one.is_parked and not one.is_builtin]
     ends = [one for one in path if not one.waits]
     return Hold("stuck", unused or _callers(path, ends), path, guessed=bool(unused))
@@ -109,16 +110,11 @@ def _actors(graph: ActorGraph) -> list[Runner]:
     return [one for one in graph.processes.values() if one.beat.ray and one.beat.ray.actor]
 
 
-def _onward(path: Path) -> Path:
-    return {runner: waiter for runner, waiter in path.items() if waiter is not None}
-
-
 def _uncalled(drivers: list[Runner], path: Path, idle: list[Runner]) -> Hold:
     """Blame whoever waits for a rank in a collective, and has not called that rank's peers."""
-    whole = path | _onward(follow(drivers))
-    waiting = (whole[one] for one in path if one.peers or one.misses_peers)
+    waiting = (path[one] for one in path if one.peers or one.misses_peers)
     callers = [caller for caller in waiting if caller is not None and not caller.peers]
-    return Hold("uncalled", _callers(whole, callers) or drivers or list(path), whole, idle=idle)
+    return Hold("uncalled", _callers(path, callers) or drivers or list(path), path, idle=idle)
 
 
 def _of_callers(kind: HoldKind, path: Path, awaited: list[tuple[Runner, Work]]) -> Hold:

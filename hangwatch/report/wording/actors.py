@@ -15,7 +15,7 @@ from hangwatch.report.wording.stalls import doing
 from hangwatch.runtime import words
 
 _MAX_WORK = 3
-_WITHIN = {"node": "on any one node", "cluster": "in the cluster", "group": "in its bundle"}
+_WITHIN = {"node": "on the best node", "cluster": "in the cluster", "group": "in its bundle"}
 _ADVICE = {
     "cycle": (
         "An actor runs one call at a time, so it cannot answer while it waits. Pass the reference "
@@ -64,22 +64,23 @@ def _headline(reason: ActorsHeld) -> str:
     if reason.how in ("uncalled", "absent"):
         missing = f"{ray_names(reason.idle)} has" if len(reason.idle) == 1 else "its peers have"
         return f"{who} {waits} for a rank in {reason.hops[-1].call}, but {missing} not been called"
-    waiters = dict.fromkeys(hop.waiter for hop in (*reason.hops[:1], *reason.hops[-1:]))
-    waiting = f"; {ray_names(tuple(waiters))} {'wait' if len(waiters) > 1 else 'waits'} for {it}"
+    waiters = tuple(dict.fromkeys(hop.waiter for hop in (*reason.hops[:1], *reason.hops[-1:])))
+    waiting = "; nothing else in the job makes progress"
+    if reason.work:
+        waiting = f"; {works(reason.work)} cannot start until resources are free"
+    elif waiters:
+        waiting = f"; {ray_names(waiters)} {'wait' if waiters[1:] else 'waits'} for {it}"
     if reason.how == "raised":
         return f"a task of {who} has raised an exception{waiting}"
     how = doing(reason.stuck.standstill) if reason.stuck.standstill else ""
-    if reason.work:
-        waiting = f"; {works(reason.work)} cannot start until resources are free"
-    elif not reason.hops:
-        waiting = "; nothing else in the job makes progress"
     return f"{who} {'is' if one else 'are'} stuck{how}{waiting}"
 
 
 def _hop(hop: Hop, reason: ActorsHeld) -> str:
     target = _with_task(hop.target) if hop.target else works(reason.work) or "its peers"
     idle = ", which is idle" if hop.target in reason.idle else ""
-    return f"{ray_name(hop.waiter)} waits in {hop.call}{at(hop.place)} for {target}{idle}"
+    call = "an await" if hop.call == "await" else hop.call
+    return f"{ray_name(hop.waiter)} waits in {call}{at(hop.place)} for {target}{idle}"
 
 
 def _with_task(name: RayName) -> str:
@@ -110,8 +111,8 @@ def _amounts(needs: dict[str, float]) -> str:
 
 
 def _lack(lack: Shortage) -> str:
-    there = f"{lack.free:g} of {lack.total:g} free" if lack.total else "none"
-    return f"{lack.needed:g} {lack.resource}, with {there} {_WITHIN[lack.within]}"
+    there = f"{lack.free:g} of {lack.total:g} free {_WITHIN[lack.within]}"
+    return f"{lack.needed:g} {lack.resource} ({there if lack.total else 'the cluster has none'})"
 
 
 def _queued_lines(works: tuple[Work, ...]) -> list[str]:
@@ -119,7 +120,7 @@ def _queued_lines(works: tuple[Work, ...]) -> list[str]:
     for work in {(w.actor or w.id): w for w in works if w.queued}.values():
         whose = "" if work.kind == "group" else "the placement group of "
         name = f"{whose}{_work(work)} with {work.bundles} bundles" if work.bundles else _work(work)
-        needs = "; ".join(map(_lack, work.lacks)) or f"{_amounts(work.needs)}, and that is free"
+        needs = " and ".join(map(_lack, work.lacks)) or f"{_amounts(work.needs)}, and that is free"
         lines[f"Pending: {name.replace('1 bundles', '1 bundle')}, which needs {needs}"] += 1
     return [
         f"{line}{f' ({count} of them)' * (count > 1)}."
