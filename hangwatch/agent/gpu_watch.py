@@ -22,6 +22,7 @@ class GpuWatch:
 
     def __init__(self, rank: RankAgent) -> None:
         self._counters = rank.tracker.counters
+        self._endpoint = rank.endpoint
         self._stands = StandWatch(rank.endpoint.main_thread)
         self.queues = QueueWatch(rank.journal)
         rank.endpoint.read_queues = self.queues.answer
@@ -33,6 +34,10 @@ class GpuWatch:
 
     def stand(self, frames: dict[int, FrameType]) -> dict[str, object] | None:
         """Return a `StandRecord` if the main thread has been in one call since the last sample."""
+        if self._endpoint.main_thread != self._stands.main_thread:
+            return (
+                None  # Ray runs the work in another thread, and only Python's first can be asked.
+            )
         return self._stands.sample(frames, self._counters[layout.PROGRESS])
 
     def flags(self, acting: FrameType) -> set[str]:

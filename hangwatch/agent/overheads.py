@@ -38,7 +38,7 @@ class OverheadSampler:
 
     def __init__(self, clock: StepClock, main_thread: int) -> None:
         self._clock = clock
-        self._main_thread = main_thread
+        self.main_thread = main_thread
         self._at = monotonic()
         self._cpu_s: dict[int, float] = {}  # by thread
         self._getrusage: Any = None
@@ -57,7 +57,7 @@ class OverheadSampler:
         emptied, since they must not be kept while this thread sleeps. `on_gpu` says that the main
         thread waits for the GPU, and so spins without the GIL.
         """
-        now, main = monotonic(), self._main_thread
+        now, main = monotonic(), self.main_thread
         elapsed_s, self._at = now - self._at, now
         active = module_attribute("threading", "_active") or {}
         threads = dict(active) if len(active) <= _MAX_THREADS else {}

@@ -128,7 +128,7 @@ def find_job(member: identity.RankIdentity | None, claimed: bool = False) -> Non
     With None, it begins a job of its own. `claimed` says that the user has asked for it.
     """
     global run_dir, _jobless_role
-    if _jobless_role in ("", identity.RAY_WORKER):
+    if not _jobless_role or (_jobless_role == identity.RAY_WORKER and not claimed):
         return
     from . import standalone, unprefixed
 
@@ -164,8 +164,15 @@ def launch_begins() -> None:
 
 def claim() -> None:
     """Make this process a rank, for `hangwatch.start()`."""
+    global run_dir
+    launched = None
+    if rank is None and identity.role() == identity.RAY_WORKER:  # Its driver is not watched.
+        launched = identity.rank_from_environment()
+        if not _jobless_role:
+            run_dir = discovery.find_run_dir(needed=True)
+            _enter_job(identity.RANK)
     find_job(identity.rank_from_environment(), claimed=True)
-    become_rank()
+    become_rank(launched)
 
 
 def mark(name: str) -> None:
@@ -233,7 +240,7 @@ def _forked() -> None:
     if inherited is not None:
         inherited.close_after_fork()
     caller = sys._getframe(3).f_code.co_filename  # Skip attempt() and the lambda.
-    if not caller.endswith("/subprocess.py"):
+    if run_dir and not caller.endswith("/subprocess.py"):
         # Only multiprocessing's workers get a thread. A plain fork may be about to do something
         # that requires a single-threaded process.
         _become_child(listening=caller.endswith(("/popen_fork.py", "/forkserver.py")))

@@ -48,6 +48,7 @@ class RankSampler:
         debuggers.spare_this_thread()
         if rank.on_tick is not None:
             attempt(rank.on_tick)
+            self._overheads.main_thread = rank.endpoint.main_thread
         if (modules := len(sys.modules) - rank.endpoint.own_imports) > self._modules:
             self._modules = modules
             self._step_source = step_source(sys.modules)
@@ -108,6 +109,7 @@ class RankSampler:
             "uses_gpu": gpu is not None,
             "stand": stand,
             "steps": steps,
+            "main_thread": getattr(_thread(rank.endpoint.main_thread), "_native_id", None),
             "loop_threads": [] if steps == "hooks" else self._loop_threads(),
             "debugger": debuggers.attended(
                 {**others.at_debugger, rank.endpoint.main_thread: stack}
@@ -124,8 +126,7 @@ class RankSampler:
 
         Daemon threads are left out, since they mostly log or send heartbeats.
         """
-        known = module_attribute("threading", "_active") or {}
-        threads = (known.get(ident) for ident in self._others.at_work)
+        threads = map(_thread, self._others.at_work)
         ids = (getattr(one, "_native_id", 0) for one in threads if one and not one.daemon)
         return [number for number in ids if number][:_MAX_LOOP_THREADS]
 
@@ -192,6 +193,10 @@ class RankSampler:
             self._ptracer_set = True
             library: Any = ctypes
             library.CDLL(None).prctl(_PR_SET_PTRACER, library.c_ulong(owner), 0, 0, 0)
+
+
+def _thread(ident: int) -> Any:
+    return (module_attribute("threading", "_active") or {}).get(ident)
 
 
 def _has_ended(frame: FrameType) -> bool:

@@ -62,7 +62,7 @@ class StandWatch:
     """Follows the main thread from sample to sample."""
 
     def __init__(self, main_thread: int) -> None:
-        self._main_thread = main_thread
+        self.main_thread = main_thread
         self._probe: ReturnProbe | None = None
         self._position: object = None
         self._since: float | None = None
@@ -73,7 +73,7 @@ class StandWatch:
         `frames` has each thread's innermost frame. The interpreter is asked only once two samples
         in a row have had the same instruction and the same `progress`.
         """
-        main = frames.get(self._main_thread)
+        main = frames.get(self.main_thread)
         if main is None:
             return None
         in_backward = backward.waits_for_pass(main)
@@ -98,7 +98,7 @@ class StandWatch:
         """Make the probe if the job has imported ctypes, and this is Python's own main thread."""
         ctypes = sys.modules.get("ctypes")
         first = getattr(module_attribute("threading", "_main_thread"), "ident", None)
-        if hasattr(ctypes, "pythonapi") and first == self._main_thread:
+        if hasattr(ctypes, "pythonapi") and first == self.main_thread:
             try:
                 self._probe = ReturnProbe(ctypes)
             except (AttributeError, OSError):
@@ -107,7 +107,7 @@ class StandWatch:
 
     def _native_threads(self, frames: dict[int, FrameType]) -> list[FrameType]:
         """Return the frames of the threads that C++ has started, as autograd does for each GPU."""
-        own = (self._main_thread, _thread.get_ident())
+        own = (self.main_thread, _thread.get_ident())
         others = (frame for ident, frame in frames.items() if ident not in own)
         return list(filter(backward.is_native_thread, others))
 

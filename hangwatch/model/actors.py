@@ -52,6 +52,7 @@ class RayTask(Struct, frozen=True, omit_defaults=True):
     parked: bool = False  # It waits for something that any other task may bring about.
     call: str = ""  # in which it waits, such as "ray.get"
     awaits: tuple[Work, ...] = ()
+    endless: bool = False  # Its wait has no timeout, and its process runs nothing else meanwhile.
 
 
 class RayProcess(Struct, frozen=True, omit_defaults=True):

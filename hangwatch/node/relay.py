@@ -266,7 +266,9 @@ class Relay:
             log.warning("ending pids %s: %s", sorted(ranks), order.reason)
             kill = wire.KillOrder(order.reason, acts_for_job=not self._uplink.reports_to_head)
             _save_order(self._run_dir.ranks_killed, kill)
-            killing.end_ranks(ranks, spared=frozenset((self._plan.owner, *live.values())))
+            family = {child for pid in ranks for child in procfs.descendants(pid)}
+            shared = ray_cluster.shared_processes(family, self._registry.ranks())
+            killing.end_ranks(ranks, frozenset((self._plan.owner, *live.values(), *shared)))
 
     def _kill(self, kill: wire.KillOrder) -> None:
         """Save the order, so that the owner learns the reason, and end the job's processes."""

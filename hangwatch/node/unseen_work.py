@@ -67,6 +67,6 @@ class UnseenWork:
         cards = {pid: records.read_endpoint(self._run_dir, pid) for pid in pids}
         self._children = {pid: card.steps for pid, card in cards.items() if card}
         before, self._read_at = self._ran_s, now
-        threads = (self._pid, *sample.loop_threads, *self._children)
+        threads = (sample.main_thread or self._pid, *sample.loop_threads, *self._children)
         self._ran_s = {thread: procfs.runnable_s(thread) for thread in threads}
         return any(ran_s > before.get(thread, 0.0) for thread, ran_s in self._ran_s.items())

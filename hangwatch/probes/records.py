@@ -114,6 +114,7 @@ class SampleRecord(Struct):
     uses_gpu: bool = False
     stand: StandRecord | None = None
     steps: str | None = "hooks"  # what counts them, as in `Framework.steps`; None for a plain loop
+    main_thread: int | None = None  # the kernel's id of it, which under Ray need not be the pid
     loop_threads: list[int] = []  # the kernel's ids of the other threads that may run its loop
     debugger: str | None = None  # set while a person can answer it
     elapsed_s: _Seconds = 0.0  # since the sample before

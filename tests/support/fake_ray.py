@@ -32,8 +32,8 @@ def pending(name, resource="GPU", total=0.0, kind="task"):
     return Work(kind, name, actor, name, needs={resource: 1.0}, queued=True, lacks=(lack,))
 
 
-def task(*awaits, id="go", parked=False):
-    return RayTask(id, id, parked=parked, call="ray.get" if awaits else "", awaits=awaits)
+def task(*awaits, id="go", **fields):
+    return RayTask(id, id, call="ray.get" if awaits else "", awaits=awaits, **fields)
 
 
 class FakeRay:

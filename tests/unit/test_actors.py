@@ -71,6 +71,15 @@ def test_a_cycle_blames_its_members_and_not_those_that_wait_for_it():
     assert job.run(15).outcome == ("deadlock", ["A", "B"])
 
 
+@pytest.mark.parametrize("driver_gives_up", [False, True])
+def test_a_cycle_is_proven_unless_the_driver_could_still_break_it(driver_gives_up):
+    job = FakeRay(None, "kill").add("A", task(call("A", "again"), endless=True))
+    job.add("driver", task(call("A"), id="script", endless=not driver_gives_up), kind="driver")
+    assert [one.proven for one in job.run(4).incidents] == ([] if driver_gives_up else [True])
+    assert not job.effects(effects.Kill)
+    assert bool(job.run(10).effects(effects.Kill)) != driver_gives_up
+
+
 def test_a_driver_that_waits_for_nothing_is_blamed_once_nothing_else_moves():
     job = FakeRay().driver().add("Learner0", rank=0).add("Learner1", rank=1)
     job.moving = {"Learner0"}
@@ -113,6 +122,12 @@ def test_the_caller_is_blamed_for_a_rank_that_it_has_not_called():
     assert job.outcome == ("deadlock", ["driver"])
     assert "rank 1 (actor Learner) has not been called" in job.incidents[0].headline
     assert ended(job) == []
+
+
+def test_a_driver_that_is_stuck_before_it_calls_a_rank_holds_up_that_ranks_peers():
+    job = learners([]).driver().run(15)
+    assert job.outcome == ("lagging_rank", ["driver"])
+    assert job.incidents[0].headline.endswith("; rank 0 (actor Learner) waits for it")
 
 
 def test_an_idle_rank_is_blamed_if_its_task_has_raised():

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _DRIVER_MODE = 0
+_NO_TIMEOUT = (-1,)  # the further arguments of `get_objects`
 _SUBMISSIONS = ("submit_task", "submit_actor_task", "create_actor")
 _UNEXPECTED = ("SYSTEM_ERROR", "USER_ERROR", "NODE_OUT_OF_MEMORY")  # Ray's types of a worker's exit
 
@@ -73,8 +74,8 @@ class _RayHooks:
         if self._role != identity.RAY_WORKER:
             return
         core, module = self._worker.core_worker, str(descriptor.module_name)
-        detached = not core.get_current_root_detached_actor_id().is_nil()
-        if not self._has_tried:
+        detached = _is_detached(core)
+        if not self._has_tried and process.rank is None:  # or else `hangwatch.start()` has run
             self._has_tried = True
             is_service = detached and module.startswith("ray.")  # It serves the whole cluster.
             if jobs.join(None if is_service else core.get_job_config(), module):
@@ -95,9 +96,12 @@ class _RayHooks:
     def task_begins(self, worker: Any, task: Any, *args: Any) -> None:
         if (book := self.book) is None:
             return
-        name = worker.current_task_function_name.rpartition(".")[2]
-        if book.facts["kind"] == "task" and name[:80] != book.facts["name"]:
-            book.publish(name=name[:80])
+        module, _, name = worker.current_task_function_name.rpartition(".")
+        if book.facts["kind"] == "task":
+            detached = _is_detached(worker.core_worker)
+            facts = {"name": name[:80], "module": module[:80], "detached": detached}
+            if not facts.items() <= book.facts.items():
+                book.publish(**facts)
         book.task_begins(task.binary(), name)
         if book.is_async and name == "__init__":
             book.follow_loop()
@@ -148,6 +152,11 @@ class _RayHooks:
             waiter.expect(future, ref)
 
 
+def _is_detached(core: Any) -> bool:
+    """Return whether the present task is a detached actor's, or was submitted by one."""
+    return not core.get_current_root_detached_actor_id().is_nil()
+
+
 def _noting(original: Any, after: Callable[..., None]) -> Any:
     """Return a method that passes the result and the arguments of `original` to `after`."""
 
@@ -173,7 +182,7 @@ def _waiting(original: Any, hooks: _RayHooks, call: str, timed_out: Callable[...
         waiter, book = None, hooks.book
         if book is not None and (refs := awaited if type(awaited) is list else [awaited]):
             waiter = book.waiters.current()
-            waiter.begin(call, refs)
+            waiter.begin(call, refs, args == _NO_TIMEOUT)
         try:
             result = original(self, awaited, *args, **kwargs)
         except BaseException as error:

@@ -38,6 +38,7 @@ class TaskSampler:
         self.worker: Any = None  # Ray's own object, for as long as its core may be called.
         self._in_use = _thread.allocate_lock()
         self._sampled_at = 0.0
+        self._published: object = None
         self._main_thread = book.rank.endpoint.main_thread
         self._callbacks: dict[int, object] = {}  # What each event loop was running.
         self._cluster: work.Cluster | None = None
@@ -71,8 +72,9 @@ class TaskSampler:
             book.rank.endpoint.publish()
         with self._in_use:
             sampled = self._describe(frames)
-        if sampled != book.sampled:
-            book.sampled = sampled
+        # The facts are compared too, since two threads that publish may overtake each other.
+        if (state := (sampled, dict(book.facts))) != self._published:
+            book.sampled, self._published = sampled, state
             book.publish()
 
     def _follow_training(self, frames: dict[int, FrameType]) -> None:
@@ -163,8 +165,9 @@ class TaskSampler:
         own = book.waiters.of(task.id if task.thread is None else task.thread)
         call, refs, more = self._awaited([own], with_futures=parked or task.thread is None)
         moves = own.moves
-        # Only a concurrent actor can get another call while this task runs.
-        open_ended = (parked and (book.is_concurrent or task is book.training)) or own.gave_up_at
+        endless = refs and own.refs and own.endless and not any(one.refs for one in helpers)
+        # Elsewhere no other call can arrive and help this task on.
+        open_ended = (parked and (book.is_concurrent or book.training)) or own.gave_up_at
         if parked and not refs:
             call, refs, more = self._awaited(helpers, with_futures=True)
             moves += self._past_moves + sum(helper.moves for helper in helpers)
@@ -182,6 +185,7 @@ class TaskSampler:
             "parked": bool(open_ended or more or (refs and room[0] <= 0)),
             "call": call,
             "awaits": awaits,
+            "endless": bool(endless and not (book.is_concurrent or book.training)),
         }
 
     def _core(self) -> Any:

@@ -70,6 +70,8 @@ class TaskBook:
         self.running.pop(key, None)
         self.waiters.all.pop(key, None)
         self.turnover += self.training is None
+        if not self.running and self.training is None:
+            self.rank.tracker.clock.disturbed = True  # The wait for a call is no part of a step.
         self._follow_oldest(turned_over=not self.running)
 
     def _follow_oldest(self, turned_over: bool) -> None:

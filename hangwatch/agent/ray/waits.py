@@ -24,12 +24,23 @@ _SCANNED = 2048  # How many objects are looked at in one sample.
 class Waiter:
     """One thread or one asynchronous task. `moves` counts the objects that it has received."""
 
-    __slots__ = ("call", "futures", "gap_s", "gave_up_at", "moves", "refs", "scan", "since")
+    __slots__ = (
+        "call",
+        "endless",
+        "futures",
+        "gap_s",
+        "gave_up_at",
+        "moves",
+        "refs",
+        "scan",
+        "since",
+    )
 
     def __init__(self) -> None:
         self.call = ""
         self.refs: Sequence[Any] = ()  # For a placement group, this holds its id.
         self.futures: dict[object, Any] = {}  # The object behind each future that it has made.
+        self.endless = False  # Only the arrival of all of `refs` can end the call.
         self.moves = 0
         self.since = 0.0
         self.gave_up_at = 0.0  # When its last call timed out, or 0 if that call succeeded.
@@ -37,13 +48,13 @@ class Waiter:
         # The list that was last scanned, how far that has come, and the unready objects so far.
         self.scan: tuple[Sequence[Any], int, list[Any]] = ((), 0, [])
 
-    def begin(self, call: str, refs: Sequence[Any]) -> None:
+    def begin(self, call: str, refs: Sequence[Any], endless: bool) -> None:
         now = monotonic()
         if self.gave_up_at:
             self.gap_s = now - self.gave_up_at
         else:
             self.since, self.gap_s = now, 0.0
-        self.call, self.refs, self.gave_up_at = call, refs, 0.0
+        self.call, self.refs, self.endless, self.gave_up_at = call, refs, endless, 0.0
 
     def end(self, timed_out: bool) -> None:
         """Note the end of a call. One that has timed out is probably polling, and still waits."""
@@ -80,7 +91,8 @@ class Waiter:
         until = min(len(refs), at + _SCANNED)
         while at < until and len(found) < _WINDOW:
             batch = refs[at : at + _WINDOW - len(found)]
-            found, at = found + work.unready(core, batch), at + (len(batch) or until)
+            objects = [getattr(ref, "_generator_ref", ref) for ref in batch]  # ray.wait takes both.
+            found, at = found + work.unready(core, objects), at + (len(batch) or until)
         if self.refs is refs:
             self.scan = (refs, at, found)
         return found, at < len(refs)

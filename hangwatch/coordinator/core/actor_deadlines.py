@@ -17,6 +17,7 @@ from hangwatch.model.settings import Settings
 
 _OWN_PHASES = ("data", "checkpoint")  # An actor's stack shows these, whatever its job is doing.
 _MAX_STARTS = 64
+_SETTLED_S = 2.5  # Until then a cycle may be pieced together from samples of different moments.
 
 
 class Judgement(NamedTuple):
@@ -28,6 +29,10 @@ class Judgement(NamedTuple):
     left_s: float
     still_s: float  # since the last progress that counts
     unjudged: bool = False  # It would be a stall, but the work may go on where it cannot be seen.
+
+    @property
+    def is_fault(self) -> bool:
+        return self.stall is not None or (self.hold.is_proven and self.still_s >= _SETTLED_S)
 
 
 def judge_all(graph: ActorGraph, settings: Settings, paces: list[Pace]) -> list[Judgement]:

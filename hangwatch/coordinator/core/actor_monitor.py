@@ -75,11 +75,11 @@ class ActorMonitor:
         stalled = [one for one in self.judgements if one.stall is not None]
         if unjudged := next((one for one in self.judgements if one.unjudged), None):
             self._warn(unjudged)
-        first = next(iter(stalled), None)
+        first = next((one for one in self.judgements if one.is_fault), None)
         if self.incident is not None:
             return self._follow_hang(self.incident, first, now)
         job.actors.stalls = self._for_worlds(stalled, monitors)
-        if first is None or first.stall is None:
+        if first is None:
             self._retry = Backoff()
         elif not first.hold.is_among_ranks and not _is_told(monitors, first.stall, now):
             job.actors.stalls.clear()
@@ -116,9 +116,9 @@ class ActorMonitor:
 
     def _follow_hang(self, incident: OpenIncident, first: Judgement | None, now: float) -> None:
         """Resolve the open hang, or take a snapshot if it has changed or is to be acted on."""
-        if first is not None and first.stall is not None:
+        if first is not None:
             self._stalled_at = now
-            if not incident.acted and (_may_act(first) or _fault_of(first) != self._fault):
+            if not incident.acted and (self._may_act(first) or _fault_of(first) != self._fault):
                 self._ask(first, now)
         elif now - self._stalled_at >= _RECOVERY_S:
             self.incident = None
@@ -146,7 +146,7 @@ class ActorMonitor:
         if job.is_killing or job.is_finishing or not runners:
             return
         judgement = actor_deadlines.judge(graph, runners, job.settings, job.actors.paces())
-        if judgement.stall is None or (judgement.hold.is_among_ranks and self.incident is None):
+        if not judgement.is_fault or (judgement.hold.is_among_ranks and self.incident is None):
             return
         answers = {state.beat.id: state for state in states}
         actors = [
@@ -155,27 +155,31 @@ class ActorMonitor:
         ]
         world = next(filter(None, map(self._world_of, judgement.hold.suspects)), None)
         number = self._deaths.world_number(world)
-        snapshot = Snapshot(number, 0, {}, judgement.stall, actors=actors, stalled=start)
+        stall = judgement.stall or Stall((), judgement.still_s, judgement.still_s)
+        snapshot = Snapshot(number, 0, {}, stall, actors=actors, stalled=start)
         if verdict := diagnose(snapshot):
             self.incident = job.incidents.report(self.incident, verdict, snapshot, now)
             self._fault, self._stalled_at, self._retry = _fault_of(judgement), now, Backoff(now + 1)
-            if _may_act(judgement):
+            if self._may_act(judgement):
                 job.act(self.incident, world)
+
+    def _may_act(self, judgement: Judgement) -> bool:
+        """Under `auto`, queued work is never ended, as an autoscaler may yet add a node for it.
+
+        Nor is a job whose steps cannot be seen.
+        """
+        stall, hold = judgement.stall, judgement.hold
+        unseen = self._job.unjudged and all(one.beat.unseen for one in hold.suspects)
+        if stall and not stall.explicit and (unseen or any(one.queued for one in hold.path)):
+            stall = None
+        return policy.allows_action(hold.is_proven, judgement.still_s, stall, recovers=False)
 
 
 def _fault_of(judgement: Judgement) -> tuple[str, set[str]]:
     return judgement.hold.kind, {one.beat.id for one in judgement.hold.suspects}
 
 
-def _may_act(judgement: Judgement) -> bool:
-    """Queued work is ended only for a timeout that is set, as an autoscaler may add a node."""
-    stall = judgement.stall
-    if stall is None or (any(one.queued for one in judgement.hold.path) and not stall.explicit):
-        return False
-    return policy.allows_for_stall(stall)
-
-
-def _is_told(monitors: Collection[WorldMonitor], stall: Stall, now: float) -> bool:
+def _is_told(monitors: Collection[WorldMonitor], stall: Stall | None, now: float) -> bool:
     """Return whether a world has reported a hang, or is about to. That is the same fault."""
-    recent = stall.stalled_for_s < stall.timeout_s + _YIELD_S
+    recent = stall is not None and stall.stalled_for_s < stall.timeout_s + _YIELD_S
     return any(one.incident or (recent and one.schedule.deadline_at <= now) for one in monitors)

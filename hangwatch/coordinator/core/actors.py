@@ -75,7 +75,7 @@ class Actors:
             return False
         beats = (member.beat for member in world.members.values() if not member.beat.dead)
         return any(
-            ray.is_worker or not beat.has_rank or any(task.awaits for task in ray.tasks)
+            ray.is_worker or ray.has_submitted or not beat.has_rank
             for beat in beats
             if (ray := beat.ray) is not None
         )

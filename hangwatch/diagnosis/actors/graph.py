@@ -36,6 +36,14 @@ class Runner:
         return not (self.beat.is_ray_worker or self.beat.has_rank)
 
     @property
+    def is_actor(self) -> bool:
+        return self.beat.ray is not None and self.beat.ray.kind == "actor"
+
+    @property
+    def is_plain_task(self) -> bool:
+        return self.beat.ray is not None and self.beat.ray.kind == "task"
+
+    @property
     def is_builtin(self) -> bool:
         """Whether it runs the code of one of Ray's libraries, and not the user's function."""
         trains = self.task is not None and self.task.id == TRAINING

@@ -24,14 +24,26 @@ class Hold:
     guessed: bool = False  # No wait is known to lead to the suspects.
 
     @property
+    def is_proven(self) -> bool:
+        """Whether it is a cycle that nothing can break, not even the driver that waits for it.
+
+        Each task on the path is in a ray.get without a timeout, for calls that it has made itself.
+        """
+        if self.kind != "cycle" or not any(one.is_driver for one in self.path):
+            return False
+        tasks = [one.task for one in self.path if one.task is not None]
+        known = all(work.name for task in tasks for work in task.awaits)
+        return known and all(task.endless and not task.parked for task in tasks)
+
+    @property
     def is_among_ranks(self) -> bool:
         """Whether the ranks' own waits explain it, so that the rules for a world know more."""
         if self.kind not in ("stuck", "cycle", "absent"):
             return False
         if not all(one.beat.has_rank and not one.awaited for one in self.suspects):
             return False
-        laggards = {id(one.peers): one.peers for one in self.path if one.peers}.values()
-        if any(p.is_idle or p.awaited or p.queued or p.unseen for ps in laggards for p in ps):
+        laggards = _laggards(self.path)
+        if any(one.is_idle or one.awaited or one.queued or one.unseen for one in laggards):
             return False  # Those rules would blame a rank that is idle, or waits in Ray.
         first = self.suspects[0].beat
         alone = len({one.beat.id for one in self.suspects}) == 1
@@ -50,7 +62,7 @@ def find(graph: ActorGraph, start: list[Runner]) -> Hold:
 def _definite(path: Path) -> Hold | None:
     stuck = [one for one in path if one.is_stuck]
     # A plain task frees its resources when it ends, so others may just be queued behind it.
-    may_free = any(one.beat.ray and one.beat.ray.kind == "task" for one in stuck)
+    may_free = any(one.is_plain_task for one in stuck)
     lacking = [
         (one, work)
         for one in path
@@ -66,48 +78,68 @@ def _definite(path: Path) -> Hold | None:
 
 
 def _open_ended(graph: ActorGraph, path: Path) -> Hold:
-    """Explain a path on which nothing is stuck by itself."""
-    idle = [
-        peer for ps in {id(o.peers): o.peers for o in path}.values() for peer in ps if peer.is_idle
-    ]
-    if raised := [one for one in idle if one.beat.ray and one.beat.ray.raised]:
-        return Hold("raised", raised, path)
+    """Explain a path on which nothing is stuck by itself. The surest explanations come first."""
     drivers = graph.drivers()
+    resting = [driver for driver in drivers if not driver.waits]
     from_drivers = follow(drivers)
     known = path | from_drivers  # A runner's waiter is on the way from a driver, if any is.
     everything = follow(graph.all_tasks()) | known
+    idle = [peer for peer in _laggards(everything if resting else path) if peer.is_idle]
+    if raised := [one for one in idle if one.beat.ray and one.beat.ray.raised]:
+        return Hold("raised", raised, _with_waiters(everything, raised))
     if queued := [(one, work) for one in known for work in one.queued]:
-        holders = [o for o in everything if o.is_stuck and o.beat.ray and o.beat.ray.kind == "task"]
+        holders = [one for one in everything if one.is_stuck and one.is_plain_task]
         if holders and all(work.lacks and not work.is_infeasible for _, work in queued):
-            return Hold("stuck", holders, path, [work for _, work in queued], guessed=True)
+            return Hold("stuck", holders, known, [work for _, work in queued], guessed=True)
         return _of_callers("queued", known, queued)
     if unseen := [(one, work) for one in path for work in one.unseen]:
         return _of_callers("unseen", path, unseen)
     if hold := _definite(from_drivers):
         return hold
-    resting = [driver for driver in drivers if not driver.waits]
     if idle and not resting:
         return _uncalled(drivers, known, idle)
     parked = [one for one in path if one.is_parked and not (one.is_builtin or one.is_driver)]
-    if elsewhere := _definite(everything):
-        awaited = any(
-            other in elsewhere.suspects for o in everything for other in o.awaited + o.peers
-        )
-        unsure = elsewhere.kind == "stuck" and not awaited
-        also = parked + resting if unsure else []
-        return replace(elsewhere, suspects=also + elsewhere.suspects, guessed=unsure)
+    if hold := _elsewhere(everything, parked + resting):
+        return hold
     if parked or resting:
-        return Hold("stuck", resting + parked, path, idle=idle)
+        return Hold("stuck", resting + parked, _with_waiters(everything, idle) | path, idle=idle)
     if absent := [one for one in path if one.misses_peers]:
-        spare = any(p.is_idle and not p.beat.has_rank for p in _actors(graph))
-        return _uncalled(drivers, known, []) if spare else Hold("absent", absent, path)
+        spare = any(
+            p.is_idle and p.is_actor and not p.beat.has_rank for p in graph.processes.values()
+        )
+        if spare and absent[0].beat.is_ray_worker:
+            return _uncalled(drivers, known, [])
+        return Hold("absent", absent, path)
     unused = [one for one in everything if one.is_parked and not one.is_builtin]
     ends = [one for one in path if not one.waits]
     return Hold("stuck", unused or _callers(path, ends), path, guessed=bool(unused))
 
 
-def _actors(graph: ActorGraph) -> list[Runner]:
-    return [one for one in graph.processes.values() if one.beat.ray and one.beat.ray.actor]
+def _elsewhere(everything: Path, ends: list[Runner]) -> Hold | None:
+    """Look for a cause off the path. Unless somebody awaits it, the path's `ends` are named too."""
+    hold = _definite(everything)
+    if hold is None or hold.kind != "stuck":
+        return hold
+    suspects = [one for one in hold.suspects if not one.is_builtin] or hold.suspects
+    needed = {*_laggards(everything), *(other for one in everything for other in one.awaited)}
+    if awaited := [one for one in suspects if one in needed]:
+        return replace(hold, suspects=awaited, path=_with_waiters(everything, awaited))
+    return replace(hold, suspects=ends + suspects, guessed=True)
+
+
+def _laggards(path: Path) -> list[Runner]:
+    """Return the ranks that the runners on a path wait for in collectives."""
+    lists = {id(one.peers): one.peers for one in path}
+    return list(dict.fromkeys(peer for peers in lists.values() for peer in peers))
+
+
+def _with_waiters(path: Path, runners: list[Runner]) -> Path:
+    """Return the path with a waiter for the first of these, which it may hold only as a start."""
+    first = next(iter(runners), None)
+    if first is None or path.get(first) is not None:
+        return path
+    waiters = (one for one in path if first in one.awaited or first in one.peers)
+    return path | {first: next(waiters, None)}
 
 
 def _uncalled(drivers: list[Runner], path: Path, idle: list[Runner]) -> Hold:

@@ -26,9 +26,9 @@ _KINDS: dict[HoldKind, Kind] = {
 
 
 def diagnose_actors(snapshot: Snapshot) -> Verdict | None:
-    """Return the verdict on the stalled processes, or on a dead one if there is no stall."""
+    """Return the verdict on the stalled processes, or on a dead one if none is stalled."""
     states = {state.beat.id: state for state in snapshot.actors}
-    if snapshot.stall is None:
+    if not snapshot.stalled:
         return _death(snapshot.actors[0])
     graph = ActorGraph(state.beat for state in snapshot.actors)
     start = [graph.main(states[one].beat) for one in snapshot.stalled if one in graph.processes]
@@ -54,6 +54,7 @@ def diagnose_actors(snapshot: Snapshot) -> Verdict | None:
         "all_stalled" if nobody_waits else _KINDS[hold.kind],
         reason,
         tuple(found),
+        hold.is_proven,
         gaps=(*([gaps.UnawaitedTask()] if hold.guessed else []), *_unseen(hold)),
     )
     on_path = {runner.beat.id: runner for runner in reversed(hold.path) if runner.task is not None}
@@ -117,7 +118,7 @@ def _hops(hold: Hold, states: dict[str, RankState]) -> tuple[Hop, ...]:
     first, pairs = hold.suspects[0], list[tuple[Runner, Runner | None]]()
     if hold.kind in ("queued", "unseen"):
         first = next((one for one in hold.path if one.queued or one.unseen), first)
-    elif hold.kind == "uncalled":
+    elif hold.kind == "uncalled" or hold.idle:
         first = next(iter(hold.idle), None) or next(o for o in hold.path if o.misses_peers)
     runner = first
     while (waiter := hold.path.get(runner)) is not None and len(pairs) <= len(hold.path):
