@@ -46,8 +46,9 @@ def weigh_hardware(
     if not faults:
         return (), ()
     blamed = {suspect.rank for suspect in symptom.suspects if suspect.rank is not None}
-    if not blamed and (trend := context.snapshot.trend):  # No line of theirs stands out.
-        blamed = set(trend.ranks or context.snapshot.ranks)
+    if not blamed and symptom.kind in ("straggler", "slowdown", "all_stalled"):
+        trend = context.snapshot.trend  # No line stands out, or there are no stacks.
+        blamed = set((trend and trend.ranks) or context.stalled)
     involved = blamed | symptom.waiting | context.stalled | context.snapshot.lost_ranks
     by_themselves = _stuck_by_themselves(context, symptom)
     unexplained = set(by_themselves)

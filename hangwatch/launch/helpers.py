@@ -88,6 +88,7 @@ class HelperProcesses:
         )
         self._cleanup: CleanupProcess | None = None
         self._said: set[str] = set()
+        self.kill_is_over = False  # The relay has ended all that it could of a hung job.
         self.keep_running()
         run_dir.remove_abandoned_siblings()
 
@@ -132,6 +133,8 @@ class HelperProcesses:
                 _log.info(
                     "%s (pid %d) ended with status %d", helper.module, helper.process.pid, status
                 )
+                if helper is self._relay and status == 0:
+                    self.kill_is_over = self._run_dir.killed.exists()
                 helper.schedule_restart(killed=status in (-signal.SIGKILL, -signal.SIGTERM))
             if helper.process is not None or helper.due_at is None:
                 continue

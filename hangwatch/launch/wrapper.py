@@ -240,3 +240,6 @@ def _wait(
             if ended.si_pid == command:
                 interrupted = time.monotonic() - told_at < INTERRUPT_LASTS_S
                 return status, interrupted
+        if helpers and helpers.kill_is_over:
+            # The command hangs in the kernel, as on a dead mount. A requeue must not wait for it.
+            return -signal.SIGKILL, time.monotonic() - told_at < INTERRUPT_LASTS_S

@@ -106,6 +106,16 @@ def is_stalled(path: str) -> bool:
     return mount is not None and mount.device in known[1]
 
 
+def runs_from_stalled(pid: int) -> bool:
+    """Return whether the process's folder, its program or its script lies on a stalled mount."""
+    if _stalled is None:
+        return False
+    program, *arguments = procfs.read(pid, "cmdline").split("\0")
+    script = next((word for word in arguments if word.endswith(".py")), "")
+    paths = (os.path.join(f"/proc/{pid}/cwd", name) for name in ("", program, script))
+    return any(map(is_stalled, paths))
+
+
 def _waits(pids: Iterable[int], ranks: frozenset[int]) -> list[_Wait]:
     tables: dict[str, MountTable | None] = {}  # by namespace; None if it has no remote mount
     found: list[_Wait] = []

@@ -14,11 +14,13 @@ from msgspec import Struct
 
 from hangwatch.agent import discovery
 from hangwatch.probes import procfs, records
+from hangwatch.probes.mount_waits import runs_from_stalled
 from hangwatch.probes.records import decode
 
 AT_ONCE = 16
 DENIED = "no right to ptrace"
 LATE = "py-spy did not answer in time"
+STALLED = "its code lies on a mount that does not answer"
 NATIVE_WAIT_S = 10.0
 _NATIVE_AT_ONCE = 4
 _MAX_PAUSE_S = 5.0
@@ -98,6 +100,8 @@ def remedy(problem: str) -> str:
         return "Install py-spy beside hangwatch: pip install py-spy."
     if problem == LATE:
         return "The node is too busy for py-spy: try again."
+    if problem == STALLED:
+        return "py-spy would hang on that mount. Under hangwatch, stacks need no py-spy."
     if problem != DENIED:
         return "A newer py-spy may read this Python: pip install -U py-spy."
     if yama_scope() == 3:
@@ -161,6 +165,8 @@ def _dump_all(
 def _dump(prefix: list[str], pid: int, flags: list[str], limit_s: float) -> PySpyDump:
     if (path := program()) is None:
         return PySpyDump(problem="py-spy is not installed")
+    if runs_from_stalled(pid):  # py-spy looks at the folders of the files on a stack.
+        return PySpyDump(problem=STALLED)
     try:
         child = subprocess.Popen(
             [*prefix, path, "dump", "--json", *flags, "--pid", str(pid)],

@@ -25,7 +25,9 @@ def test_a_stalled_mount_is_named_and_never_touched_though_the_script_lies_on_it
     give_mounts(
         job, f'{sys.executable} {ROOT}/tests/support/stalling_fuse.py files "{mount}" asked'
     )
-    incident = job.start(["python", "link/train.py"]).verdict()
+    # Not even SIGKILL ends the rank, which must not keep the wrapper from exiting or requeueing.
+    assert job.start(["python", "link/train.py"], KILL).wait() == 124
+    [incident] = job.incidents()
     assert f"the FUSE (mirror) mount {mount} does not answer rank 0; " in incident["headline"]
     assert summary(incident) == ("all_stalled", "train", [(0, job.line())])
     assert incident["bad_nodes"] == []

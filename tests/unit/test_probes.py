@@ -1,6 +1,7 @@
 """The probe runner, with probes that hang or fail, and the GPU probe, with a stand-in for NVML."""
 
 import logging
+import queue
 import threading
 import time
 
@@ -123,3 +124,24 @@ def test_any_probe_that_has_failed_is_unknown_in_the_verdict():
         "GPU state (no driver on n1)",
         "the fans readings (no such folder on n1, n2)",
     ]
+
+
+def test_a_probe_is_polled_after_its_start_with_the_ranks_and_may_fail_at_it():
+    seen = queue.SimpleQueue()
+
+    class Polled(Working):
+        interval_s = 0.001
+
+        def start(self):
+            seen.put("start")
+
+        def poll(self, targets):
+            seen.put(targets)
+            type(self).interval_s = 0.001 if targets else 3600
+            raise OSError("a reading that fails")
+
+    runner = ProbeRunner("n1", [Polled])
+    runner.watch(TARGETS)
+    assert [seen.get(timeout=60) for _ in range(3)] == ["start", TARGETS, TARGETS]
+    assert collect(runner) == READINGS
+    runner.watch([])
