@@ -29,20 +29,20 @@ class _Losses:
         self._readings.append((time.monotonic(), lost_s, used_s))
         self._first = self._first or self._readings[0]
 
-    def shares(self) -> tuple[float, float, float | None]:
-        """Return the shares lost and used in the worst span up to now, and that lost before it.
+    def recent(self) -> tuple[float, float]:
+        """Return the shares lost and used in the last few seconds."""
+        starts = self._starts()
+        return _shares(starts[-1], self._readings[-1]) if starts else (0.0, 0.0)
 
-        A loss may have begun seconds ago, or come once in each long step, so no one span would do.
-        """
-        if self._first is None:
-            return 0.0, 0.0, None
-        last = self._readings[-1]
-        starts = [one for one in self._readings if last[0] - one[0] >= _SHORTEST_S]
-        if not starts:
-            return 0.0, 0.0, None
-        start = max(starts, key=lambda one: _shares(one, last)[0])
-        known = start[0] - self._first[0] >= _SHORTEST_S
-        return *_shares(start, last), _shares(self._first, start)[0] if known else None
+    def earlier(self) -> float | None:
+        """Return the share lost before the worst of the spans that end now, if there was time."""
+        start = max(self._starts(), key=lambda one: _shares(one, self._readings[-1])[0])
+        if self._first is None or start[0] - self._first[0] < _SHORTEST_S:
+            return None
+        return _shares(self._first, start)[0]
+
+    def _starts(self) -> list[_Reading]:
+        return [one for one in self._readings if self._readings[-1][0] - one[0] >= _SHORTEST_S]
 
 
 def _shares(start: _Reading, end: _Reading) -> tuple[float, float]:
@@ -84,7 +84,7 @@ class CoreProbe(Probe):
         alive = [t for t in targets if t.pid in self._files and procfs.alive(t.pid)]
         found: list[Evidence] = []
         for path, losses in self._throttled.items():
-            share, _, earlier = losses.shares()
+            share, _ = losses.recent()
             ranks = tuple(t.rank for t in alive if path in self._files[t.pid])
             if ranks and share >= _LEAST_SHARE:
                 found.append(
@@ -93,7 +93,7 @@ class CoreProbe(Probe):
                         ranks=ranks,
                         quota_cores=_quota_cores(path.parent),
                         share=share,
-                        earlier_share=earlier,
+                        earlier_share=losses.earlier(),
                     )
                 )
         loads = tuple(filter(None, map(self._load, alive)))
@@ -104,7 +104,7 @@ class CoreProbe(Probe):
         return found
 
     def _load(self, target: ProbeTarget) -> CoreLoad | None:
-        waiting, running, _ = self._waits[target.pid].shares()
+        waiting, running = self._waits[target.pid].recent()
         try:
             return CoreLoad(target.rank, running, waiting, len(os.sched_getaffinity(target.pid)))
         except ProcessLookupError:

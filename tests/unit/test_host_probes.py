@@ -172,6 +172,8 @@ def test_waits_for_a_core_are_sent_only_if_they_are_long(host):
     [found] = probe.collect(TARGETS, 1)
     assert isinstance(found, CoreWaits)
     assert [(load.rank, load.running, load.waiting) for load in found.loads] == [(3, 0.25, 0.75)]
+    host.now += 4  # A wait that is over, as during the imports, explains nothing.
+    assert probe.collect(TARGETS, 1) == []
 
 
 def mount(host, *mounts):
