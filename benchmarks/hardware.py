@@ -33,26 +33,30 @@ sys.stdin.read()
 """
 # This does with the probes what the relay's loop does, and nothing else.
 RELAY = """\
-import sys, time
+import sys, threading, time
 from hangwatch.probes.base import ProbeTarget
 from hangwatch.probes.runner import ProbeRunner
 seconds, *pids = map(int, sys.argv[1:])
 runner = ProbeRunner("n1")
 targets = [ProbeTarget(rank, pid, {"LOCAL_RANK": str(rank)}) for rank, pid in enumerate(pids)]
+def used():
+    clocks = {one.name: time.pthread_getcpuclockid(one.ident) for one in threading.enumerate()}
+    return {name: time.clock_gettime(clock) for name, clock in clocks.items()}
 def run(seconds):
-    began, began_s = time.monotonic(), time.process_time()
+    began, before = time.monotonic(), used()
     while time.monotonic() < began + seconds:
         runner.watch(targets)
         time.sleep(0.2)
-    return 100 * (time.process_time() - began_s) / (time.monotonic() - began)
+    return {name: 100 * (s - before.get(name, 0)) / seconds for name, s in used().items()}
 run(10)
-percent = run(seconds)
+percents = run(seconds)
 runner.prepare()
 found = runner.collect(targets, 10)
 gpus = [one.gpu for one in found if hasattr(one, "gpu")]
 assert len(gpus) == 8 and not any(gpu.is_abnormal for gpu in gpus), gpus
 assert not any(hasattr(one, "port") for one in found), found
-print(percent)
+print(", ".join(f"{name} {percent:.3f}%" for name, percent in percents.items()), file=sys.stderr)
+print(sum(percents.values()))
 """
 TARGET_PERCENT, TARGET_S = 0.5, 2.0
 ROUNDS = 7

@@ -22,6 +22,8 @@ _Counts = Mapping[GpuCounter, int]
 
 def gpus(poller: nvml.GpuPoller, asked_at: float, wait_s: float) -> Iterator[CheckResult]:
     """Yield a result for each thing that is wrong with a GPU, or else one for all."""
+    if poller.read(asked_at, wait_s)[1] == nvml.NO_ANSWER:
+        poller.await_call()
     found, problem = poller.read(asked_at, wait_s)
     standing = poller.standing()
     most_links = max((counts.get("nvlinks_up", 0) for counts in standing.values()), default=0)

@@ -34,7 +34,7 @@ class GpuPoller:
     def start(self) -> None:
         if not self._started:
             self._started = True
-            threading.Thread(target=self._run, daemon=True).start()
+            threading.Thread(target=self._run, name="NVML", daemon=True).start()
 
     def refresh(self, thorough: bool = True) -> float:
         """Ask for a new reading without waiting, and return the time to pass to `read`.
@@ -67,6 +67,12 @@ class GpuPoller:
                 gpu = known.get(device.uuid, Gpu(device.uuid, device.index))
                 known[device.uuid] = replace(gpu, unanswered_s=waited_s)
         return list(known.values()), NO_ANSWER
+
+    def await_call(self) -> None:
+        """Wait until the call that is under way has returned, or counts as hanging."""
+        if (session := self._nvml) is not None and (call := session.open_call):
+            while session.open_call is call and time.monotonic() - call[1] < _HUNG_S:
+                time.sleep(0.01)
 
     def standing(self) -> dict[int, dict[GpuCounter, int]]:
         """Return each GPU's counters as they first stood, with the errors from before the job."""

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 # One GPU's counters are read after each interval, within this share of a core. On request all are,
 # as far as this time allows.
-_COUNTERS_SHARE, _LONGEST_PAUSE_S, _COUNTERS_S = 0.001, 20.0, 0.2
+_COUNTERS_SHARE, _LONGEST_PAUSE_S, _COUNTERS_S = 0.0005, 20.0, 0.2
 # NVML's reasons for a lowered clock, by bit. The others are normal: idleness (0x1), a clock that
 # somebody has set (0x2, 0x10, 0x100), and the power cap (0x4), which any heavy load reaches.
 _THROTTLES = {0x20: "heat", 0x40: "heat", 0x80: "power brake"}

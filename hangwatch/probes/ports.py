@@ -33,7 +33,8 @@ _MEANINGS: dict[str, tuple[PortTrouble, Tolerance]] = {
 }
 _A_RETRY: tuple[PortTrouble, Tolerance] = ("retries", Tolerance(5, 60))  # any other counter
 _TRAFFIC_BYTES = 2**16  # between two readings. The fabric's own management moves less.
-_IDLE_S = 10.0
+_THOROUGH_EVERY = 4  # polls
+_IDLE_S = 15.0
 _RECENT_S = 60.0  # Retries that ended this long before the ranks stopped are not worth a line.
 
 
@@ -51,8 +52,8 @@ class PortHistory:
         self._log: RiseLog[str] = RiseLog(lambda name: _MEANINGS.get(name, _A_RETRY)[1])
         self.update()
 
-    def update(self) -> None:
-        before, sample = self.latest, self.port.read()
+    def update(self, thorough: bool = True) -> None:
+        before, sample = self.latest, self.port.read(thorough)
         self.latest = sample
         if before.moved_bytes is not None and sample.moved_bytes is not None:
             self.is_metered = True
@@ -70,7 +71,7 @@ class PortHistory:
 
     @property
     def unread(self) -> str | None:
-        """What cannot be read of the port, if that could hide a fault."""
+        """What a thorough update could not read of the port, if that could hide a fault."""
         if self.latest.state is None:
             return "a state"
         return "counters" if self.latest.active and not self.latest.counters else None
@@ -108,7 +109,7 @@ class PortProbe(Probe):
     """Returns a `PortReading` for each trouble of a port, and nothing about a healthy one."""
 
     name = "ports"
-    interval_s = 3.0
+    interval_s = 5.0
 
     def __init__(self, host: str) -> None:
         super().__init__(host)
@@ -122,16 +123,17 @@ class PortProbe(Probe):
         self.histories = [PortHistory(port) for port in rdma_files.find_ports()]
 
     def poll(self, targets: Sequence[ProbeTarget]) -> None:
-        for history in self.histories:
-            history.update()
+        self._polls += 1
+        for index, history in enumerate(self.histories):
+            history.update(thorough=(self._polls + index) % _THOROUGH_EVERY == 0)
         # A rank may have thousands of files open, so only one is looked at in each poll.
         unknown = [target for target in targets if not self._opened.get(target.pid)]
         if unknown and any(history.moved_at for history in self.histories):
-            self._polls += 1
             self._look_at(unknown[self._polls % len(unknown)].pid)
 
     def collect(self, targets: Sequence[ProbeTarget], timeout_s: float) -> list[Evidence]:
-        self.poll(())
+        for history in self.histories:
+            history.update()
         quiet_s = max((target.quiet_s for target in targets), default=0.0)
         found = [(one, list(one.troubles(self.host, quiet_s))) for one in self.histories]
         if any(troubles or history.unread for history, troubles in found):

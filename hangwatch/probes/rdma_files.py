@@ -29,6 +29,7 @@ _COUNTERS = (
     "hw_counters/rx_drops",
     "../../hw_counters/no_completion_cmds",
 )
+_FLAPS = {"link_downed", "carrier_changes"}
 # The counters of traffic, each with its unit in bytes. EFA has the last two.
 _TRAFFIC = {
     "counters/port_xmit_data": 4,
@@ -80,14 +81,16 @@ class Port:
             if os.path.exists(folder / name)
         }
 
-    def read(self) -> PortSample:
+    def read(self, thorough: bool = True) -> PortSample:
+        """Read the port. Most counters need `thorough`, since each is a call to the firmware."""
         state = self._state("state")
         if state is None and not os.path.exists(self._device):
             return PortSample("GONE")
         if state == "ACTIVE" and self._carrier and _number(self._carrier) == 0:
             state = "NO CARRIER"
-        rate = _RATE.match(_text(self._folder / "rate"))
-        counts = {name: _number(path) for name, path in self._counters.items()}
+        rate = _RATE.match(_text(f"{self._folder}/rate"))
+        names = self._counters if thorough else self._counters.keys() & _FLAPS
+        counts = {name: _number(self._counters[name]) for name in names}
         traffic = [(_number(path), unit) for path, unit in self._traffic.items()]
         moved = [count * unit for count, unit in traffic if count is not None]
         return PortSample(
@@ -99,7 +102,7 @@ class Port:
         )
 
     def _state(self, name: str) -> str | None:
-        found = _STATE.fullmatch(_text(self._folder / name))
+        found = _STATE.fullmatch(_text(f"{self._folder}/{name}"))
         return found[1] if found else None
 
 

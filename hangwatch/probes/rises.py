@@ -26,7 +26,7 @@ class Rise(NamedTuple):
 
 class _Counter:
     def __init__(self, value: int, now: float) -> None:
-        self.value, self.rose_at = value, now
+        self.value, self.read_at = value, now
         self.risen = 0
         self.recent = 0.0  # the rises that the tolerance has not yet made up for
         self.episode: tuple[float, float] | None = None  # its last and its first abnormal rise
@@ -43,17 +43,17 @@ class RiseLog(Generic[K]):
         """Note the present values. Leave out those that could not be read."""
         now = time.monotonic()
         for key, value in readings.items():
-            counter = self._counters.get(key) or self._counters.setdefault(
-                key, _Counter(value, now)
-            )
-            if value > counter.value:
-                self._note_rise(counter, value - counter.value, self._tolerance(key), now)
-            counter.value = value
+            if key not in self._counters:
+                self._counters[key] = _Counter(value, now)
+            counter = self._counters[key]
+            if value > counter.value or counter.recent:
+                self._note_rise(counter, max(0, value - counter.value), self._tolerance(key), now)
+            counter.value, counter.read_at = value, now
 
     def _note_rise(self, counter: _Counter, by: int, tolerance: Tolerance, now: float) -> None:
-        forgiven = (now - counter.rose_at) * tolerance.rises / tolerance.period_s
-        counter.recent = max(0.0, counter.recent - forgiven) + by
-        counter.risen, counter.rose_at = counter.risen + by, now
+        forgiven = (now - counter.read_at) * tolerance.rises / tolerance.period_s
+        counter.recent = max(0.0, counter.recent + by - forgiven)
+        counter.risen += by
         if counter.recent > tolerance.rises:
             last, first = counter.episode or (now, now)
             counter.episode = (now, first if now - last < _EPISODE_S else now)

@@ -141,6 +141,7 @@ def test_bytes_that_stop_are_reported_only_in_a_stall_and_retries_only_while_rec
     node.run(40)
     assert (node.troubles(), node.troubles(40)) == ([], [("mlx5_0:1", "idle", (4,))])
     node.run(local_ack_timeout_err=70, port_xmit_data=GIB)
+    assert node.troubles() == [("mlx5_0:1", "retries", (4,))]
     node.run(600, port_xmit_data=GIB)
     assert node.troubles(30) == []
     node.run(40)

@@ -9,7 +9,7 @@ from hangwatch.model.ports import PortReading, PortTrouble
 from hangwatch.model.reasons import PortFault
 
 _GRAVEST_FIRST: tuple[PortTrouble, ...] = ("down", "flapped", "errors", "slower")
-_TOGETHER_S = 15.0  # Ports of several nodes that fail within this time have a common cause.
+_TOGETHER_S = 30.0  # Ports of several nodes that fail within this time have a common cause.
 _ONGOING_S = 60.0
 
 

@@ -17,7 +17,7 @@ _TROUBLES = {
     "slower": ("has dropped to a lower rate", "have dropped to a lower rate"),
 }
 _MAX_DETAILED = 3
-_MOVING_S = 4.0  # a little over the time between two readings
+_MOVING_S = 6.0  # a little over the time between two readings
 
 
 @describe.register
