@@ -21,7 +21,7 @@ from hangwatch.runtime.rundir import RunDir
 log = logging.getLogger(__name__)
 
 _LEAST_PAUSE_S, _LONGEST_PAUSE_S = 2.0, 60.0
-_WRITE_WAIT_S = 1.5
+_WRITE_WAIT_S = 2.0
 
 
 class HistoryKeeper:
@@ -51,7 +51,7 @@ class HistoryKeeper:
         if meeting := home.heartbeat.listen_at or home.heartbeat.head:
             self._meeting = meeting.id
         ranks, revisions = self._core.ledger.ranks, sum(one.revision for one in job.incidents.all)
-        if not (ranks or revisions):
+        if not (ranks or revisions or job.actors.in_use):
             return  # Until a launcher has started, each node of a job believes that it is alone.
         facts = (job.in_charge, ranks, revisions, job.interrupted, job.command_ended)
         pause_s = min(max(_LEAST_PAUSE_S, now / 10), _LONGEST_PAUSE_S)
@@ -81,7 +81,8 @@ class HistoryKeeper:
         faults = ledger.faults(lambda one: _unix_time(self._store.stored[one].incident.time))
         witness = bool(job.nodes.lost_head) and any(fault.bad_nodes for fault in faults)
         # A command without ranks is a job too, unless another prefix inside it has watched them.
-        is_job = ledger.ranks or faults or (plan.wrapped and not self._run_dir.nested.exists())
+        seen = ledger.ranks or faults or job.actors.in_use
+        is_job = seen or (plan.wrapped and not self._run_dir.nested.exists())
         if not (witness or (job.in_charge and is_job)):
             return None
         return Run(

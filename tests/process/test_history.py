@@ -4,7 +4,7 @@ import os
 import signal
 
 from commands import SOLO
-from jobs import until
+from jobs import free_port, until
 
 STEPS = "import os, time, hangwatch\nfor _ in range(5): hangwatch.step()\n"
 
@@ -42,6 +42,16 @@ def test_a_job_without_a_wrapper_leaves_a_record_of_its_crash(job):
     (job.folder / "end").touch()
     until(lambda: not job.processes(), "the node daemon to end")
     assert [(record["outcome"], record["ended"]) for record in job.records()] == [("crashed", True)]
+
+
+def test_a_job_under_hangwatch_env_leaves_one_record(job):
+    ranks = "for rank in 0 1; do RANK=$rank python train.py & done; wait"
+    job.env |= {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    job.write(SOLO).launch(["sh", "-c", f'eval "$(hangwatch env)"; {ranks}'])
+    job.until(lambda: job.records() and len(job.stdout.split()) == 2, "a record, and both ranks")
+    (job.folder / "end").touch()
+    until(lambda: not job.processes(), "the node daemon to end")
+    assert [(record["outcome"], record["ranks"]) for record in job.records()] == [("finished", 2)]
 
 
 def test_two_prefixes_leave_one_record_and_none_if_that_is_turned_off(job):

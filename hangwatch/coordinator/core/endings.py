@@ -78,7 +78,8 @@ def report_end(
         by_scheduler = job.plan.scheduler.stops_by_signal
         if (by_scheduler or not job.plan.wrapped) and len(stopped) > len(snapshot.ranks) / 2:
             if by_scheduler or is_stalled(job, world):
-                job.emit(SavePositions(snapshot))
+                world.interrupted = True
+            job.emit(SavePositions(snapshot))
             return
         if any(beat.recovers for beat in snapshot.beats.values()):
             return

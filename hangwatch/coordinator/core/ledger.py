@@ -6,7 +6,7 @@ from collections.abc import Callable
 from hangwatch.coordinator.core.incidents import OpenIncident
 from hangwatch.coordinator.core.job import Job
 from hangwatch.coordinator.core.worlds import World
-from hangwatch.model import history
+from hangwatch.model import RankHeartbeat, history
 from hangwatch.model.history import Fault, Outcome, Place
 
 
@@ -34,23 +34,28 @@ class Ledger:
         by_number = {number: world for world in self._worlds for number in world.numbers.values()}
         self._newest_number = max([self._newest_number, *by_number])
         self._latest = by_number.get(self._newest_number, self._latest)
+        # Ray's driver has a world of its own, but no GPU.
+        counted = [world for world in self._worlds if _first(world).has_rank]
+        all_ranks = sum(world.size for world in counted)
         troubles: dict[World, OpenIncident] = {}
         for incident in job.incidents.all:
+            # A hang outside any world, as in a rendezvous, holds up all of them.
             home = by_number.get(incident.world)
+            affected = [home] if home else counted if incident.is_open else []
             if incident.id not in self._numbers_then:
                 self._numbers_then[incident.id] = self._newest_number
-                self._charge_past(incident, home.size if home else self.ranks, now - elapsed_s)
-            outranks = home not in troubles or incident.verdict.is_hang
-            if home and outranks and not incident.resolved:
-                troubles[home] = incident
-        for world in self._worlds:
+                self._charge_past(incident, home.size if home else all_ranks, now - elapsed_s)
+            for world in () if incident.resolved else affected:
+                if world not in troubles or incident.verdict.is_hang:
+                    troubles[world] = incident
+        for world in counted:
             self.ranks = max(self.ranks, world.size)
             self._charge(world, troubles.get(world), elapsed_s * world.size)
-            if self._newest_number < 0:  # No script has made a process group.
-                self._latest = world
+        if self._newest_number < 0 and self._worlds:  # No script has made a process group.
+            self._latest = self._worlds[-1]
         # While a launcher starts or restarts the ranks, their GPUs wait.
-        self.gpu_s["startup"] += self._empty_s * sum(world.size for world in self._worlds)
-        self._empty_s = 0.0 if self._worlds else self._empty_s + elapsed_s
+        self.gpu_s["startup"] += self._empty_s * all_ranks
+        self._empty_s = 0.0 if counted else self._empty_s + elapsed_s
 
     def _charge_past(self, incident: OpenIncident, ranks: int, until: float) -> None:
         """Charge a fault for the time that it had cost before it was found."""
@@ -66,7 +71,7 @@ class Ledger:
         if incident is not None and incident.verdict.is_hang:
             self.gpu_s["stalls"] += gpu_s
             return
-        phase = next(iter(world.members.values())).beat.phase
+        phase = _first(world).phase
         self.gpu_s[history.use_of(phase)] += gpu_s
         trend = incident.trend if incident is not None and phase == "train" else None
         if trend is not None and trend.now.length_s:
@@ -74,9 +79,11 @@ class Ledger:
             history.reassign(self.gpu_s, share * gpu_s, phase, "slowness")
 
     def hosts(self) -> list[str]:
-        """Return the nodes that have run ranks, or else the one that has run the command."""
+        """Return the nodes that have run ranks or Ray's workers, or else this one."""
         running = (host for world in self._worlds for host in world.hosts.values())
-        return sorted({*self._hosts, *running}) or [self._job.plan.node]
+        nodes = self._job.nodes.all.values() if self._job.actors.in_use else ()
+        found = {*self._hosts, *running, *(node.name for node in nodes)}
+        return sorted(found) or [self._job.plan.node]
 
     def faults(self, dated: Callable[[int], float]) -> list[Fault]:
         """Return the latest faults. `dated` gives the time of the incident with an id."""
@@ -118,3 +125,7 @@ class Ledger:
         if not (ended and job.command_ended):
             return "unknown"
         return "crashed" if not has_status and latest is not None and latest.failed else "finished"
+
+
+def _first(world: World) -> RankHeartbeat:
+    return next(iter(world.members.values())).beat
