@@ -64,8 +64,8 @@ def _with_witnesses(runs: list[Run]) -> list[Run]:
 def _job(runs: list[Run]) -> JobSummary:
     faults = [fault for run in runs for fault in run.faults]
     bad_nodes = {host for fault in faults for host in fault.bad_nodes}
-    # A script may end with a command that has no ranks, and which says nothing of the training.
-    last = max([run for run in runs if run.ranks] or runs, key=lambda run: run.updated)
+    # A batch script may end with a lone helper, which says nothing of how the training went.
+    last = max(runs, key=lambda run: (min(run.ranks, 2), run.updated))
     return JobSummary(
         job=last.job,
         outcome=last.outcome,

@@ -61,6 +61,11 @@ def test_the_runs_of_a_job_are_one_job_but_namesakes_are_not(state):
     assert "took 43% of them" in text and "1 after a hang" in text and "too few to tell" in text
 
 
+def test_a_lone_helper_after_the_training_does_not_change_the_outcome():
+    runs = [run("7", outcome="crashed"), run("7", BEGINNING + 4000, ranks=1)]
+    assert summarise(runs).jobs[0].outcome == "crashed"
+
+
 def test_only_hangs_of_the_code_have_a_line_that_hangs():
     kinds = [{"effect": "crash"}, {"effect": "advisory"}, {"kind": "node_lost"}]
     assert summarise([run("1", faults=[fault(places=PLACES, **k) for k in kinds])]).places == []
