@@ -14,13 +14,14 @@ import turns
 # In a watched job: starts an empty script with the agent and without, in turn. It is run as a
 # rank or as a rank's child, which differ in their variables alone.
 STARTER = """\
-import json, os, sys, time
+import json, os, resource, sys, time
 bare = {name: value for name, value in os.environ.items() if "HANGWATCH" not in name}
 del bare["PYTHONPATH"]
 CHECK = '''
 import sys
 agent = sys.modules.get("_hangwatch_agent")
-assert sys.argv[1] == ("bare" if agent is None else "rank" if agent.process.rank else "child")
+assert sys.argv[1] == ("bare" if agent is None else "asleep" if not hasattr(agent, "process")
+    else "rank" if agent.process.rank else "child")
 '''
 def start(environment, role):
     began = time.perf_counter()
@@ -31,7 +32,13 @@ rounds, results = int(sys.argv[1]), []
 for variables, role in (({}, "child"), ({"RANK": "0", "WORLD_SIZE": "1"}, "rank")):
     pairs = [(start(bare, "bare"), start(os.environ | variables, role)) for _ in range(rounds)]
     results.append(list(zip(*pairs)))
-print(json.dumps(results))
+def cpu_ms(environment, role):
+    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    start(environment, role)
+    return (sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before) * 1e3
+unprefixed = os.environ | {"_HANGWATCH_JOB": "", "_HANGWATCH_INTERPRETER": sys.executable}
+pairs = [(cpu_ms(bare, "bare"), cpu_ms(unprefixed, "asleep")) for _ in range(rounds)]
+print(json.dumps([*results, list(zip(*pairs))]))
 """
 # Long enough for the relay and the coordinator to have started, as in any job that imports torch.
 JOB = "import time; time.sleep(1)"
@@ -45,7 +52,7 @@ def main() -> None:
     with turns.workplace() as folder:
         (folder / "starter.py").write_text(STARTER)
         command = [*turns.WATCH, sys.executable, "starter.py", str(rounds)]
-        child, rank = json.loads(subprocess.check_output(command, cwd=folder))
+        child, rank, asleep = json.loads(subprocess.check_output(command, cwd=folder))
 
         def launch(*prefix: str) -> float:
             began = time.perf_counter()
@@ -57,6 +64,7 @@ def main() -> None:
     for what, (alone, watched), target, unit in (
         ("a rank", rank, RANK_TARGET_MS, "ms"),
         ("a process that is no rank", child, CHILD_TARGET_MS, "ms"),
+        ("the CPU time of any Python under `hangwatch env`", asleep, CHILD_TARGET_MS, "ms"),
         ("a launch", map(list, zip(*pairs, strict=True)), LAUNCH_TARGET_S, "s"),
     ):
         added, _ = turns.compare(alone, watched, unit)
