@@ -19,6 +19,7 @@ AGENT_DIR = os.path.dirname(os.path.abspath(__file__)) + "/"
 MAX_FRAMES = 200
 _INSTALLED = ("/site-packages/", "/dist-packages/")
 _EDITORS = ("/debugpy/", "/helpers/pydev/")  # An editor brings its own copy of its debugger.
+_PICKLED = "<dynamic-code>"  # cloudpickle gives this name to code that it sends by value.
 _LIBRARIES = frameworks.libraries()
 driver_folders: list[str] | None = None  # A worker of Ray's takes the user's code from its driver.
 
@@ -37,7 +38,7 @@ class CodeMap:
     def is_user(self, file: str) -> bool:
         known = self._known.get(file)
         if known is None:
-            known = file.startswith(self.user) or not (
+            known = file.startswith((_PICKLED, *self.user)) or not (
                 file.startswith(("<", *self.library))
                 or any(part in file for part in (*_INSTALLED, "/torchinductor_", *_EDITORS))
             )
@@ -89,11 +90,19 @@ def _entry_folders() -> list[str]:
     return folders
 
 
+def row(frame: FrameType) -> FrameRow:
+    """Return a frame's place. Code that came by cloudpickle has its file only in its globals."""
+    file = frame.f_code.co_filename
+    if file == _PICKLED and isinstance(origin := frame.f_globals.get("__file__"), str):
+        file = origin
+    return file, frame.f_lineno, frame.f_code.co_name
+
+
 def rows(frame: FrameType | None) -> list[FrameRow]:
     """Return the stack that ends in `frame`, outermost first, without the agent's frames."""
     found = []
     while frame is not None:
-        found.append((frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
+        found.append(row(frame))
         frame = frame.f_back
     return trimmed(found[::-1])
 
@@ -102,15 +111,15 @@ def traceback_rows(entry: TracebackType | None) -> list[FrameRow]:
     """Return a traceback's frames in the same form as `rows`."""
     found = []
     while entry is not None:
-        code = entry.tb_frame.f_code
-        found.append((code.co_filename, entry.tb_lineno, code.co_name))
+        file, _, function = row(entry.tb_frame)
+        found.append((file, entry.tb_lineno, function))
         entry = entry.tb_next
     return trimmed(found)
 
 
 def trimmed(found: Sequence[FrameRow]) -> list[FrameRow]:
     """Drop the agent's frames, and the middle of a very deep stack."""
-    kept = [row for row in found if not row[0].startswith(AGENT_DIR)]
+    kept = [place for place in found if not place[0].startswith(AGENT_DIR)]
     if len(kept) > MAX_FRAMES:
         del kept[MAX_FRAMES // 2 : -MAX_FRAMES // 2]
     return kept

@@ -294,7 +294,7 @@ class RankAgent:
         number = self._sites.get(key)
         if number is None:
             frames = [frame] if via is None else [frame, via]
-            stack = [(f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in frames]
+            stack = [places.row(f) for f in frames]
             stack = stack if origin is None else [origin, *stack]
             number = self.journal.define("site", stack, thread=thread)
             self._named_sites += thread is not None

@@ -158,3 +158,26 @@ def test_a_shell_gets_the_flags_but_no_secret(job):
     assert found["PYTHONPATH"].split(":")[1:] == ["a b"]
     assert "hush" not in (job.folder / "printed").read_text() + done.stderr
     assert "set HANGWATCH_NOTIFY_URL yourself" in done.stderr
+
+
+SUBMITIT = """\
+import submitit
+
+def train():
+    import time, hangwatch
+    hangwatch.step(), hangwatch.step()
+    time.sleep(999)  # here
+
+executor = submitit.LocalExecutor("submitted")
+executor.update_parameters(timeout_min=60)
+executor.submit(train)
+"""
+
+
+def test_a_task_of_submitit_is_watched_after_its_script_has_exited(job):
+    job.env |= exports(job, "--timeout=2s", "--on-hang=kill")
+    assert finished(job.write(SUBMITIT).launch(["python", "train.py"])) == 0
+    [incident] = incidents(job)
+    [suspect] = incident["suspects"]
+    assert (suspect["file"], suspect["line"]) == (str(job.folder / "train.py"), job.line())
+    assert "hangwatch: HANG" in next(job.folder.glob("submitted/*_0_log.err")).read_text()

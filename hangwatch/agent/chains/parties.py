@@ -56,7 +56,7 @@ class Party:
         """Return where it is. For one that has ended, that is where its function begins."""
         if self.ended:
             return [(c.co_filename, c.co_firstlineno, c.co_name) for c, _ in self.codes[:1]]
-        rows = [(f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in self.frames]
+        rows = [places.row(f) for f in self.frames]
         return places.trimmed(rows)
 
     def waiting_frames(self) -> list[FrameType]:
