@@ -78,7 +78,7 @@ def test_ranks_started_by_hand_share_one_job_and_are_not_blamed_for_being_stoppe
     [run_dir] = set(job.stdout.split())
     os.killpg(job.process.pid, signal.SIGINT)
     finished(job)
-    assert not os.path.exists(run_dir) and not incidents(job)
+    assert not os.path.exists(run_dir) and not (job.folder / "hangwatch-logs").exists()
 
 
 def test_sigterm_to_the_prefix_of_a_stalled_job_leaves_where_it_stood(job):

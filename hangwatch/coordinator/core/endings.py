@@ -77,9 +77,10 @@ def report_end(
         # Without a wrapper, only the ranks' endings show that the job was told to stop.
         by_scheduler = job.plan.scheduler.stops_by_signal
         if (by_scheduler or not job.plan.wrapped) and len(stopped) > len(snapshot.ranks) / 2:
-            if by_scheduler or is_stalled(job, world):
-                world.interrupted = True
-            job.emit(SavePositions(snapshot))
+            world.interrupted = True
+            by_hand = any(s.ending and s.ending.how == "exception" for s in snapshot.ranks.values())
+            if by_scheduler or (not by_hand and is_stalled(job, world)):
+                job.emit(SavePositions(snapshot))
             return
         if any(beat.recovers for beat in snapshot.beats.values()):
             return
