@@ -43,11 +43,12 @@ def watchdog(*ranks, seq=100, op="ALLREDUCE", size=64, group="0", members=None, 
         local = members.index(rank) if members else rank
         tag = f"[rank{rank}]:[E301 10:30:00.12 " if version >= 2 else "[E "
         sizes = f"NumelIn={size}, NumelOut={size}, " if version else ""
-        text += (
-            f"{tag}ProcessGroupNCCL.cpp:632] [Rank {local}] Watchdog caught collective operation "
-            f"timeout: WorkNCCL(SeqNum={seq}, OpType={op}, {sizes}Timeout(ms)=600000) ran for "
-            "600010 milliseconds before timing out.\n"
+        message = (
+            f"[Rank {local}] Watchdog caught collective operation timeout: WorkNCCL(SeqNum={seq}, "
+            f"OpType={op}, {sizes}Timeout(ms)=600000) ran for 600010 milliseconds before timing "
+            "out.\n"
         )
+        text += f"{tag}ProcessGroupNCCL.cpp:632] {message}"
         if version == 4:
             text += (
                 f"{tag}ProcessGroupNCCL.cpp:1664] [PG 1 Rank {local}] Exception (either an error "
@@ -60,6 +61,7 @@ def watchdog(*ranks, seq=100, op="ALLREDUCE", size=64, group="0", members=None, 
                 f"failure detected by watchdog at work sequence id: {seq} PG status: last enqueued "
                 f"work: {seq + 2}, last completed work: {seq - 1}\n"
             )
+        text += f"  what():  Process group watchdog thread terminated with exception: {message}"
     return text
 
 

@@ -114,6 +114,14 @@ CASES = {
         ("lagging_rank", [2]),
     ),
     "caught timeout": (traceback(TIMED_OUT, outermost="probe") + TRAINING, None),
+    "peers of a dead rank stand in different calls": (
+        "".join(
+            CUDA.replace("2]", f"{rank}]").replace("CUDA", "NCCL").format("remote process exited")
+            + watchdog(rank, seq=seq).splitlines(True)[1]
+            for rank, seq in enumerate((99, 100, 100))
+        ),
+        NOBODY,
+    ),
     "cuda error": (CUDA.format("an illegal memory access") + watchdog(0, 1), ("rank_exited", [2])),
     "peer's cuda error": (CUDA.format("Invalid access of peer GPU memory over nvlink"), NOBODY),
     "nccl out of memory": (

@@ -139,7 +139,7 @@ class Story:
         found: dict[object, Clue] = {}
         timeouts = sorted(self.of("timeout"), key=lambda clue: clue.seq is None)
         # The line about the timeout may be lost, while the one after it is not.
-        for clue in (*timeouts, *counts.values(), *self.of("lost")):
+        for clue in (*timeouts, *self.of("lost"), *(counts.values() if timeouts else ())):
             if status := counts.get((clue.rank, clue.group_rank, clue.seq)):
                 clue = replace(clue, group=status.group, enqueued=status.enqueued)
             nameless = (clue.group_rank, clue.seq) if clue.seq is not None else clue.quote

@@ -26,6 +26,7 @@ def resolve(entries: Sequence[Entry]) -> int:
     _by_pid(entries)
     _by_task(entries)
     clues = [clue for clue, _ in entries]
+    _by_repetition(clues)
     size = max(
         len({(who.node, clue.pid) for clue, who in entries if _is_torchruns(clue)}),
         len({who for _, who in entries if who.local is not None and who.pid is None}),
@@ -102,6 +103,15 @@ def _by_task(entries: Sequence[Entry]) -> None:
         for clue, task in tasks:
             if clue.kind not in ("outside", "node"):  # Slurm's own lines get a task's label too.
                 clue.rank = task
+
+
+def _by_repetition(clues: Sequence[Clue]) -> None:
+    """As the watchdog aborts its rank, C++ prints its message once more, without the rank's tag."""
+    said = [(c, (c.kind, c.group_rank, c.seq, c.op)) for c in clues if c.group_rank is not None]
+    ranks = {what: clue.rank for clue, what in said if clue.rank is not None}
+    for clue, what in said:
+        if clue.rank is None:
+            clue.rank = ranks.get(what)
 
 
 def _by_group_rank(clues: Sequence[Clue], size: int) -> None:
