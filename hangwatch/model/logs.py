@@ -75,6 +75,7 @@ class Silence(Struct, frozen=True):
     last: Quote
     duration_s: float
     pauses_s: tuple[float, ...]  # between its last few lines
+    may_be_zone: bool = False  # it is whole hours, by two clocks that may differ by as much
 
 
 class Log(Struct, frozen=True, omit_defaults=True):

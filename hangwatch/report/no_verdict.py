@@ -43,7 +43,8 @@ def remark(snapshot: Snapshot) -> str | None:
 
 def _log_headline(log: Log) -> str:
     ending = logs.end_from_outside(log)
-    return f"no fault in the log: the job {ending}" if ending else "no fault in the log"
+    where = "the log's last run" if log.earlier else "the log"
+    return f"no fault in {where}" + (f": the job {ending}" if ending else "")
 
 
 def _of_log(log: Log) -> str:
@@ -51,7 +52,10 @@ def _of_log(log: Log) -> str:
     unknown = "whether the job has finished, still runs or hangs: a hang prints nothing"
     if evidence:
         unknown = "whether the job was still making progress"
-        unknown += "" if log.silence else ": its last lines carry no time"
+        if log.silence is None:
+            unknown += ": its last lines carry no time"
+        elif log.silence.may_be_zone:
+            unknown += ": that silence is whole hours, so it may be only a difference of time zones"
     elif log.last_line:
         evidence = logs.claim(log, "It ends with", log.last_line)
     lines = [*evidence, *logs.earlier_run(log)], [f"Unknown: {unknown}.", f"Try: {logs.NEXT_TIME}"]

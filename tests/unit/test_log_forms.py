@@ -101,6 +101,8 @@ FIRST = traceback(BAD, 1) + gloo(0, error=CLOSED)
 RUNS = {
     "launched again": FIRST + torchrun({1: 1, 0: 1}, pids=100) + START,
     "requeued": FIRST + cancelled(" DUE TO JOB REQUEUE") + START,
+    "preempted": TRAINING + cancelled(" DUE TO PREEMPTION"),
+    "lost a node": "srun: error: Node failure on n7\n" + cancelled("") + "world_size=4\n",
     "restarted by torchrun": FIRST + torchrun({1: 1, 0: 1}, summary=False, pids=100),
     "without a word": watchdog(0, 2, 3, seq=7) + torchrun({0: -6, 1: -15}, pids=100),
 }
@@ -112,9 +114,17 @@ def test_only_the_last_run_is_judged(tmp_path, name):
     assert verdict(log) == ("lagging_rank", [2]) and "several runs" in report(log)
 
 
+def test_a_restart_that_goes_well_is_no_fault(tmp_path):
+    log = write(tmp_path, RUNS["restarted by torchrun"] + TRAINING)
+    assert "no fault in the log's last run" in report(log)
+
+
 def test_output_that_another_node_flushes_late_begins_no_run(tmp_path):
     late = TRAINING + gloo(0, error=CLOSED) + torchrun({0: 1})
     log = write(tmp_path, traceback(BAD, 1) + torchrun({1: 1}, "n2", first=1) + late)
+    assert verdict(log) == ("rank_exited", [1])
+    failed, *summary = torchrun({1: 1}).splitlines(True)
+    log = write(tmp_path, traceback(BAD, 1) + failed + TRAINING + "".join(summary))
     assert verdict(log) == ("rank_exited", [1])
 
 

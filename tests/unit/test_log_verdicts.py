@@ -70,6 +70,11 @@ CASES = {
         ALL + "srun: error: Node failure on n[7-8]\n" + cancelled(" DUE TO NODE FAILURE, SEE"),
         ("node_lost", ["n7", "n8"]),
     ),
+    "node failure, and NCCL's farewell": (
+        "srun: error: Node failure on n7\n" + cancelled("")
+        + "n1:4:5 [0] NCCL INFO comm 0x55 rank 0 nranks 8 cudaDev 0 busId 1 - Abort COMPLETE\n",
+        ("node_lost", ["n7"]),
+    ),
     "node failure without a name": (cancelled(" DUE TO NODE FAILURE"), ("node_lost", [])),
     "ray loses a node": (RAY_NODE + gloo(0, error=CLOSED), ("node_lost", ["10.0.0.5"])),
     "ray lives on without a node": (RAY_NODE + TRAINING, None),
@@ -224,6 +229,7 @@ CASES = {
         None,
     ),
     "long silence": (stamped("09:00:00", "09:00:10") + cancelled(), ("all_stalled", [])),
+    "other time zone": (stamped("09:59:40", "09:59:50") + cancelled(), None),
     "slow steps": (stamped("10:00:00", "10:45:00", "11:30:00") + cancelled(), None),
     "later lines have no time": (stamped("09:00:00", "09:00:10") + TRAINING + cancelled(), None),
     "just stops": (TRAINING, None),
@@ -263,6 +269,7 @@ def test_quotes_are_true_and_a_saved_snapshot_gives_the_same_verdict(tmp_path, n
         ("long silence", ["reached its time limit after 3 h without output"]),
         ("time limit", ["no fault", "time limit after 10 s without output"]),
         ("ranks fail as they are ended", ["was preempted", "its last lines carry no time"]),
+        ("other time zone", ["after 2 h without output", "a difference of time zones"]),
         ("just stops", ["line 5: step 4", "a hang prints nothing"]),
     ],
 )
@@ -311,6 +318,12 @@ def test_dumps_beside_a_log_decide_where_it_cannot(tmp_path):
     # They are of another run.
     assert verdict(write(tmp_path, watchdog(0, seq=900))) == NOBODY
     assert verdict(write(tmp_path, TRAINING)) is None
+    # A folder of dumps keeps its verdict, whatever else lies there.
+    assert verdict(tmp_path) == ("lagging_rank", [2])
+    write(
+        tmp_path, {"slurm-1.out": traceback(BAD, 0), "slurm-2.out": "", "catalog": bytes(range(9))}
+    )
+    assert verdict(tmp_path) == ("lagging_rank", [2])
 
 
 def test_a_logs_text_stays_text(tmp_path):

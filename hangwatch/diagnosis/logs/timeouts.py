@@ -209,7 +209,7 @@ def nobody_to_blame(context: RuleContext) -> Finding | None:
 def _is_long(story: Story) -> bool:
     """Return whether the silence before the end was far longer than the job's usual pauses."""
     silence = story.log.silence
-    if silence is None:
+    if silence is None or silence.may_be_zone:
         return False
     if not (pauses := silence.pauses_s):
         return silence.duration_s >= _SILENCE_WITHOUT_PACE_S

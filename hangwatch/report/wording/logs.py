@@ -258,9 +258,10 @@ def with_log(incident: Incident, finding: Finding, log: Log) -> Incident:
     reason = finding.reason if isinstance(finding.reason, Logged) else None
     evidence = list(incident.evidence)
     roots = [c for c in log.clues if c.first and c.launcher == "torchrun" and c.rank is not None]
-    if victims := [c for c in roots if c.rank not in blamed and c.rank in finding.waiting]:
+    others = [clue for clue in roots if clue.rank not in blamed]
+    if victims := [clue for clue in others if blamed - {None} or clue.rank in finding.waiting]:
         text = f'torchrun\'s "Root Cause" names a victim. {_subject(victims)}'
-        evidence += claim(log, f"{text} only gave up first", victims[0].quote)
+        evidence += claim(log, f"{text} only failed because of another", victims[0].quote)
     elif roots and reason and reason.cause == "all raised":
         text = f'torchrun\'s "Root Cause" singles out {_who(roots)} by chance'
         evidence += claim(log, text, roots[0].quote)

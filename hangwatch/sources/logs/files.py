@@ -33,7 +33,7 @@ def logs_in(folder: Path) -> list[Path]:
     for path in folder.rglob("*"):
         if path.name.startswith(".") or _OWN_FILE.fullmatch(path.name) or not path.is_file():
             continue
-        if _LOG_NAME.search(path.name) or (not path.suffix and _is_text(path)):
+        if _is_log(path):
             found.append(path)
         if len(found) > MAX_FILES:
             raise HangwatchError(f"{folder} has over {MAX_FILES} logs; give the folder of one job")
@@ -51,9 +51,16 @@ def is_dump(path: Path) -> bool:
     return head.startswith((b"\x80", b"{")) and any(key in head for key in keys)
 
 
-def _is_text(path: Path) -> bool:
-    head = _head(path)
+def _is_log(path: Path) -> bool:
+    if _LOG_NAME.search(path.name):
+        return (head := _head(path)).startswith(_GZIP) or not _is_binary(head)
+    head = b"" if path.suffix else _head(path)
     return bool(head) and not (head.startswith((b"{", b"#!", b"\x80")) or _BINARY.search(head))
+
+
+def _is_binary(head: bytes) -> bool:
+    # A network file system may fill a gap in a log with zeros.
+    return len(_BINARY.findall(re.sub(rb"\x00{8,}", b"", head))) > len(head) // 50 + 1
 
 
 def _head(path: Path) -> bytes:
@@ -84,8 +91,7 @@ def blocks(path: Path, advance: Callable[[int], None]) -> Iterator[bytes]:
             if head.startswith(_GZIP):
                 yield from _unpacked(path, file, advance)
                 return
-            # A network file system may fill a gap in a log with zeros.
-            if len(_BINARY.findall(re.sub(rb"\x00{8,}", b"", head))) > len(head) // 50 + 1:
+            if _is_binary(head):
                 remedy = "give a text file in UTF-8, a gzipped one, or a folder of logs or dumps"
                 raise HangwatchError(f"{path} is no log; {remedy}")
             while block := file.read(_BLOCK_BYTES):

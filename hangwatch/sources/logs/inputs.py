@@ -29,15 +29,24 @@ def read(paths: Sequence[Path], prefix: str | None, progress: Progress) -> Snaps
     named = [path for path in paths if path not in folders]
     given = [path for path in named if files.is_dump(path)]
     logs = [path for path in named if path not in given]
-    logs = list(dict.fromkeys([*logs, *(log for one in folders for log in files.logs_in(one))]))
+    is_named = bool(logs)
+    # Dumps that need a prefix lie in a folder such as /tmp, among the logs of other jobs.
+    for folder in folders if prefix is None else ():
+        logs += files.logs_in(folder)
     if not logs and not given and len(folders) == 1:
         return dumps.read(folders[0], prefix)
-    given += [path for one in folders for path in sorted(one.rglob("*")) if files.is_dump(path)]
-    if not logs:
+    given += [path for one in folders for path in one.rglob("*[0-9]*") if files.is_dump(path)]
+    try:
+        log = _read_logs(list(dict.fromkeys(logs)), progress)
+    except HangwatchError as error:
+        if is_named or not given:
+            raise
+        say(f"the logs are left out: {error}")
+        log = Log(())
+    if not log.files or (given and not _shows_failure(log)):
         return dumps.read(given[0].parent if given else folders[0], prefix, given)
-    log = _read_logs(logs, progress)
     alone = Snapshot(0, max(log.size, 1), {}, log=log, coverage=LOG_COVERAGE)
-    found = given or _dumps_beside(named, log)
+    found = given or (_dumps_beside(named) if _shows_failure(log) else [])
     if not found:
         return alone
     try:
@@ -48,16 +57,15 @@ def read(paths: Sequence[Path], prefix: str | None, progress: Progress) -> Snaps
     if not _are_of_one_run(snapshot, log):
         say(f"the dumps in {found[0].parent} are left out: they lack the calls that timed out")
         return alone
-    if not log.clues:
-        return snapshot
     log = replace(log, dumps=str(found[0].parent))
     return replace(snapshot, coverage=replace(snapshot.coverage, log=True), log=log)
 
 
-def _dumps_beside(logs: Sequence[Path], log: Log) -> list[Path]:
-    """Return the dumps in the logs' folders. A job without a failure has left none."""
-    if not any(clue.kind in ("timeout", "counts", "error", "exit") for clue in log.clues):
-        return []
+def _shows_failure(log: Log) -> bool:
+    return any(clue.kind in ("timeout", "counts", "error", "exit", "node") for clue in log.clues)
+
+
+def _dumps_beside(logs: Sequence[Path]) -> list[Path]:
     folders = dict.fromkeys(path.parent for path in logs if path.is_file())
     return [path for one in folders for path in sorted(one.glob("*[0-9]*")) if files.is_dump(path)]
 
@@ -120,7 +128,7 @@ def _silence(parsers: Sequence[FileParser]) -> Silence | None:
     """Return the shortest silence among the files, unless one that shows training has no times."""
     clues = [e.clue for p in parsers for e in p.run.entries.values() if e.clue.kind == "outside"]
     # A launcher's clock is the job's, whereas Slurm may be in another time zone.
-    endings = [clue.quote for clue in sorted(clues, key=lambda clue: clue.launcher == "slurm")]
+    endings = sorted(clues, key=lambda clue: clue.launcher == "slurm")
     found = [(times.silence(parser.output, endings), parser.progress) for parser in parsers]
     if any(progress and not silence for silence, progress in found):
         return None

@@ -67,6 +67,7 @@ class FileParser:
             for index, line in enumerate(lines):
                 glued = f"[rank{line.tag}]:{line.text}"[:_MAX_QUOTE] if index else ""
                 self._read_line(line, replace(quote, text=glued) if glued else quote)
+        self.run.finish()
         if self._scanner.was_flooded:
             say(f"{self.name} is full of errors, so some caught ones and warnings were skipped")
 
@@ -96,8 +97,8 @@ class FileParser:
             return
         if _TRAINING.search(text):
             self.progress = quote
-            self.run.note_training(quote.line, line.writer)
-            self._stopped = self._stopped and self.run.ending is not None
+            self.run.note_training(quote.line)
+            self._stopped = False
         if not self._stopped:
             self.output.append(quote)
 

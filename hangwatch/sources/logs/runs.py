@@ -1,5 +1,6 @@
 """Keeps the clues of the last run in a file, which may hold requeues and restarts before it."""
 
+import re
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ from hangwatch.model.logs import Clue, Quote
 from hangwatch.sources.logs.labels import Writer
 
 _ENDINGS = ("exit", "outside", "node")
+_AFTERMATH = re.compile(r"(?i)sig|connection|pipe|NCCL|peer|abort|interrupt|shut")  # of a kill
 _MAX_NAMELESS = 8192
 _STARTUP_LINES = 200  # how far before a launcher's first line a run may begin
 
@@ -19,7 +21,11 @@ class Entry(NamedTuple):
 
 
 class Run:
-    """The clues since the last start. Of those that say the same, only one is kept."""
+    """The clues since the last start. Of those that say the same, only one is kept.
+
+    Few runs announce themselves, and training lines after an ending may be only a buffer that
+    another node has flushed. So it takes a further sign to begin a run at those lines.
+    """
 
     def __init__(self, room: int) -> None:
         self.entries: dict[Hashable, Entry] = {}
@@ -27,24 +33,14 @@ class Run:
         self.earlier: Quote | None = None
         self._room, self._added = room, 0
         self._resumed: tuple[int, Quote] | None = None  # training after an ending, and that ending
-        self._restarts: Writer | None = None  # a torchrun that has failed, and given no summary
+        self._cancelled = False
+        self._unsummarised: dict[Writer, Clue] = {}  # each torchrun's failure, until its summary
 
     def add(self, clue: Clue, who: Writer) -> None:
         """Keep a clue, and drop the earlier ones if it shows that they are of another run."""
-        line = clue.quote.line
-        if clue.kind == "start":
-            failed = self.ending or next(
-                (e.clue.quote for e in self.entries.values() if _is_failure(e.clue)), None
-            )
-            self._begin(line if failed else line - _STARTUP_LINES, failed)
         self._added += 1
         key = _key(clue, who, self._added)
-        known = self.entries.get(key)
-        if known and self._resumed and known.clue.quote.line < self._resumed[0]:
-            if _is_failure(clue) or clue.kind in _ENDINGS:  # No process fails twice.
-                self._begin(*self._resumed)
-        elif known and clue.kind == "exit" and known.clue.pid != clue.pid:
-            self._begin(known.clue.quote.line + 1, known.clue.quote)
+        self._begin_if_new(clue, who, self.entries.get(key))
         if clue.kind == "port" or (clue.kind == "error" and clue.fatal != "yes"):
             self.entries.pop(key, None)  # The job may have got over the earlier one.
         if len(self.entries) < self._room:
@@ -53,28 +49,51 @@ class Run:
             self.entries.setdefault("full", Entry(Clue("hidden", clue.quote), who))
         if clue.kind in _ENDINGS and clue.status != 0 and clue.launcher != "ray":
             self.ending = clue.quote
-            if clue.launcher == "torchrun":
-                self._restarts = who.node if clue.kind == "exit" and clue.rank is None else None
+            self._cancelled |= clue.launcher == "slurm"
+        if clue.kind == "exit" and clue.launcher == "torchrun":
+            self._unsummarised.pop(who.node, None)
+            if clue.rank is None:
+                self._unsummarised[who.node] = clue
 
-    def note_training(self, line: int, who: Writer) -> None:
-        """Note a line that looks like training.
-
-        After an ending that may be only a buffer which another node has flushed, so it takes more
-        to begin a run. But torchrun restarts its ranks without a word, where it gives no summary.
-        """
-        if self.ending and self._restarts == who.node:
-            self._begin(self.ending.line + 1, self.ending)
-        elif self.ending and (self._resumed is None or self._resumed[1] is not self.ending):
+    def note_training(self, line: int) -> None:
+        """Note a line that looks like training."""
+        if self.ending and (self._resumed is None or self._resumed[1] is not self.ending):
             self._resumed = (line, self.ending)
+
+    def finish(self) -> None:
+        """Note the end of the file. If torchrun gave no summary, it had restarted its ranks."""
+        if self._resumed and self._unsummarised and self._resumed[1] is self.ending:
+            self._begin(*self._resumed)
+
+    def _begin_if_new(self, clue: Clue, who: Writer, known: Entry | None) -> None:
+        line, resumed = clue.quote.line, self._resumed
+        failure = self._unsummarised.get(who.node)
+        if clue.kind == "start" or (clue.kind == "size" and self._cancelled):
+            failures = (e.clue.quote for e in self.entries.values() if _is_failure(e.clue))
+            ended = self.ending or next(failures, None)
+            self._begin(line if ended else line - _STARTUP_LINES, ended)
+        elif resumed and failure and clue.first and clue.kind == "exit" and clue.rank is None:
+            self._begin(failure.quote.line + 1, failure.quote)  # It fails again, after a restart.
+        elif resumed and known and known.clue.quote.line < resumed[0]:
+            if _is_failure(clue) or clue.kind in _ENDINGS:  # No process fails twice.
+                self._begin(*resumed)
+        elif resumed and self._cancelled and _is_failure(clue) and not _is_aftermath(clue):
+            self._begin(*resumed)
+        elif known and clue.kind == "exit" and known.clue.pid != clue.pid:
+            self._begin(known.clue.quote.line + 1, known.clue.quote)
 
     def _begin(self, line: int, earlier: Quote | None) -> None:
         self.entries = {k: e for k, e in self.entries.items() if e.clue.quote.line >= line}
         self.earlier = earlier or self.earlier
-        self.ending = self._resumed = self._restarts = None
+        self.ending, self._resumed, self._cancelled, self._unsummarised = None, None, False, {}
 
 
 def _is_failure(clue: Clue) -> bool:
     return clue.kind == "timeout" or clue.fatal == "yes"
+
+
+def _is_aftermath(clue: Clue) -> bool:
+    return any(_AFTERMATH.search(error.text) for error in clue.errors)
 
 
 def _key(clue: Clue, who: Writer, number: int) -> Hashable:

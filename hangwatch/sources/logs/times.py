@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 from datetime import datetime
-from itertools import pairwise
+from itertools import pairwise, starmap
 
-from hangwatch.model.logs import Quote, Silence
+from hangwatch.model.logs import Clue, Quote, Silence
 
 _STAMP = re.compile(
     r"(?:\b(?P<year>20\d\d)[-/](?P<month>\d\d)[-/](?P<day>\d\d)[T _]"  # ISO, and `logging`
@@ -16,17 +16,20 @@ _STAMP = re.compile(
 _DAY_S = 86400
 
 
-def silence(output: Sequence[Quote], endings: Sequence[Quote]) -> Silence | None:
+def silence(output: Sequence[Quote], endings: Sequence[Clue]) -> Silence | None:
     """Return the time from the last line of `output` to the first of `endings` that has a time."""
     times = [time for quote in output if (time := _time(quote.text))]
-    end = next(filter(None, (_time(quote.text) for quote in endings)), None)
-    if end is None or not output or _time(output[-1].text) is None:
+    ending = next((clue for clue in endings if _time(clue.quote.text)), None)
+    end = ending and _time(ending.quote.text)
+    if ending is None or end is None or not output or _time(output[-1].text) is None:
         return None
-    pauses = (_seconds(before, after) for before, after in pairwise(times))
+    pauses = tuple(filter(lambda s: s > 0, starmap(_seconds, pairwise(times))))
     duration_s = _seconds(times[-1], end)
     if not 0 <= duration_s < 60 * _DAY_S:
         return None
-    return Silence(output[-1], duration_s, tuple(pause for pause in pauses if pause > 0))
+    hours, rest_s = divmod(duration_s, 3600)
+    like_a_zone = 1 <= hours <= 14 and rest_s <= 2 * max(pauses, default=30)
+    return Silence(output[-1], duration_s, pauses, like_a_zone and ending.launcher == "slurm")
 
 
 def _time(text: str) -> datetime | None:
