@@ -1,13 +1,15 @@
-"""The command `hangwatch analyze`, on dumps that torch has written and on other files."""
+"""The command `hangwatch analyze`, on dumps and logs that torch has written, and on other files."""
 
+import contextlib
 import json
 import os
 import pickle
+import subprocess
 
 import pytest
 from commands import hangwatch
 from dumps import DONE, dump
-from jobs import blamed, forked
+from jobs import BIN, blamed, forked, torchrun
 
 from hangwatch.sources.dumps import reader
 
@@ -38,6 +40,44 @@ def test_real_dumps_in_both_formats(job):
     assert f"rank 0 was at train.py:{job.line()} in <module>" in text
     assert hangwatch(job, "--out=out", "analyze", "json").returncode == 0
     assert [blamed(incident) for incident in job.incidents()] == [[(0, None)]]
+
+
+def test_the_real_log_of_a_hang_and_torchruns_folder(job):
+    job.write(
+        """\
+        import datetime, threading, torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.barrier()
+        if dist.get_rank() == 1:
+            threading.Event().wait()
+        dist.monitored_barrier(timeout=datetime.timedelta(seconds=1))  # here
+        """
+    ).launch(torchrun(2, "--tee=3", "--log-dir=ranks"))
+    assert job.wait() != 0
+    (job.folder / "job.log").write_text(job.stderr)
+    text = " ".join(hangwatch(job, "analyze", "job.log").stdout.split())
+    assert (
+        f"rank 1 did not come; rank 0 timed out in monitored_barrier at train.py:{job.line()}"
+        in text
+    )
+    assert '"Root Cause" names a victim. Rank 0' in text
+    assert hangwatch(job, "--out=out", "analyze", "ranks").returncode == 0
+    assert [blamed(incident) for incident in job.incidents()] == [[(1, None)]]
+
+
+def test_a_long_log_shows_progress_on_a_terminal(job):
+    (job.folder / "job.log").write_text("step 1\n" * 10**6)
+    ours, theirs = os.openpty()
+    command = [BIN / "hangwatch", "analyze", "--json", job.folder / "job.log"]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=theirs, env={"TERM": "xterm"}
+    ) as run:
+        os.close(theirs)
+        shown = b""
+        with contextlib.suppress(OSError), open(ours, "rb", 0) as terminal:
+            while more := terminal.read(4096):
+                shown += more
+        assert b"Reading" in shown and run.stdout.read() == b"null\n"
 
 
 class Code:

@@ -148,7 +148,7 @@ def _fact(clue: Clue, reason: Logged) -> str:
         case "oom":
             return "The memory ran out"
         case "error":
-            return f"<who> raised {'it' if reason.cause == 'all raised' else 'an error of its own'}"
+            return "<who> raised this, and not because of a peer"
         case "exit" if reason.cause == "silent" and clue.status != 0:
             return f"<who> printed no timeout, and later {_exit(clue)}"
         case "exit":

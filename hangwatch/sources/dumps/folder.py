@@ -63,7 +63,7 @@ def _find(folder: Path, prefix: str | None, among: Sequence[Path]) -> dict[int, 
         raise HangwatchError(f"{folder} has names that begin with {names}; choose with --prefix")
     if not sets or max(next(iter(sets.values()))) >= MAX_RANKS:
         remedy = "a dump's name must end with its rank, as in comm_lib_trace_rank_0"
-        raise HangwatchError(f"no dumps in {folder}; {remedy}")
+        raise HangwatchError(f"no logs and no dumps in {folder}; {remedy}")
     return next(iter(sets.values()))
 
 

@@ -45,7 +45,8 @@ def read(paths: Sequence[Path], prefix: str | None, progress: Progress) -> Snaps
         log = Log(())
     if not log.files or (given and not _shows_failure(log)):
         return dumps.read(given[0].parent if given else folders[0], prefix, given)
-    alone = Snapshot(0, max(log.size, 1), {}, log=log, coverage=LOG_COVERAGE)
+    homes = {clue.rank: clue.host for clue in log.clues if clue.rank is not None and clue.host}
+    alone = Snapshot(0, max(log.size, 1), {}, homes=homes, log=log, coverage=LOG_COVERAGE)
     found = given or (_dumps_beside(named) if _shows_failure(log) else [])
     if not found:
         return alone
