@@ -116,6 +116,7 @@ FRAMEWORKS = (
             "torch.multiprocessing.spawn": ("spawn", "watch_spawn"),
             "torch.distributed.distributed_c10d": ("groups", "watch_groups"),
             "torch.distributed.checkpoint.state_dict_loader": ("resuming", "watch_sharded"),
+            "torch.distributed.elastic.multiprocessing.api": ("launchers", "watch_signals"),
             "torch.distributed.elastic.rendezvous.registry": ("launchers", "watch_torchrun"),
         },
         steps="hooks",

@@ -26,6 +26,7 @@ run_dir = ""
 _failed = False
 # Under `hangwatch env`, the role of a process that belongs to no job yet. Otherwise it is empty.
 _jobless_role = ""
+began_job = False  # This is a launcher that has started its own node daemon.
 
 
 def get_tracker() -> ProgressTracker:
@@ -153,12 +154,14 @@ def join_as_ray_worker() -> bool:
 
 def launch_begins() -> None:
     """Begin a job if this is a launcher that awaits one, so that its ranks inherit the job."""
+    global began_job
     if _jobless_role == identity.LAUNCHER:
         import atexit
 
         from . import standalone
 
         find_job(None)
+        began_job = bool(run_dir)
         atexit.register(attempt, standalone.leave, run_dir, os.getpid())
 
 

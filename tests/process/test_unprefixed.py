@@ -81,11 +81,19 @@ def test_ranks_started_by_hand_share_one_job_and_are_not_blamed_for_being_stoppe
     assert not os.path.exists(run_dir) and not (job.folder / "hangwatch-logs").exists()
 
 
-def test_sigterm_to_the_prefix_of_a_stalled_job_leaves_where_it_stood(job):
-    job.write(STEPS, "time.sleep(999)  # here\n").start(options=[])
-    status_when(job, lambda status: status["worlds"][0]["stall_s"] > 4)
+@pytest.mark.parametrize("prefixed", [True, False])
+def test_sigterm_to_a_stalled_job_leaves_where_it_stood(job, prefixed):
+    job.write(STEPS, "time.sleep(999)  # here\n")
+    if prefixed:
+        job.start(options=[])
+    else:
+        job.env |= exports(job, "--out=out")
+        job.launch(torchrun(1))
+    status_when(
+        job, lambda status: status["worlds"][0]["step"] and status["worlds"][0]["stall_s"] > 4
+    )
     job.process.terminate()
-    assert (job.wait(), job.incidents()) == (-signal.SIGTERM, [])
+    assert (job.wait(), job.incidents()) == (-signal.SIGTERM if prefixed else 1, [])
     assert job.said == ["hangwatch: the job was told to stop. Where its ranks stood:"]
     assert f"train.py:{job.line()}" in (job.folder / "out/standing-0001.txt").read_text()
 

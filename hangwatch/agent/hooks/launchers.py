@@ -10,6 +10,7 @@ import binascii
 import json
 import os
 import sys
+import time
 
 from .. import discovery, layout, leftovers, process
 from ..safety import copy_metadata, note_fault, observe, warn
@@ -17,6 +18,8 @@ from ..safety import copy_metadata, note_fault, observe, warn
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
+
+_NOTICE_S = 0.3  # The relay should hear of a signal before torchrun ends the ranks.
 
 
 def _announce(kind: str, **fields: object) -> None:
@@ -46,6 +49,22 @@ def _rendezvous(parameters: Any) -> None:
 def watch_torchrun(registry: Any) -> None:
     """Announce torchrun's rendezvous settings when it creates its rendezvous handler."""
     observe(registry, "get_rendezvous_handler", _rendezvous)
+
+
+def _told_to_stop(error: Any, *args: Any, **kwargs: Any) -> None:
+    """Pass torchrun's signal to the node daemon, if no wrapper is there to have seen it."""
+    if process.began_job and not os.path.exists(f"{process.run_dir}/killed"):
+        try:
+            os.kill(int(os.readlink(f"{process.run_dir}/owner")), error.sigval)
+        except OSError:
+            return
+        time.sleep(_NOTICE_S)
+
+
+def watch_signals(api: Any) -> None:
+    """Hook the exception that torchrun raises when it is told to stop."""
+    if hasattr(api, "SignalException"):
+        observe(api.SignalException, "__init__", after=_told_to_stop)
 
 
 def _hosts(world_info: str) -> list[tuple[str, int]]:
