@@ -6,7 +6,7 @@ import subprocess
 import hypothesis
 import pytest
 
-pytest.register_assert_rewrite("clusters", "commands", "harm", "jobs", "nccl_cases")
+pytest.register_assert_rewrite("clusters", "commands", "harm", "jobs", "nccl_cases", "ray_jobs")
 
 import fake_nccl  # noqa: E402
 from clusters import Network, Slurm  # noqa: E402

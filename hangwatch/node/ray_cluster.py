@@ -1,5 +1,7 @@
 """Finds the processes of Ray that a kill must spare, because they serve other jobs too."""
 
+from itertools import pairwise
+
 from hangwatch.node.tracker import RankTracker
 from hangwatch.probes import procfs
 
@@ -35,9 +37,10 @@ def shared_processes(candidates: set[int], trackers: list[RankTracker]) -> set[i
 
 
 def _is_service(pid: int) -> bool:
-    found, words = procfs.stat(pid), procfs.read(pid, "cmdline").split("\0")[:3]
+    found, words = procfs.stat(pid), procfs.read(pid, "cmdline").split("\0")[:4]
     if found is None or found.name in _NATIVE:
         return found is not None
     # `ray start --block` ends its node when it is told to stop.
-    blocks = words[2:] == ["start"] and words[1].rpartition("/")[2] == "ray"
-    return blocks or any(part in word for word in words for part in _SERVICES)
+    programs = (word.rpartition("/")[2] for word, after in pairwise(words) if after == "start")
+    blocks = not {"ray", "ray.scripts.scripts"}.isdisjoint(programs)
+    return blocks or any(part in word for word in words[:3] for part in _SERVICES)

@@ -67,8 +67,9 @@ class FakeRay:
         self.beats[name] = replace(self.beats[name], **fields)
         return self
 
-    def run(self, seconds):
-        for _ in range(round(seconds / _TICK_S)):
+    def run(self, seconds, until=lambda: False):
+        end = self.now + seconds
+        while self.now < end and not until():
             self.now += _TICK_S
             self._moved_at |= dict.fromkeys(self.moving, self.now)
             beats = list(map(self._beat, self.beats))

@@ -182,6 +182,12 @@ def test_work_that_no_watched_process_runs_is_no_hang_under_auto():
     assert FakeRay().driver(call("Foreign")).run(15).outcome == ("all_stalled", ["driver"])
 
 
+def test_a_worker_that_may_be_starting_gets_five_times_the_timeout():
+    job = FakeRay().driver(Work("actor", "go", "Slow", "Slow"))
+    assert job.run(45).incidents == []
+    assert job.run(10).outcome == ("all_stalled", ["driver"])
+
+
 def test_kill_ranks_spares_a_detached_actor():
     job = rollout_job(on_hang="kill-ranks").add("Rollout", task(), detached=True).run(15)
     assert job.outcome == ("lagging_rank", ["Rollout"])
@@ -255,6 +261,6 @@ def test_any_job_that_stands_still_gets_one_incident_that_blames_no_idle_actor(a
     for rank, (name, (running, calls, builtin)) in enumerate(zip(NAMES, others, strict=True)):
         module = "ray.util" if builtin else "train"
         job.add(name, *running, rank=rank if rank < 2 else None, calls=calls, module=module)
-    _, blamed = job.run(14).outcome
+    _, blamed = job.run(60, until=lambda: job.core.job.incidents.all).run(3).outcome
     assert blamed
     assert all(job.beats[name].ray.tasks for name in blamed)

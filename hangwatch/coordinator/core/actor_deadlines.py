@@ -12,7 +12,7 @@ from hangwatch.diagnosis.actors import holds
 from hangwatch.diagnosis.actors.graph import ActorGraph, Runner
 from hangwatch.diagnosis.actors.holds import Hold
 from hangwatch.model import RankHeartbeat, Stall
-from hangwatch.model.actors import CREATION
+from hangwatch.model.actors import CREATION, Work
 from hangwatch.model.settings import Settings
 
 _OWN_PHASES = ("data", "checkpoint")  # An actor's stack shows these, whatever its job is doing.
@@ -54,7 +54,8 @@ def judge(
     deciding = {*hold.suspects, *(one for one in hold.path if one.is_parked)}
     beats = {id(one): replace(one.beat, progress_age_s=one.moved_age_s) for one in involved}
     for one in () if working else deciding:
-        beats[id(one)].active_age_s = None  # It only waits, however busily.
+        # It only waits, however busily. A worker that may be starting is busy where nobody sees.
+        beats[id(one)].active_age_s = 0.0 if any(map(_may_be_starting, hold.work)) else None
     # A waiter's `hangwatch.phase(..., timeout=...)` also holds for the work that it waits for.
     declared = max((one.beat.timeout_s or 0.0 for one in hold.path), default=0.0) or None
     starting = _is_starting(hold)
@@ -75,10 +76,18 @@ def judge(
 
 
 def _is_starting(hold: Hold) -> bool:
-    """Return whether the wait may be for a worker to start, which takes as long as a job does."""
-    unexplained = bool(hold.work) and not any(work.lacks for work in hold.work)
+    """Return whether the wait may be for a worker to start, which takes as long as a job does.
+
+    A worker that is starting already holds its resources, so others may be queued behind it.
+    """
+    unexplained = hold.kind in ("queued", "unseen") and not any(w.is_infeasible for w in hold.work)
     creating = any(one.task is not None and one.task.id == CREATION for one in hold.suspects)
     return unexplained or creating
+
+
+def _may_be_starting(work: Work) -> bool:
+    needs_worker = work.kind == "actor" or (work.kind == "task" and not work.actor)
+    return needs_worker and not (work.lacks or work.bundles)
 
 
 def _works_unseen(suspects: list[Runner]) -> bool:
