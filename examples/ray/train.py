@@ -48,7 +48,9 @@ def main() -> None:
         train,
         train_loop_config={"hang": "--hang" in sys.argv},
         scaling_config=ScalingConfig(num_workers=2),
-        run_config=RunConfig(storage_path=os.getcwd(), failure_config=FailureConfig(max_failures=1)),
+        run_config=RunConfig(
+            storage_path=os.getcwd(), failure_config=FailureConfig(max_failures=1)
+        ),
     ).fit()
     print(f"reached step {result.metrics['step']}, from step {result.metrics['first_step']}")
 

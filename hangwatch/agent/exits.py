@@ -117,6 +117,12 @@ class ExitRecorder:
         if self._crashed not in (None, ending):
             self._journal.put(layout.ENDING_SLOT, self._crashed)
 
+    def function_failed(self, error: BaseException) -> None:
+        """Record as the ending an exception that has ended the training, in a worker of Ray's."""
+        self.over, self.status = True, 1
+        self._count_calls()
+        self._journal.put(layout.ENDING_SLOT, self._crash(error))
+
     def _last_line(self) -> list[places.FrameRow]:
         """Return the script's last statement, such as `raise SystemExit` or `main()`."""
         frame = self.script

@@ -283,6 +283,10 @@ FRAMEWORKS = (
         hooks={
             "ray._private.worker": ("ray", "watch_worker"),
             "ray._private.runtime_env.context": ("ray", "watch_environments"),
+            "ray.train.v2._internal.execution.worker_group.thread_runner": (
+                "ray",
+                "watch_training",
+            ),
             "ray.experimental.tqdm_ray": ("ray", "watch_bars"),
         },
         launchers=("ray", "ray.scripts.scripts"),

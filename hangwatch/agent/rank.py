@@ -123,6 +123,7 @@ class RankAgent:
             "epoch": self.epoch,
             "gpu": self.gpu or None,
             "recovers": _recovers(),
+            "on_call": layout.RAY_DRIVER_VARIABLE in os.environ,
             "user": self.code.user,
             "library": self.code.library,
             "frameworks": _imported_frameworks(),

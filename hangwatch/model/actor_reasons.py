@@ -42,7 +42,7 @@ class ActorsHeld(Reason, frozen=True):
 
 
 class WorkerDied(Reason, frozen=True):
-    """A worker has died against Ray's will, and the driver has failed for that."""
+    """A worker has raised, or died against Ray's will, and the driver has failed for that."""
 
     name: RayName
     fate: Fate

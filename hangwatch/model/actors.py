@@ -8,6 +8,8 @@ from hangwatch.model.calls import Seconds
 
 CREATION = "f" * 16  # the id of the task that runs an actor's `__init__`
 TRAINING = b"training".hex()  # the id of a thread that trains beside an actor's tasks
+# What Ray raises in the caller of a worker that has died.
+DEATH_ERRORS = ("ActorDiedError", "RayActorError", "WorkerCrashedError", "OutOfMemoryError")
 
 RayKind = Literal["driver", "actor", "task"]  # "task" is a worker for plain tasks.
 
@@ -71,7 +73,7 @@ class RayProcess(Struct, frozen=True, omit_defaults=True):
     deaths: tuple[str, ...] = ()  # the actors that Ray has told it died unexpectedly
     has_submitted: bool = False  # It has given Ray work to do.
     created: tuple[str, ...] = ()  # its actors that have lately come alive
-    lost_worker: bool = False  # Its script was ended by the error for a dead worker.
+    lost_worker: bool = False  # Its script was ended by a worker's death or exception.
 
     @property
     def is_worker(self) -> bool:

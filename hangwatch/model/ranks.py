@@ -47,6 +47,7 @@ class RankHeartbeat(Struct, omit_defaults=True, kw_only=True):
     idle: bool = False  # a server that only waits for its next request
     unseen: bool = False  # no hook counts its steps, as on JAX or in a plain loop
     worked_age_s: Seconds | None = None  # since it was last found working while it was `unseen`
+    on_call: bool = False  # a worker of Ray's or its child, which works only when it is called
     compiling: bool = False
     communicating: bool = False
     holds_gil: bool = False  # the agent cannot sample it, so `place` may be out of date

@@ -6,11 +6,11 @@ from msgspec.structs import replace
 
 from hangwatch.agent import layout
 from hangwatch.agent.places import CodeMap
-from hangwatch.model.actors import RayProcess, RayTask
+from hangwatch.model.actors import DEATH_ERRORS, RayProcess, RayTask
 from hangwatch.node.journal import JournalReader
 from hangwatch.probes import records
 
-_DEATH_ERRORS = ("ActorDiedError", "RayActorError", "WorkerCrashedError", "OutOfMemoryError")
+_WORKER_ERRORS = (*DEATH_ERRORS, "RayTaskError")
 
 
 def has_crashed(status: int | None, ending: records.EndingRecord | None, code: CodeMap) -> bool:
@@ -81,5 +81,5 @@ class RayTasks:
             record.deaths,
             record.has_submitted,
             record.created,
-            any(name in text.partition(":")[0] for name in _DEATH_ERRORS for text in texts),
+            any(name in text.partition(":")[0] for name in _WORKER_ERRORS for text in texts),
         )

@@ -374,6 +374,7 @@ class RankTracker:
             frameworks=identity.frameworks,
             unseen=self._unseen.is_unseen(self.sample),
             worked_age_s=self._unseen.age_s(now),
+            on_call=identity.on_call,
             compiling=phases.COMPILING in flags,
             communicating=phases.COMMUNICATING in flags,
             holds_gil=self.gil_held() and not self.dead,
@@ -385,7 +386,8 @@ class RankTracker:
             over_budget=identity.over_budget,
             unread=self.is_unread(),
             open_marks=self._open_marks(),
-            recovers=identity.recovers,
+            # Ray or the driver may well replace a worker that has ended.
+            recovers=identity.recovers or (self.ray.is_worker and bool(self.dead or self.ending)),
             aside=identity.key is None and not self.counters.step and self._is_background_script(),
             short=self.ending is not None and self.ending.plan is not None,
             left=self.ending is not None,

@@ -37,6 +37,7 @@ class IdentityRecord(Struct):
     user: list[str]  # the folders of the user's code
     library: list[str]  # the folders of libraries
     frameworks: list[str]
+    on_call: bool = False  # It is a worker of Ray's, or was started by one.
     gpu: str | None = None  # its UUID
     versions: dict[str, str] = {}
     unhooked: list[str] = []  # the ops whose calls it has left to Flight Recorder

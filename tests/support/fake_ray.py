@@ -96,6 +96,8 @@ class FakeRay:
 
     def _beat(self, name):
         beat, age_s = self.beats[name], self.now - self._moved_at[name]
+        if beat.ray is None:
+            return replace(beat, progress_age_s=age_s)
         tasks = tuple(replace(one, age_s=age_s) for one in beat.ray.tasks)
         ray = replace(beat.ray, tasks=tasks, turnover_age_s=age_s)
         return replace(beat, ray=ray, progress_age_s=age_s)

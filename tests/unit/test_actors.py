@@ -188,6 +188,13 @@ def test_a_worker_that_may_be_starting_gets_five_times_the_timeout():
     assert job.run(10).outcome == ("all_stalled", ["driver"])
 
 
+@pytest.mark.parametrize("on_call", [True, False])
+def test_an_engine_that_an_actor_has_started_may_idle_before_any_step(on_call):
+    job = FakeRay().driver().add("engine", rank=0, size=1)
+    job.change("engine", ray=None, step=0, phase="startup", on_call=on_call).moving = {"driver"}
+    assert len(job.run(30).incidents) == (not on_call)
+
+
 def test_kill_ranks_spares_a_detached_actor():
     job = rollout_job(on_hang="kill-ranks").add("Rollout", task(), detached=True).run(15)
     assert job.outcome == ("lagging_rank", ["Rollout"])
@@ -200,9 +207,10 @@ def test_a_timeout_that_the_driver_declares_holds_for_what_it_awaits():
     assert job.run(10).incidents[0].phase == "eval"
 
 
-def end(job, status, lost_worker=False, **ray):
-    job.add("driver", kind="driver", lost_worker=lost_worker, **ray)
+def end(job, status, error="ActorDiedError", **ray):
+    job.add("driver", kind="driver", lost_worker=bool(status), **ray)
     job.endings["driver"] = Ending("exception" if status else "return", 0.0, "train", status)
+    job.endings["driver"].error = Error(error) if status else None
     job.change("driver", left=True, dead=True, failed=bool(status)).status = status
     [exit] = job.run(5).effects(effects.Exit)
     return notices.summary_text(exit.summary)
@@ -217,11 +225,21 @@ def test_a_death_is_a_crash_only_if_ray_did_not_want_it_and_the_job_fails(status
     job.endings["Rollout"] = Ending("signal", 0.0, "startup", signal=9)
     for name in ("Rollout", "Learner0", "Learner1"):
         job.change(name, dead=True)
-    end(job.run(2), status, lost_worker=bool(status), deaths=deaths)
+    end(job.run(2), status, deaths=deaths)
     headlines = [text.label(one) + ": " + one.headline for one in job.incidents]
     crash = "CRASH in train, step 5: actor Rollout died of SIGKILL; the driver failed for that"
     assert headlines == [crash] * reported
     assert "Rollout" not in job.beats
+
+
+@pytest.mark.parametrize(
+    ("passed_on", "blamed"), [("ValueError: bad batch", [7]), ("KeyError", [])]
+)
+def test_an_exception_is_a_crash_only_if_it_has_ended_the_driver(passed_on, blamed):
+    job = FakeRay().driver().add("Scorer", raised=True).run(2)
+    job.errors["Scorer"] = Error("ValueError: bad batch", (at(7),))
+    end(job, 1, f"RayTaskError: ray::Scorer.go() ... {passed_on}")
+    assert [one.line for incident in job.incidents for one in incident.suspects] == blamed
 
 
 def test_the_summary_says_so_only_if_workers_were_not_reached():

@@ -19,10 +19,18 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+    from ..ray.waits import Waiter
+
 _DRIVER_MODE = 0
 _NO_TIMEOUT = (-1,)  # the further arguments of `get_objects`
 _SUBMISSIONS = ("submit_task", "submit_actor_task", "create_actor")
 _UNEXPECTED = ("SYSTEM_ERROR", "USER_ERROR", "NODE_OUT_OF_MEMORY")  # Ray's types of a worker's exit
+# The methods that block: what the user calls each, and whether its result means a timeout.
+_WAITS: dict[str, tuple[str, Callable[..., bool]]] = {
+    "get_objects": ("ray.get", lambda *_: False),
+    "wait": ("ray.wait", lambda lists, _, wanted, *rest: len(lists[0]) < wanted),
+    "wait_placement_group_ready": ("wait", lambda ready, *_: not ready),
+}
 
 
 class _RayHooks:
@@ -178,32 +186,39 @@ def _noting(original: Any, after: Callable[..., None]) -> Any:
 def _waiting(original: Any, hooks: _RayHooks, call: str, timed_out: Callable[..., bool]) -> Any:
     """Return a method that makes its thread a waiter. `timed_out` judges the call's result."""
 
-    def method(self: Any, awaited: Any, *args: Any, **kwargs: Any) -> Any:
-        waiter, book = None, hooks.book
-        if book is not None and (refs := awaited if type(awaited) is list else [awaited]):
-            waiter = book.waiters.current()
-            waiter.begin(call, refs, args == _NO_TIMEOUT)
+    def begin(awaited: Any, *args: Any) -> Waiter | None:
+        book, refs = hooks.book, awaited if type(awaited) is list else [awaited]
+        if book is None or not refs:
+            return None
+        waiter = book.waiters.current()
+        waiter.begin(call, refs, args == _NO_TIMEOUT)
+        return waiter
+
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        waiter = None
         try:
-            result = original(self, awaited, *args, **kwargs)
+            waiter = begin(*args)
+        except Exception as error:
+            note_fault(error)
+        try:
+            result = original(self, *args, **kwargs)
         except BaseException as error:
             if waiter is not None:
                 waiter.end(type(error).__name__ == "GetTimeoutError")
             hide_frame(error)
             raise
-        if waiter is not None:
-            waiter.end(timed_out(result, *args))
+        try:
+            if waiter is not None:
+                waiter.end(timed_out(result, *args))
+        except Exception as error:
+            note_fault(error)
         return result
 
     return method
 
 
 def _watched_core(base: Any, hooks: _RayHooks) -> type:
-    waits: tuple[tuple[str, str, Callable[..., bool]], ...] = (
-        ("get_objects", "ray.get", lambda *_: False),
-        ("wait", "ray.wait", lambda lists, wanted=1, *_: len(lists[0]) < wanted),
-        ("wait_placement_group_ready", "wait", lambda ready, *_: not ready),
-    )
-    methods = {name: _waiting(getattr(base, name), hooks, *rest) for name, *rest in waits}  # type: ignore[arg-type]
+    methods = {name: _waiting(getattr(base, name), hooks, *rest) for name, rest in _WAITS.items()}
     for name in (*_SUBMISSIONS, "async_wait_placement_group_ready", "set_get_async_callback"):
         if hasattr(base, name):
             methods[name] = _noting(getattr(base, name), getattr(hooks, name))
@@ -230,6 +245,16 @@ def watch_worker(module: Any) -> None:
 def watch_environments(context: Any) -> None:
     """Keep the agent in a worker whose runtime environment sets PYTHONPATH."""
     observe(context, "update_envs", after=jobs.keep_agent)
+
+
+def watch_training(thread_runner: Any) -> None:
+    """Record the exception that ends a training function, which Ray Train catches and sends on."""
+
+    def failed(error: BaseException, *args: Any, **kwargs: Any) -> None:
+        if process.rank is not None and isinstance(error, Exception):
+            process.rank.exits.function_failed(error)
+
+    observe(thread_runner, "construct_user_exception_with_traceback", failed)
 
 
 def watch_bars(module: Any) -> None:

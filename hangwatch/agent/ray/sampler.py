@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 
 _INTERVAL_S = 0.5
 _MAX_TASKS, _MAX_WORK = 32, 96  # in one record
-_FIRST_READING_S, _LONGEST_READING_S = 2.0, 30.0  # between two readings of the cluster
+# The pauses between readings of the cluster. Thousands of workers may be waiting at once.
+_DRIVER_READING_S, _WORKER_READING_S, _LONGEST_READING_S = 2.0, 6.0, 30.0
 _TRAINERS = ("TrainingThread(", "RunnerThread")  # The threads of Ray Train, by name or by class.
 
 
@@ -43,7 +44,7 @@ class TaskSampler:
         self._callbacks: dict[int, object] = {}  # What each event loop was running.
         self._cluster: work.Cluster | None = None
         self._unstarted: set[str] = set()  # The work that the last sample asked the cluster about.
-        self._read_after, self._read_pause_s = 0.0, _FIRST_READING_S
+        self._read_after, self._read_pause_s = 0.0, 0.0
         self._stacks: dict[str, list[places.FrameRow]] = {}
         self._past_moves = 0  # Those of helper threads that have ended.
 
@@ -118,12 +119,13 @@ class TaskSampler:
             if stack:
                 self._stacks[records[-1]["id"]] = stack
         self._explain([one for record in records for one in record["awaits"]])
+        # A worker's core may shut down unannounced, but only while it runs nothing.
         core, submissions = self._core(), book.submissions
         return {
             "tasks": records,
             "turnover": book.turnover,
             "has_submitted": submissions.has_any,
-            "created": submissions.lately_alive(core) if core else [],
+            "created": submissions.lately_alive(core) if core and running else [],
         }
 
     def _unless_loop_is_blocked(
@@ -147,6 +149,7 @@ class TaskSampler:
         """Return the waiters that are no task, and forget those that have ended."""
         waiters, found = self._book.waiters.all, []
         for key, waiter in list(waiters.items()):
+            waiter.expire()
             if key not in busy and (key in frames or waiter.futures or waiter.refs):
                 found.append(waiter)
             elif key not in busy:
@@ -208,8 +211,9 @@ class TaskSampler:
         unsure = [record for record in awaits if "needs" in record]
         before, self._unstarted = self._unstarted, {record["id"] for record in unsure}
         if before.isdisjoint(self._unstarted):
-            self._cluster, self._read_pause_s = None, _FIRST_READING_S
-            self._read_after = monotonic() + _FIRST_READING_S
+            is_driver = self._book.facts["kind"] == "driver"
+            self._read_pause_s = _DRIVER_READING_S if is_driver else _WORKER_READING_S
+            self._cluster, self._read_after = None, monotonic() + self._read_pause_s
         elif monotonic() >= self._read_after:
             self._read_pause_s = min(1.25 * self._read_pause_s, _LONGEST_READING_S)
             self._read_after = monotonic() + self._read_pause_s

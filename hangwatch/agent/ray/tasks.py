@@ -67,8 +67,8 @@ class TaskBook:
         self._follow_oldest(turned_over=len(self.running) == 1)
 
     def task_ends(self, key: bytes) -> None:
-        self.running.pop(key, None)
-        self.waiters.all.pop(key, None)
+        task = self.running.pop(key, None)
+        self.waiters.all.pop((task and task.thread) or key, None)
         self.turnover += self.training is None
         if not self.running and self.training is None:
             self.rank.tracker.clock.disturbed = True  # The wait for a call is no part of a step.

@@ -73,13 +73,15 @@ class Waiter:
         self.futures.pop(future, None)
         self.moves += not future.cancelled()
 
+    def expire(self) -> None:
+        """Let go of the objects of a poll that has not been repeated."""
+        if self.gave_up_at and monotonic() - self.gave_up_at > max(_LEAST_GAP_S, 2 * self.gap_s):
+            self.refs, self.scan = (), ((), 0, [])
+
     def blocked_on(self, core: Any) -> tuple[list[Any], bool]:
         """Return the first unready objects of its present call, and whether there may be more."""
-        now, refs = monotonic(), self.refs
-        if self.gave_up_at and now - self.gave_up_at > max(_LEAST_GAP_S, 2 * self.gap_s):
-            self.refs, self.scan = (), ((), 0, [])  # It has gone on to something else.
-            return [], False
-        if not refs or now - self.since < _LASTING_S:
+        refs = self.refs
+        if not refs or monotonic() - self.since < _LASTING_S:
             return [], False
         if work.is_group(refs[0]):
             return list(refs), False

@@ -79,7 +79,7 @@ class ActorMonitor:
         if self.incident is not None:
             return self._follow_hang(self.incident, first, now)
         job.actors.stalls = self._for_worlds(stalled, monitors)
-        if first is None:
+        if first is None or not job.in_charge:  # A node on its own cannot see who waits for whom.
             self._retry = Backoff()
         elif not first.hold.is_among_ranks and not _is_told(monitors, first.stall, now):
             job.actors.stalls.clear()

@@ -61,6 +61,7 @@ def may_idle(world: World, worlds: Worlds, beats: Mapping[int, RankHeartbeat]) -
     helper = not world.joined and (world.beside_others or all(beat.aside for beat in live))
     initialised = any(beat.epoch for beat in beats.values())
     server = initialised and bool(worlds.stepped_keys - {world.key})
+    server = server or any(beat.on_call for beat in live)
     return (helper or server) and not (world.stepped or any(beat.communicating for beat in live))
 
 

@@ -73,7 +73,7 @@ def _definite(path: Path) -> Hold | None:
         return _of_callers("queued", path, lacking)
     if stuck:
         return Hold("stuck", stuck, path)
-    members = cycle(path)
+    members = [one for one in cycle(path) if one.task is not None or one.beat.ray is None]
     return Hold("cycle", members, path) if members else None
 
 

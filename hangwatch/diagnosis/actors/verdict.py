@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from hangwatch.diagnosis import processes, stacks, suspects
 from hangwatch.diagnosis.actors import holds
-from hangwatch.diagnosis.actors.graph import ActorGraph, Runner
+from hangwatch.diagnosis.actors.graph import ActorGraph, Runner, cycle
 from hangwatch.diagnosis.actors.holds import Hold
 from hangwatch.diagnosis.endings import fate
 from hangwatch.diagnosis.reading import place
@@ -125,10 +125,10 @@ def _hops(hold: Hold, states: dict[str, RankState]) -> tuple[Hop, ...]:
         pairs.insert(0, (waiter, runner))
         runner = waiter
     if hold.kind == "cycle":
-        members, runner = set(hold.suspects), first
-        while runner in members:
-            members.remove(runner)
-            onward = next(o for o in runner.awaited + runner.peers if o in hold.suspects)
+        members, passed, runner = set(cycle(hold.path)), set(), first
+        while runner not in passed:
+            passed.add(runner)
+            onward = next(o for o in runner.awaited + runner.peers if o in members)
             pairs.append((runner, onward))
             runner = onward
     elif first.queued or first.unseen or first.misses_peers:

@@ -16,6 +16,7 @@ from hangwatch.runtime import words
 
 _MAX_WORK = 3
 _WITHIN = {"node": "on the best node", "cluster": "in the cluster", "group": "in its bundle"}
+_READ_LOG = "Read that worker's log in Ray's session folder, and dmesg for an OOM kill."
 _ADVICE = {
     "cycle": (
         "An actor runs one call at a time, so it cannot answer while it waits. Pass the reference "
@@ -48,7 +49,7 @@ def _held(reason: ActorsHeld, finding: Finding, snapshot: Snapshot) -> Passage:
 def _died(reason: WorkerDied, finding: Finding, snapshot: Snapshot) -> Passage:
     return Passage(
         f"{ray_name(reason.name)} {ended(reason.fate)}; the driver failed for that",
-        advice=["Read that worker's log in Ray's session folder, and dmesg for an OOM kill."],
+        advice=[_READ_LOG] if reason.fate.how in ("killed", "unknown") else [],
     )
 
 
