@@ -1,6 +1,6 @@
 """Does each real fault of the network name the right node, and how soon?
 
-Three nodes in network namespaces run one job on gloo, which makes a new world for each run. The
+Three nodes in network namespaces run one job on gloo, which forks new ranks for each run. The
 fault comes at a random moment, and strikes each node in turn. It needs root, iproute2 and nftables.
 
 Usage: python benchmarks/network.py [--runs N] [FAULT...]
@@ -22,14 +22,13 @@ from fabric import Fabric
 from jobs import until
 
 JOB = """\
-import itertools, os, time
+import itertools, multiprocessing, os, time
 import torch, torch.distributed as dist
 import hangwatch
-values = torch.zeros(100_000)
-for run in itertools.count():
-    os.environ["MASTER_PORT"] = str(20000 + run)
-    with hangwatch.phase("startup"):
-        dist.init_process_group("gloo")
+def train(run):
+    os.environ.update(RANK=os.environ["NODE"], MASTER_PORT=str(20000 + run))
+    dist.init_process_group("gloo")
+    values = torch.zeros(100_000)
     for step in itertools.count():
         values[0] = os.path.exists(f"../end-{run}")
         dist.all_reduce(values)
@@ -40,6 +39,10 @@ for run in itertools.count():
             print(f"steady {run}.", flush=True)
         time.sleep(0.05)
     dist.destroy_process_group()
+for run in itertools.count():
+    child = multiprocessing.get_context("fork").Process(target=train, args=(run,))
+    child.start()
+    child.join()
 """
 TIMEOUT_S, PATIENCE_S = 5, 25
 FAULTS = {
@@ -84,6 +87,8 @@ def main() -> None:
         fabric = Fabric(Path(folder))
         try:
             fabric.up()
+            for host in fabric.hosts:  # The process that forks the ranks is no rank itself.
+                host.env["NODE"] = host.env.pop("RANK")
             fabric.start(JOB, options=[f"--timeout=train={TIMEOUT_S}s"])
             for fault in arguments.faults:
                 runs = [measure(fabric, fault, run, next(worlds)) for run in range(arguments.runs)]
