@@ -85,7 +85,7 @@ def doctor_s(tree: RdmaTree, status: int) -> tuple[float, float]:
         began, used = time.monotonic(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
         command = [*tree.enter, sys.executable, "-m", "hangwatch", "doctor", "--node"]
         done = subprocess.run(command, capture_output=True, text=True)
-        assert done.returncode == status, done
+        assert done.returncode == status, done.stdout + done.stderr
         cpu_s = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - used
         times.append((time.monotonic() - began, cpu_s))
     return statistics.median(one[0] for one in times), statistics.median(one[1] for one in times)

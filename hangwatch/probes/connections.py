@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
 
+from hangwatch.agent.core_share import CoreShare
 from hangwatch.model import Evidence, Unavailable
 from hangwatch.model.connections import Connections, Offer
 from hangwatch.probes import interfaces, tcp
@@ -14,6 +15,8 @@ from hangwatch.probes.base import Probe, ProbeTarget
 from hangwatch.probes.paths import PathWatch
 
 _MAX_LISTED = 16  # addresses of each kind
+# Other programs keep opening sockets, and each would have the ranks' descriptors listed again.
+_LISTING_SHARE, _LONGEST_PAUSE_S = 0.0005, 40.0
 
 
 class ConnectionProbe(Probe):
@@ -31,6 +34,7 @@ class ConnectionProbe(Probe):
         self._interfaces: dict[str, str] = {}
         self._listening: set[str] = set()
         self._strangers: set[int] = set()  # the sockets of unknown owners at the last reading
+        self._listings, self._listing_due_at = CoreShare(_LISTING_SHARE, _LONGEST_PAUSE_S), 0.0
         self._network = 0
         # The addresses in use. It is replaced when they change, and any thread may read it.
         self.addresses: Connections | None = None
@@ -93,9 +97,12 @@ class ConnectionProbe(Probe):
         Listing their descriptors is costly, so that waits until a new socket is seen a second time.
         """
         earlier, self._strangers = self._strangers, set(inodes).difference(self._owners)
-        if thorough or earlier & self._strangers:
+        if thorough or (earlier & self._strangers and time.monotonic() >= self._listing_due_at):
+            began_s = time.thread_time()
             owners = {i: rank for pid, rank in self._ranks.items() for i in tcp.socket_inodes(pid)}
             self._owners = {inode: owners.get(inode) for inode in inodes}
+            self._listings.spend(time.thread_time() - began_s)
+            self._listing_due_at = time.monotonic() + self._listings.pause_s
         return [inode for inode in inodes if self._owners.get(inode) is not None]
 
     def _note_address(self, address: str) -> None:

@@ -40,7 +40,7 @@ PROBES: tuple[type[Probe], ...] = (
 
 TIMEOUT_S = 0.5
 _GRACE_S = 0.25  # A probe that has used all its time still needs a moment to return what it has.
-_POLL_SHARE = 0.001  # of a core, for each probe
+_POLL_SHARE = 0.0007  # of a core, for each probe
 _LONGEST_PAUSE_S = 20.0
 
 
