@@ -20,7 +20,7 @@ def silence(output: Sequence[Quote], endings: Sequence[Clue]) -> Silence | None:
     """Return the time from the last line of `output` to the first of `endings` that has a time."""
     times = [time for quote in output if (time := _time(quote.text))]
     ending = next((clue for clue in endings if _time(clue.quote.text)), None)
-    end = ending and _time(ending.quote.text)
+    end = _time(ending.quote.text) if ending else None
     if ending is None or end is None or not output or _time(output[-1].text) is None:
         return None
     pauses = tuple(filter(lambda s: s > 0, starmap(_seconds, pairwise(times))))
