@@ -92,6 +92,13 @@ def test_a_label_gives_the_rank_only_where_the_log_shows_how(tmp_path):
     assert verdict(write(tmp_path, local + torchrun({8: -6}, first=8))) == ("rank_exited", [9])
 
 
+def test_mpirun_tags_each_piece_of_a_line(tmp_path):
+    one, other = "[1,1]<stderr>:", "[1,0]<stderr>:"
+    log = labelled(one, traceback(f"ValueError{one}: {one}bad{one}"))
+    assert "rank 1 raised ValueError at train.py:20: bad" in report(write(tmp_path, log))
+    assert verdict(write(tmp_path, labelled(one, traceback(f"RuntimeError{other}step 1")))) is None
+
+
 def test_a_traceback_behind_a_loggers_prefix(tmp_path):
     log = write(tmp_path, labelled("ERROR 03-01 10:30:00 [core.py:7] ", traceback(BAD)))
     assert "raised ValueError at train.py:20" in report(log)

@@ -82,7 +82,7 @@ SAMPLES = {
     ),
     "ray memory": ("1 worker(s) were killed due to the node running low on memory.", ""),
     "ray rank": ("- (ip=10.0.0.1, pid=71) world_rank=3, local_rank=1", "10.0.0.1 71 3"),
-    "ray train error": ("[Rank 1 Error Snippet]:", "1"),
+    "ray train error": ("[Rank 1,3 Error Snippet]:", "1,3 "),
     "ray repeats": ("loss 0.1 [repeated 15x across cluster]", ""),
     "thread": ("Exception in thread Thread-1 (produce):", ""),
 }

@@ -55,6 +55,10 @@ STORE = "torch.distributed.DistStoreError: wait timeout after 9ms, keys: /defaul
 RAY = "\x1b[36m(Worker pid=7{0}, ip=10.0.0.{0})\x1b[0m "
 RAY_NODE = "The node with node id: ab and ip: 10.0.0.5 has been marked dead because\n"
 
+AGENT_ERROR = traceback("torch.distributed.DistNetworkError: Failed to recv", call="run").replace(
+    "distributed_c10d.py", "elastic/agent/server/api.py"
+)
+
 
 def stamped(*times):
     return "".join(f"2026-03-01 {time},5 INFO step 7 loss 0.5\n" for time in times)
@@ -154,6 +158,10 @@ CASES = {
         "mpirun noticed that process rank 3 with PID 0 on node n2 exited on signal 11 (Segm",
         ("rank_exited", [3]),
     ),
+    "ray train": (
+        "[Rank 1,3 Error Snippet]:\n" + traceback(BAD, outermost="train_fn"),
+        ("rank_exited", [1, 3]),
+    ),
     "ray worker": (
         RAY.format(1) + "[rank1]:[W301 x] y\n"
         "A worker died or was killed. Worker IP address: 10.0.0.1 Worker PID: 71",
@@ -199,6 +207,11 @@ CASES = {
         )
         for version in (0, 2, 4, 7)
     },
+    "silent, and torchrun loses its store": (
+        watchdog(0, 1, 3) + torchrun({0: -6}) + AGENT_ERROR,
+        ("lagging_rank", [2]),
+    ),
+    "only torchrun fails": (AGENT_ERROR, NOBODY),
     "silent in a subgroup": (
         watchdog(1, 5, 13, group="3", members=[1, 5, 9, 13]),
         ("lagging_rank", [9]),

@@ -144,7 +144,10 @@ class Story:
                 clue = replace(clue, group=status.group, enqueued=status.enqueued)
             nameless = (clue.group_rank, clue.seq) if clue.seq is not None else clue.quote
             found.setdefault(nameless if clue.rank is None else clue.rank, clue)
-        return list(found.values())
+        # Once one node has failed, torchrun on the others loses its store. Those are not ranks.
+        of_ranks = [wait for wait in found.values() if not _is_torchruns(wait)]
+        ranks_failed = of_ranks or any(exit.launcher == "torchrun" for exit in self.of("exit"))
+        return of_ranks if ranks_failed else list(found.values())
 
     def _name_waits(self) -> None:
         """Give ranks to equal tracebacks without one, if as many ranks have failed."""
@@ -176,6 +179,11 @@ class Story:
             return None
         ranks = {first + (number - low) * step for number in numbers}
         return ranks if min(ranks, default=0) >= 0 else None
+
+
+def _is_torchruns(clue: Clue) -> bool:
+    paths = ("/torch/distributed/elastic/agent/", "/torch/distributed/elastic/rendezvous/")
+    return any(passes_through(error.stack, *paths) for error in clue.errors)
 
 
 def _is_from_a_peer(error: Error) -> bool:

@@ -16,10 +16,15 @@ _SIGNALS = {signal.strsignal(number): number for number in signal.Signals}
 _NUMBERS = {field.name for field in msgspec.structs.fields(Clue) if field.default is None}
 
 
+def numbers(text: str) -> tuple[int, ...]:
+    """Return the ranks in a list such as `1, 3`."""
+    return tuple(map(int, re.findall(r"\d{1,6}", text)))
+
+
 def converted(fields: Fields) -> list[Fields]:
     """Turn a pattern's groups into a clue's fields. A line about several tasks gives several."""
     if "ranks" in fields:
-        fields["ranks"] = tuple(map(int, re.findall(r"\d{1,6}", fields["ranks"])))
+        fields["ranks"] = numbers(fields["ranks"])
     if peers := fields.pop("peers", None):
         fields["size"] = int(peers) + 1
     if text := fields.pop("error", None):

@@ -50,12 +50,17 @@ _LABELS = re.compile(
     r"(?:\[(?!rank\d{1,6}\]:(?!\[rank))[a-z_]{1,30}(?P<local>\d{1,4})\]:)?"  # torchrun --tee
     r"(?:\[rank(?P<tag>\d{1,6})\]:)?"
 )
+_MPI_TAG = re.compile(r"\[[\w.@-]{1,99},\d{1,6}\] ?<std(?:out|err)>:")
 # Where one process has written into the middle of another's line.
 _GLUED = re.compile(r"(?=\[rank\d{1,6}\]:)")
 
 
 def split(text: str, file: Writer) -> list[Line]:
     """Return the line without its labels, as several if the output of ranks has run together."""
+    if "<std" in text and (tags := _MPI_TAG.findall(text)):
+        # mpirun tags each write. Pieces of several ranks are useless, but for the last of them.
+        pieces = _MPI_TAG.split(text)
+        text = tags[-1] + ("".join(pieces) if len(set(tags)) == 1 else pieces[-1])
     found = _LABELS.match(text)
     assert found is not None  # Every label is optional.
     pod, task, mpi, host, pid, ip, local, tag = found.groups()

@@ -10,7 +10,7 @@ from hangwatch.model import Error
 from hangwatch.model.logs import Clue, Quote
 from hangwatch.runtime.stderr import say
 from hangwatch.sources.logs import labels, tracebacks
-from hangwatch.sources.logs.fields import Fields, clue_of, converted
+from hangwatch.sources.logs.fields import Fields, clue_of, converted, numbers
 from hangwatch.sources.logs.labels import Line, Writer
 from hangwatch.sources.logs.patterns import ROWS, Row
 from hangwatch.sources.logs.runs import Run
@@ -151,6 +151,7 @@ class FileParser:
         self, key: Hashable, line: Line, quote: Quote, error: Error, at: Traceback, fields: Fields
     ) -> None:
         fields = {"fatal": "maybe" if at.reaches_top else "no"} | fields
+        ranks = numbers(fields.pop("ranks", ""))  # Ray Train prints equal errors only once.
         clue, who = clue_of("error", quote, line.writer, fields)
         clue.errors = (error,)
         earlier = self._raised.get(key) if key in self._chained and not at.mixed else None
@@ -163,7 +164,8 @@ class FileParser:
                 earlier.errors = clue.errors
                 return
         self._raised[key] = clue
-        self.run.add(clue, who)
+        for one in [replace(clue, rank=rank) for rank in ranks] or [clue]:
+            self.run.add(one, who)
 
     def _add_row(self, row: Row, found: re.Match[str], line: Line, quote: Quote) -> None:
         fields: Fields = {**row.fixed, **{k: v for k, v in found.groupdict().items() if v}}

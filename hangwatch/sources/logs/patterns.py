@@ -162,8 +162,8 @@ ROWS = (
     _row("step memory", "Slurm, task_cgroup_memory.c", "oom", "kill event",
          r"Detected <N> oom[_-]kill event"),
     _row("step end", _SRUN, "stop", "srun: ",
-         r"srun: (?:Terminating (?:StepId|job step)|Job step aborted|got SIGCONT|forcing job)",
-         launcher="srun"),
+         r"srun: .{0,40}?(?:Terminating (?:StepId|job step)|Job step aborted|got SIGCONT|"
+         r"forcing job)", launcher="srun"),
     _row("cancelled", "Slurm, slurmstepd/req.c", "outside", " CANCELLED AT ",
          r"\*\*\* (?:STEP|JOB) (?P<job><N>)\S{0,20} ON (?P<host><HOST>) CANCELLED AT \S{1,30}"
          r"(?: DUE (?:TO|to) (?P<detail>[A-Z][A-Za-z ]{1,40}[A-Za-z]))?", sought=True,
@@ -188,8 +188,8 @@ ROWS = (
     _row("ray rank", "Ray Train, worker_group.py", "seen", "world_rank=",
          r"\((?:node_id=\w{1,64}, )?ip=(?P<host>[\w.:]{1,45}), pid=(?P<pid><N>)\) "
          r"world_rank=(?P<rank><RANK>)", launcher="ray"),
-    _row("ray train error", "Ray Train, v2/api/exceptions.py", "heading", "[Rank ",
-         r"^\[Rank (?P<rank><RANK>)(?: Error Snippet)?\]:?$", fatal="yes"),
+    _row("ray train error", "Ray Train, worker_group/poll.py", "heading", "[Rank ",
+         r"^\[Rank <RANKS>(?:Error Snippet)?\]:?$", fatal="yes"),
     _row("ray repeats", "Ray, ray_logging/__init__.py", "hidden", "x across cluster]"),
     # Tracebacks that end no process
     _row("thread", "CPython, threading.py and errors.c", "heading", "Exception i",
