@@ -101,7 +101,12 @@ def _detach(run_dir: RunDir, starter: int, stderr: int, is_task: bool) -> JobPla
         sys.exit(words.plain(str(error)))
     meeting = schedulers.current().task_meeting(shared=True) if is_task else None
     plan = replace(plan, meeting=meeting, name=plan.scheduler.job_id or str(starter))
-    is_first = _lock(run_dir)
+    if is_first := _lock(run_dir):
+        try:
+            run_dir.write_plan(plan)  # This finds a full disk while the starter still listens.
+        except OSError as error:
+            shutil.rmtree(run_dir.path, ignore_errors=True)
+            sys.exit(f"cannot write to {run_dir.path}: {error.strerror}; make room there")
     os.write(1, f"{layout.JOB_VARIABLE}={injection.description(run_dir, plan)}".encode())
     if not is_first:
         return None

@@ -103,7 +103,7 @@ def test_a_rank_that_has_no_prefix_and_no_room(job):
     job.write("import hangwatch; hangwatch.start()\n", PLAIN).launch(ONE_RANK)
     assert_ends_unharmed(job, PLAIN)
     until(lambda: not job.processes(), "the node daemon to end")
-    assert {"runs unwatched" in line for line in job.stderr.splitlines()} == {True}
+    assert ["runs unwatched" in line for line in job.stderr.splitlines()] == [True]
 
 
 def test_disks_that_fail_while_the_job_runs(job):
