@@ -98,7 +98,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help="speed, nodes")
     parser.add_argument("--jobs", type=int, default=10_000)
-    parser.add_argument("--histories", type=int, default=400)
+    parser.add_argument("--histories", type=int, default=200)
     options = parser.parse_args()
     parts = {"speed": lambda: speed(options.jobs), "nodes": lambda: nodes(options.histories)}
     if unknown := set(options.parts) - set(parts):

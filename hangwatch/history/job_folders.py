@@ -1,6 +1,7 @@
 """Makes records from a job's own folder, for a job that has left none, as in earlier versions."""
 
 import contextlib
+import os
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
@@ -17,7 +18,7 @@ def is_incident(name: str) -> bool:
     return loading.INCIDENT_NAME.fullmatch(name) is not None
 
 
-def read(path: Path, names: list[str], skip: Callable[[str, str], None]) -> list[Run]:
+def read(path: str, names: list[str], skip: Callable[[str, str], None]) -> list[Run]:
     """Return the runs of the job whose folder has these files, in order.
 
     Only the last run is in `job.json`. The incidents that it does not list make an earlier run.
@@ -25,18 +26,18 @@ def read(path: Path, names: list[str], skip: Callable[[str, str], None]) -> list
     incidents: dict[int, Incident] = {}
     for match in filter(None, map(loading.INCIDENT_NAME.fullmatch, sorted(names))):
         try:
-            incidents[int(match[1])] = incident = loading.load_incident(path / match[0])
+            incidents[int(match[1])] = incident = loading.load_incident(Path(path, match[0]))
             _unix_time(incident.time, path)
         except (HangwatchError, UnreadableFileError) as error:
             incidents.pop(int(match[1]), None)
-            skip(str(path / match[0]), _reason(error))
-    runs = []
+            skip(f"{path}/{match[0]}", _reason(error))
+    runs, record_path = [], f"{path}/{loading.RECORD_NAME}"
     try:
-        if record := loading.load_record(path / loading.RECORD_NAME):
+        if record := loading.load_record(record_path):
             runs.append(_last_run(path, record, incidents, names))
             incidents = {n: one for n, one in incidents.items() if n not in record.incidents}
     except UnreadableFileError as error:
-        skip(str(path / loading.RECORD_NAME), str(error))
+        skip(record_path, str(error))
     if incidents:
         runs.insert(0, _earlier_run(path, list(incidents.values()), runs[0] if runs else None))
     return runs
@@ -46,10 +47,10 @@ def _reason(error: Exception) -> str:
     return str(error.__context__ if isinstance(error, HangwatchError) else error)
 
 
-def _unix_time(text: str, path: Path) -> float:
+def _unix_time(text: str, path: str) -> float:
     """Return the time in a timestamp. A file that has none is as old as its folder."""
     try:
-        moment = datetime.fromisoformat(text).timestamp() if text else path.stat().st_mtime
+        moment = datetime.fromisoformat(text).timestamp() if text else os.stat(path).st_mtime
     except (ValueError, OverflowError, OSError):
         moment = -1.0
     if not 0 <= moment <= 2**33:
@@ -57,7 +58,7 @@ def _unix_time(text: str, path: Path) -> float:
     return moment
 
 
-def _fault(path: Path, incident: Incident) -> Fault:
+def _fault(path: str, incident: Incident) -> Fault:
     return Fault(
         kind=incident.kind,
         effect=history.effect_of(incident.crashed, incident.advisory),
@@ -72,7 +73,7 @@ def _fault(path: Path, incident: Incident) -> Fault:
     )
 
 
-def _last_run(path: Path, record: Record, incidents: dict[int, Incident], names: list[str]) -> Run:
+def _last_run(path: str, record: Record, incidents: dict[int, Incident], names: list[str]) -> Run:
     if not (0 <= record.size < 2**31 and all(0 <= s < 1e9 for s in record.phases_s.values())):
         raise DamagedFileError("its size or its times are out of range")
     own = {number: one for number, one in incidents.items() if number in record.incidents}
@@ -92,15 +93,15 @@ def _last_run(path: Path, record: Record, incidents: dict[int, Incident], names:
             lost_s = (incident.stalled_for_s or 0.0) + (updated - fault.time if fault.open else 0.0)
             history.reassign(gpu_s, lost_s * record.size, incident.phase, "stalls")
         elif incident.kind in ("slowdown", "straggler"):
-            lost_s = _slowness_s(path / f"snapshot-{number:04}.json", incident, record)
+            lost_s = _slowness_s(Path(path, f"snapshot-{number:04}.json"), incident, record)
             history.reassign(gpu_s, lost_s * record.size, incident.phase, "slowness")
     stopped = any(name.startswith("standing-") for name in names)
     plain: Outcome = "crashed" if record.failed else "finished" if ended else "unknown"
     return Run(
         format=HISTORY_FORMAT,
-        id=str(path),
+        id=path,
         job=record.name,
-        scope="slurm" if record.slurm else str(path),
+        scope="slurm" if record.slurm else path,
         host=record.host,
         started=started,
         updated=updated,
@@ -129,7 +130,7 @@ def _outcome(faults: list[Fault], otherwise: Outcome) -> Outcome:
     return "hung" if "hang" in effects else "crashed" if effects else otherwise
 
 
-def _earlier_run(path: Path, incidents: list[Incident], later: Run | None) -> Run:
+def _earlier_run(path: str, incidents: list[Incident], later: Run | None) -> Run:
     """Return a run of which only its incidents are known, and so not its length."""
     faults = [_fault(path, incident) for incident in incidents]
     suspects = [suspect for incident in incidents for suspect in incident.suspects]
@@ -138,8 +139,8 @@ def _earlier_run(path: Path, incidents: list[Incident], later: Run | None) -> Ru
     return Run(
         format=HISTORY_FORMAT,
         id=f"{path} before",
-        job=later.job if later else path.absolute().name,
-        scope=later.scope if later else str(path),
+        job=later.job if later else Path(path).absolute().name,
+        scope=later.scope if later else path,
         host="",
         started=min(started, later.started) if later else started,
         updated=max(fault.time for fault in faults),

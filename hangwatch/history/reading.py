@@ -1,4 +1,7 @@
-"""Finds and reads the records in some folders. What cannot be read is named and skipped."""
+"""Finds and reads the records in some folders. What cannot be read is named and skipped.
+
+Paths are strings here, because a `Path` takes about as long to make as a record takes to read.
+"""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -25,11 +28,11 @@ def read(roots: Iterable[Path], skip: Skip) -> list[Run]:
     for root in roots:
         for path, names, given in _folders(root, seen, skip):
             if loading.RECORD_NAME in names or any(map(job_folders.is_incident, names)):
-                converted.append(job_folders.read(Path(path), names, skip))
+                converted.append(job_folders.read(path, names, skip))
                 given = False
             for name in names:
                 if name.endswith(".json") and (given or name.startswith(folder.PREFIX)):
-                    _add(records, os.path.join(path, name), skip)
+                    _add(records, f"{path}/{name}", skip)
     # A job with an incident has both a record and a folder, and the record knows more.
     known = set(map(_beginning, records.values()))
     others = {_beginning(runs[-1]): runs for runs in converted if runs}
@@ -43,7 +46,7 @@ def _beginning(run: Run) -> tuple[str, str, int]:
 
 def _add(records: dict[tuple[str, str], Run], path: str, skip: Skip) -> None:
     try:
-        run = loading.load_run(Path(path))
+        run = loading.load_run(path)
     except UnreadableFileError as error:
         skip(path, str(error))
         return

@@ -78,17 +78,19 @@ def load_snapshot(path: Path) -> Snapshot | None:
     return _load_optional(path, saved.read_snapshot)
 
 
-def load_record(path: Path) -> Record | None:
+def load_record(path: Path | str) -> Record | None:
     """Read a job's record. Return None if it does not exist, or raise `UnreadableFileError`."""
     return _load_optional(path, saved.read_record)
 
 
-def load_run(path: Path) -> Run | None:
+def load_run(path: str) -> Run | None:
     """Read a record of the history. Return None if it is gone, or raise `UnreadableFileError`."""
     return _load_optional(path, saved.read_run, _MAX_RUN_BYTES)
 
 
-def _load_optional(path: Path, decode: Callable[[bytes], T], limit: int = _MAX_BYTES) -> T | None:
+def _load_optional(
+    path: Path | str, decode: Callable[[bytes], T], limit: int = _MAX_BYTES
+) -> T | None:
     try:
         data = _read(path, limit)
     except FileNotFoundError:
@@ -100,9 +102,10 @@ def _load_optional(path: Path, decode: Callable[[bytes], T], limit: int = _MAX_B
     return decode(data)
 
 
-def _read(path: Path, limit: int = _MAX_BYTES) -> bytes | None:
+def _read(path: Path | str, limit: int = _MAX_BYTES) -> bytes | None:
     """Return a file's content without the mark that some editors add, or None if it is too big."""
-    with sys.stdin.buffer if path == STDIN else path.open("rb") as file:
+    piped = isinstance(path, Path) and path == STDIN
+    with sys.stdin.buffer if piped else open(path, "rb", buffering=_SMALL_BYTES) as file:
         # A read sets aside as much memory as it asks for, which takes longer than a small file.
         data = file.read(_SMALL_BYTES)
         data += file.read(limit + 1 - _SMALL_BYTES) if len(data) == _SMALL_BYTES else b""
