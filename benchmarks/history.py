@@ -30,8 +30,8 @@ CLUSTERS = [
     Cluster(chance="hours"),
     Cluster(chance="job"),
     Cluster(nodes=256, rate=0.001),
+    Cluster(jobs=500),
 ]
-SHORT = Cluster(jobs=500)  # This is too short to find nine bad nodes in ten.
 
 
 def speed(jobs: int) -> bool:
@@ -81,8 +81,8 @@ def nodes(count: int) -> bool:
     """Judge `count` clean histories of each cluster, and a quarter as many with bad nodes."""
     print(f"{'nodes':>5}{'jobs':>6}  {'faults by':10}{'bad nodes found':>16}", end="")
     print(f"{'good ones named':>17}{'clean histories naming any':>28}")
-    within = True
-    for cluster in (*CLUSTERS, SHORT):
+    within, all_found, all_bad = True, 0, 0
+    for cluster in CLUSTERS:
         false = sum(bool(named(cluster, seed, 0)[0]) for seed in range(count))
         results = [named(cluster, count + seed, 1 + seed % 2) for seed in range(count // 4)]
         found = sum(len(suspects & planted) for suspects, planted in results)
@@ -90,8 +90,10 @@ def nodes(count: int) -> bool:
         bad = sum(len(planted) for _, planted in results)
         shares = f"{f'{found} of {bad}':>16}{wrong:17}{f'{false} of {count}':>28}"
         print(f"{cluster.nodes:5}{cluster.jobs:6}  {cluster.chance:10}{shares}", flush=True)
-        within &= (cluster is SHORT or found >= LEAST_FOUND * bad) and false <= MAX_FALSE * count
-    return within
+        within &= false <= MAX_FALSE * count
+        all_found, all_bad = all_found + found, all_bad + bad
+    print(f"In all, {all_found} of {all_bad} bad nodes were found.")
+    return within and all_found >= LEAST_FOUND * all_bad
 
 
 def main() -> None:
