@@ -20,6 +20,7 @@ MAX_FRAMES = 200
 _INSTALLED = ("/site-packages/", "/dist-packages/")
 _EDITORS = ("/debugpy/", "/helpers/pydev/")  # An editor brings its own copy of its debugger.
 _PICKLED = "<dynamic-code>"  # cloudpickle gives this name to code that it sends by value.
+_RAY_CYTHON = "python/ray/"  # Its frames in a traceback have the paths of Ray's own build.
 _LIBRARIES = frameworks.libraries()
 driver_folders: list[str] | None = None  # A worker of Ray's takes the user's code from its driver.
 
@@ -39,7 +40,7 @@ class CodeMap:
         known = self._known.get(file)
         if known is None:
             known = file.startswith((_PICKLED, *self.user)) or not (
-                file.startswith(("<", *self.library))
+                file.startswith(("<", _RAY_CYTHON, *self.library))
                 or any(part in file for part in (*_INSTALLED, "/torchinductor_", *_EDITORS))
             )
             # The agent is never the user's code, even when the demo makes hangwatch the user's

@@ -167,13 +167,15 @@ def launch_begins() -> None:
 
 def claim() -> None:
     """Make this process a rank, for `hangwatch.start()`."""
-    global run_dir
+    global run_dir, _jobless_role
     launched = None
     if rank is None and identity.role() == identity.RAY_WORKER:  # Its driver is not watched.
         launched = identity.rank_from_environment()
-        if not _jobless_role:
+        if layout.JOB_VARIABLE in os.environ:
             run_dir = discovery.find_run_dir(needed=True)
             _enter_job(identity.RANK)
+        else:
+            _jobless_role = identity.RAY_WORKER
     find_job(identity.rank_from_environment(), claimed=True)
     become_rank(launched)
 

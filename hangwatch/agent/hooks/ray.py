@@ -29,7 +29,7 @@ _UNEXPECTED = ("SYSTEM_ERROR", "USER_ERROR", "NODE_OUT_OF_MEMORY")  # Ray's type
 _WAITS: dict[str, tuple[str, Callable[..., bool]]] = {
     "get_objects": ("ray.get", lambda *_: False),
     "wait": ("ray.wait", lambda lists, _, wanted, *rest: len(lists[0]) < wanted),
-    "wait_placement_group_ready": ("wait", lambda ready, *_: not ready),
+    "wait_placement_group_ready": ("PlacementGroup.wait", lambda ready, *_: not ready),
 }
 
 

@@ -66,8 +66,9 @@ class JobHistory:
         if self._main is None:
             return None
         trends = self._main.trends
+        in_actors = self._job.worlds.furthest_step if self._job.actors.has_workers else 0
         return ClosingSummary(
-            self._steps,
+            max(self._steps, in_actors),
             self._size,
             self._phases_s(),
             [incident.verdict.kind for incident in self._job.incidents.all],

@@ -49,13 +49,14 @@ def diagnose_actors(snapshot: Snapshot) -> Verdict | None:
         tuple(map(_name, hold.idle)),
     )
     nobody_waits = hold.kind == "stuck" and not (hops or hold.work)
+    guessed = hold.guessed and (len(blamed) > 1 or not hops)
     found = (one for view in views for one in _suspects(view, hold.kind == "raised"))
     finding = Finding(
         "all_stalled" if nobody_waits else _KINDS[hold.kind],
         reason,
         tuple(found),
         hold.is_proven,
-        gaps=(*([gaps.UnawaitedTask()] if hold.guessed else []), *_unseen(hold)),
+        gaps=(*([gaps.UnawaitedTask()] if guessed else []), *_unseen(hold)),
     )
     on_path = {runner.beat.id: runner for runner in reversed(hold.path) if runner.task is not None}
     others = [_view(states[id], runner) for id, runner in on_path.items() if id not in blamed]

@@ -37,6 +37,7 @@ _ADVICE = {
 def _held(reason: ActorsHeld, finding: Finding, snapshot: Snapshot) -> Passage:
     evidence = [words.sentence(_hop(hop, reason)) for hop in reason.hops]
     evidence += _queued_lines(reason.work)
+    evidence += ["Proven: none of these waits has a timeout."] if finding.proven else []
     tries = [_ADVICE[reason.how]] if reason.how in _ADVICE else []
     if reason.how == "queued":
         tries = [_queued_advice(reason.work)]
