@@ -84,7 +84,7 @@ class Log(Struct, frozen=True, omit_defaults=True):
     files: tuple[str, ...]
     clues: tuple[Clue, ...] = ()  # file by file, in the order of their lines
     size: Rank = 0  # the job has at least this many ranks
-    progress: tuple[Quote, ...] = ()  # of each file, the last line that looks like training
+    progress: tuple[Quote, ...] = ()  # of each file, the last line that shows the job at work
     last_line: Quote | None = None
     silence: Silence | None = None
     earlier: Quote | None = None  # where the run before this one ended

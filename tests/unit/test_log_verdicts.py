@@ -122,6 +122,7 @@ CASES = {
         + labelled("1: ", watchdog(1)),
         ("lagging_rank", [2]),
     ),
+    "caught before other work": (traceback(BAD) + "shard written\n" * 600, None),
     "caught timeout": (traceback(TIMED_OUT, outermost="probe") + TRAINING, None),
     "peers of a dead rank stand in different calls": (
         "".join(

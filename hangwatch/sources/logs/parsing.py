@@ -21,6 +21,7 @@ _WARNINGS = ("port", "network")
 _COMMON = {tracebacks.MARK.encode(), *(row.mark.encode() for row in ROWS if row.kind in _WARNINGS)}
 _MARKS = {f"]: {tracebacks.MARK}".encode(), *(r.mark.encode() for r in ROWS if r.sought)} - _COMMON
 _LINES_AFTER_CLUE, _LINES_AFTER_FRAME = 100, 30
+_QUIET_LINES = 500  # After so many without a clue a job has gone on, whatever it prints.
 _MAX_QUOTE = 300
 _MAX_WRITERS = 20_000
 _MAX_CHAIN = 8
@@ -51,7 +52,7 @@ class FileParser:
         self._headings: dict[Writer, Fields] = {}
         self._summarised: dict[Writer, Fields] = {}
         self._seen: set[Hashable] = set()
-        self._stopped = False
+        self._stopped, self._last_clue = False, 0
         self.run.add(Clue("seen", Quote(name, 0, "")), writer)  # A silent rank's file may be empty.
 
     def read(self, blocks: Iterable[bytes]) -> None:
@@ -72,6 +73,8 @@ class FileParser:
             say(f"{self.name} is full of errors, so some caught ones and warnings were skipped")
 
     def _want(self, lines: int, common: bool) -> None:
+        """Note that the present line is a clue, and ask for the lines after it."""
+        self._last_clue = self.last_line.line if self.last_line else 0
         if not (common and self._scanner.flooded):
             self._scanner.wanted = max(self._scanner.wanted, lines)
 
@@ -99,6 +102,8 @@ class FileParser:
             self.progress = quote
             self.run.note_training(quote.line)
             self._stopped = False
+        elif self._last_clue and quote.line > self._last_clue + _QUIET_LINES:
+            self.progress = quote
         if not self._stopped:
             self.output.append(quote)
 
