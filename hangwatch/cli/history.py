@@ -1,6 +1,7 @@
 """The command that looks back over many jobs."""
 
 import gc
+import os
 import re
 import time
 from datetime import datetime
@@ -49,7 +50,7 @@ def history(
     roots = roots or [folder.location(chosen_settings(context, {}).history)]
     gc.disable()  # Each collection would visit all the records, which have no cycles.
     context.call_on_close(gc.enable)
-    present = roots if folders or roots[0].exists() else []
+    present = roots if folders or os.path.exists(roots[0]) else []
     runs = reading.read(present, lambda path, why: say(f"{path} is left out: {why}"))
     found = overview.summarise(runs, cutoff)
     if as_json:

@@ -16,6 +16,7 @@ from hangwatch.history import folder
 from hangwatch.model.history import HISTORY_FORMAT, Run
 from hangwatch.model.plan import JobPlan
 from hangwatch.probes import procfs
+from hangwatch.runtime.errors import HangwatchError
 from hangwatch.runtime.rundir import RunDir
 
 log = logging.getLogger(__name__)
@@ -156,7 +157,7 @@ class _Writer:
                 run = self._waiting.pop()
             try:
                 file.replace(run)
-            except (OSError, UnicodeError) as error:
+            except (OSError, UnicodeError, HangwatchError) as error:
                 self._complain(error)
             with self._changed:
                 self.busy_since = time.monotonic() if self._waiting else None
@@ -167,5 +168,5 @@ class _Writer:
         log.warning("the job's record cannot be written: %r", error)
         if self._setting is not None and not self._complained:
             self._complained = True
-            cause = getattr(error, "strerror", error)
-            self._say(f"cannot keep this job's record in {self._setting}: {cause}; check --history")
+            cause = f"{error.strerror}; check --history" if isinstance(error, OSError) else error
+            self._say(f"cannot keep this job's record in {self._setting}: {cause}")

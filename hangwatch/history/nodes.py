@@ -23,37 +23,25 @@ class _SizeClass:
     """The jobs whose numbers of nodes are within a factor of two, counted by node."""
 
     jobs: Counter[str] = field(default_factory=Counter)
-    time_s: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
-    blames: Counter[str] = field(default_factory=Counter)
+    hours: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    blaming: list[list[str]] = field(default_factory=list)  # the bad nodes of each job with any
+
+    def unexplained(self, suspects: set[str]) -> list[list[str]]:
+        return [hosts for hosts in self.blaming if suspects.isdisjoint(hosts)]
 
 
 def judge(jobs: list[JobSummary]) -> list[NodeSummary]:
     """Return every node, with the suspects first and then the most blamed."""
     classes: defaultdict[int, _SizeClass] = defaultdict(_SizeClass)
     for job in jobs:
-        group, length_s = classes[len(job.hosts).bit_length()], job.gpu_hours / (job.ranks or 1)
+        group, hours = classes[len(job.hosts).bit_length()], job.gpu_hours / (job.ranks or 1)
         group.jobs.update(job.hosts)
-        group.blames.update(job.bad_nodes)
+        group.blaming += [job.bad_nodes] if job.bad_nodes else []
         for host in job.hosts:
-            group.time_s[host] += length_s
+            group.hours[host] += hours
     used = sum((group.jobs for group in classes.values()), Counter[str]())
-    blamed = sum((group.blames for group in classes.values()), Counter[str]())
-    suspects: set[str] = set()
-    expected: dict[str, float] = {}
-    while (
-        True
-    ):  # One very bad node makes the others look good, so they are judged again without it.
-        odds = _odds(classes.values(), suspects)
-        expected |= {host: mean for host, (_, mean) in odds.items()}
-        found = {
-            host
-            for host, (trials, mean) in odds.items()
-            if blamed[host] >= _LEAST_BLAMES
-            and _chance_of_at_least(blamed[host], trials, mean) <= _FALSE_ALARMS / len(used)
-        }
-        if not found:
-            break
-        suspects |= found
+    blamed = Counter(host for job in jobs for host in job.bad_nodes)
+    suspects, expected = _find_suspects(classes.values(), _FALSE_ALARMS / (len(used) or 1))
     nodes = (
         NodeSummary(
             host=host,
@@ -69,18 +57,49 @@ def judge(jobs: list[JobSummary]) -> list[NodeSummary]:
     )
 
 
-def _odds(classes: Collection[_SizeClass], left_out: set[str]) -> dict[str, tuple[int, float]]:
-    """Return for each node how many blames could have fallen on it, and how many should have."""
+def _find_suspects(
+    classes: Collection[_SizeClass], level: float
+) -> tuple[set[str], dict[str, float]]:
+    """Return the nodes whose blames have a chance under `level`, and what each node should get.
+
+    The others are then judged again, without the suspects and the jobs that blame them. A very bad
+    node would otherwise make a lesser one look good, and its neighbours look bad.
+    """
+    suspects: set[str] = set()
+    expected: dict[str, float] = {}
+    while True:
+        blaming = [hosts for group in classes for hosts in group.unexplained(suspects)]
+        blamed = Counter(host for hosts in blaming for host in hosts)
+        odds = _odds(classes, suspects)
+        expected |= {host: mean for host, (_, mean) in odds.items()}
+        found = {
+            host
+            for host, count in blamed.items()
+            if count >= _LEAST_BLAMES and _chance_of_at_least(count, *odds[host]) <= level
+        }
+        if not found:
+            return suspects, expected
+        # A failing connection blames both its ends, so the one with fewer blames has to wait.
+        overshadowed: set[str] = set()
+        for hosts in map(found.intersection, blaming):
+            most = max(map(blamed.__getitem__, hosts), default=0)
+            overshadowed.update(host for host in hosts if blamed[host] < most)
+        suspects |= found - overshadowed
+
+
+def _odds(classes: Collection[_SizeClass], suspects: set[str]) -> dict[str, tuple[int, float]]:
+    """Return for each other node how many blames could have fallen on it, and how many should."""
     totals: defaultdict[str, tuple[int, float, float]] = defaultdict(lambda: (0, 0.0, 0.0))
     for group in classes:
-        hosts = sorted(group.jobs.keys() - left_out)
-        blames = sum(group.blames[host] for host in hosts)
+        hosts = sorted(group.jobs.keys() - suspects)
+        blames = sum(map(len, group.unexplained(suspects)))
         all_jobs = sum(group.jobs[host] for host in hosts)
-        all_s = sum(group.time_s[host] for host in hosts) or 1.0
+        all_hours = sum(group.hours[host] for host in hosts) or 1.0
         for host in hosts:
             trials, by_jobs, by_time = totals[host]
             by_jobs += blames * group.jobs[host] / all_jobs
-            totals[host] = (trials + blames, by_jobs, by_time + blames * group.time_s[host] / all_s)
+            by_time += blames * group.hours[host] / all_hours
+            totals[host] = (trials + blames, by_jobs, by_time)
     return {host: (trials, max(means)) for host, (trials, *means) in totals.items()}
 
 

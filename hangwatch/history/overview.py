@@ -12,6 +12,8 @@ from hangwatch.model.history import USES, JobSummary, Outcome, Overview, PlaceSu
 
 # In these faults the ranks merely happened to be at their lines when the hardware failed.
 _NOT_THE_LINE = ("node_lost", "communication_stall")
+# A fault that blames more nodes lies in something that they share, such as a switch or an address.
+_MOST_BAD_NODES = 2
 _PLAIN_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 
 
@@ -49,9 +51,11 @@ def _with_witnesses(runs: list[Run]) -> list[Run]:
     had stopped writing by then, and had found no fault of its own.
     """
     heads = [run for run in runs if not run.witness]
+    by_meeting = defaultdict(list)
+    for index, head in enumerate(heads):
+        by_meeting[head.meeting].append(index)
     for witness in (run for run in runs if run.witness and run.faults and run.meeting):
-        fault = witness.faults[-1]
-        met = [i for i, run in enumerate(heads) if run.meeting == witness.meeting]
+        fault, met = witness.faults[-1], by_meeting[witness.meeting]
         for index in [i for i in met if heads[i].started <= fault.time][-1:]:
             head = heads[index]
             if head.outcome == "unknown" and not head.ended and head.updated <= fault.time:
@@ -63,7 +67,7 @@ def _with_witnesses(runs: list[Run]) -> list[Run]:
 
 def _job(runs: list[Run]) -> JobSummary:
     faults = [fault for run in runs for fault in run.faults]
-    bad_nodes = {host for fault in faults for host in fault.bad_nodes}
+    named = [fault.bad_nodes for fault in faults]  # A node that never came is in no run's hosts.
     # A batch script may end with a lone helper, which says nothing of how the training went.
     last = max(runs, key=lambda run: (min(run.ranks, 2), run.updated))
     return JobSummary(
@@ -76,8 +80,8 @@ def _job(runs: list[Run]) -> JobSummary:
         runs=len(runs),
         hangs=sum(fault.effect == "hang" for fault in faults),
         gpu_hours=_hours(sum(sum(run.gpu_s.values()) for run in runs)),
-        hosts=sorted(bad_nodes.union(*(run.hosts for run in runs))),
-        bad_nodes=sorted(bad_nodes),
+        hosts=sorted(set().union(*named, *(run.hosts for run in runs))),
+        bad_nodes=sorted({host for few in named if len(few) <= _MOST_BAD_NODES for host in few}),
     )
 
 

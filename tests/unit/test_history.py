@@ -130,11 +130,25 @@ def test_the_setting_moves_the_folder_or_turns_it_off(tmp_path, monkeypatch, sta
     assert parsed == ["off", "off", None, "~/x"] and folder.location(None) == state
     monkeypatch.setenv("XDG_STATE_HOME", "relative")
     assert folder.location(None) == Path.home() / ".local/state/hangwatch"
+    assert folder.location("/scratch/$XDG_STATE_HOME") == Path("/scratch/relative")
+
+
+def test_a_user_without_a_home_gets_no_folder_named_tilde(tmp_path, monkeypatch):
+    monkeypatch.delenv("XDG_STATE_HOME")
+    monkeypatch.delenv("HOME", raising=False)
+    monkeypatch.setattr(os, "getuid", lambda: 1_987_654_321)
+    with pytest.raises(HangwatchError, match="no known home folder"):
+        folder.RecordFile(None).replace(run("1"))
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_many_writers_keep_the_newest_records_and_a_reader_sees_them_whole(state, monkeypatch):
     monkeypatch.setattr(folder, "MAX_RECORDS", 20)
-    save(state, []).joinpath("a-note.txt").touch()
+    names = ("a-note.txt", "run-20200101-000000-a.b.draft", "run-20200101-000000-c.d.draft")
+    note, in_use, abandoned = (save(state, []) / name for name in names)
+    for path in (note, in_use, abandoned):
+        path.touch()
+    os.utime(abandoned, (0, 0))
 
     def write(number):
         file = folder.RecordFile(None)
@@ -144,7 +158,7 @@ def test_many_writers_keep_the_newest_records_and_a_reader_sees_them_whole(state
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(write, range(60)))
     assert [job for job, _ in outcomes()] == list(map(str, range(40, 60)))
-    assert (state / "a-note.txt").exists()
+    assert note.exists() and in_use.exists() and not abandoned.exists()
 
 
 def test_a_record_can_be_taken_back(state):
@@ -212,6 +226,26 @@ def test_restarts_blame_a_node_once_and_a_worse_node_hides_no_other():
     ]
     assert suspects(again + jobs_on(hosts, 40)) == set()
     assert suspects(jobs_on(hosts, 90, "a" * 60 + "b" * 7 + "c")) == {"a", "b"}
+
+
+def test_a_bad_nodes_neighbours_are_not_named_for_the_connections_that_they_share_with_it():
+    hosts = [f"n{n}" for n in range(32)]
+
+    def blaming(*pairs):
+        faults = [[fault(kind="communication_stall", bad_nodes=pair)] for pair in pairs]
+        return [run(str(n), hosts=hosts, faults=own) for n, own in enumerate(faults * 12)]
+
+    assert suspects(blaming(["n4", "n5"], ["n5", "n6"])) == {"n5"}
+    assert suspects(blaming(["n4", "n5"], ["n5", "n6"], ["n5"], ["n6"])) == {"n5", "n6"}
+    assert suspects(blaming(["n4", "n5"])) == {"n4", "n5"}
+
+
+def test_a_wrong_address_that_keeps_many_nodes_away_counts_against_none():
+    absent = [fault(kind="missing_rank", bad_nodes=["n2", "n3", "n4"])]
+    tries = [run(str(n), faults=absent) for n in range(10)]
+    found = summarise(tries + jobs_on([f"n{n}" for n in range(1, 8)], 40))
+    assert not any(node.blamed for node in found.nodes)
+    assert found.jobs[0].hosts == ["n1", "n2", "n3", "n4"]
 
 
 def test_simulated_clusters():
