@@ -105,12 +105,16 @@ def test_a_traceback_behind_a_loggers_prefix(tmp_path):
 
 
 FIRST = traceback(BAD, 1) + gloo(0, error=CLOSED)
+LATER = START.replace("10:00", "10:32")
 RUNS = {
-    "launched again": FIRST + torchrun({1: 1, 0: 1}, pids=100) + START,
+    "launched again": FIRST + torchrun({1: 1, 0: 1}, pids=100) + LATER,
     "requeued": FIRST + cancelled(" DUE TO JOB REQUEUE") + START,
     "preempted": TRAINING + cancelled(" DUE TO PREEMPTION"),
     "lost a node": "srun: error: Node failure on n7\n" + cancelled("") + "world_size=4\n",
     "restarted by torchrun": FIRST + torchrun({1: 1, 0: 1}, summary=False, pids=100),
+    "failed in another way": FIRST + torchrun({1: 1}, pids=100),
+    "failed on the same host": traceback(BAD, 2) + torchrun({2: 1}, pids=100),
+    "restarted by Ray Train": FIRST + "Started training worker group of size 4: \n",
     "without a word": watchdog(0, 2, 3, seq=7) + torchrun({0: -6, 1: -15}, pids=100),
 }
 
@@ -124,6 +128,34 @@ def test_only_the_last_run_is_judged(tmp_path, name):
 def test_a_restart_that_goes_well_is_no_fault(tmp_path):
     log = write(tmp_path, RUNS["restarted by torchrun"] + TRAINING)
     assert "no fault in the log's last run" in report(log)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        (TRAINING, TRAINING * 3, None),
+        (TRAINING, "2026-03-01 10:31:02 Training finished\n", ("rank_exited", [1])),
+        ("", TRAINING * 3, ("rank_exited", [1])),
+    ],
+    ids=["trains again", "last words", "stdout after stderr"],
+)
+def test_training_after_a_failure(tmp_path, before, after, expected):
+    assert verdict(write(tmp_path, before + FIRST + torchrun({1: 1}) + after)) == expected
+
+
+def test_the_logs_of_nodes_one_after_another_are_one_run(tmp_path):
+    victims = START + TRAINING + watchdog(0, 1) + torchrun({0: -6})
+    cause = START + traceback(BAD, 3) + torchrun({3: 1, 2: -15}, "n2", first=2)
+    for one, other in ((victims, cause), (cause, victims)):
+        pods = labelled("[pod/a/main] ", one) + labelled("[pod/b/main] ", other)
+        assert verdict(write(tmp_path, pods)) == ("rank_exited", [3])
+    assert "job.log, pod a, line 8: " in report(tmp_path / "job.log")
+    assert verdict(write(tmp_path, cause + victims)) == ("rank_exited", [3])
+
+
+def test_a_local_rank_before_the_watchdogs_last_words_is_no_rank(tmp_path):
+    log = "".join(labelled(f"[rank{rank - 4}]:", watchdog(rank)) for rank in range(4, 8))
+    assert "ranks 4-7 timed out" in report(write(tmp_path, log))
 
 
 def test_output_that_another_node_flushes_late_begins_no_run(tmp_path):

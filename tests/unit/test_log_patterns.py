@@ -19,9 +19,10 @@ SAMPLES = {
         PG + "Process group watchdog thread terminated with exception: CUDA error: x",
         "2 9 1 CUDA error: x",
     ),
+    "cuda abort": ("  what():  CUDA error: misaligned address", "CUDA error: misaligned address"),
     "never joined": ("To our best knowledge, ranks [1, 3] are the lagging ranks that", "1, 3"),
-    "did not join": ("[2] finished collective #4, but didn't join collective #5", "2"),
-    "did not finish": ("- [0, 1] joined but didn't finish collective #4", "0, 1"),
+    "did not join": ("[2] finished collective #4, but didn't join collective #5", "2 4"),
+    "did not finish": ("- [0, 1] joined but didn't finish collective #4", "0, 1 4"),
     "fingerprint": (
         "Detected mismatch between collectives on ranks. Rank 1 is running collective: "
         "CollectiveFingerPrint(SequenceNumber=6, OpType=BARRIER), but Rank 0 is running",
@@ -81,6 +82,7 @@ SAMPLES = {
         "10.0.0.1 71",
     ),
     "ray memory": ("1 worker(s) were killed due to the node running low on memory.", ""),
+    "ray start": ("Started training worker group of size 2: ", ""),
     "ray rank": ("- (ip=10.0.0.1, pid=71) world_rank=3, local_rank=1", "10.0.0.1 71 3"),
     "ray train error": ("[Rank 1,3 Error Snippet]:", "1,3 "),
     "ray repeats": ("loss 0.1 [repeated 15x across cluster]", ""),

@@ -88,6 +88,13 @@ CASES = {
     "port in a healthy job": (TRAINING + PORT_DOWN, None),
     "ports of a switch": ("".join(PORT_DOWN.replace("n2", n) for n in "abc") + ALL, NOBODY),
     "retries accuse nobody": (RETRIES + ALL, NOBODY),
+    **{
+        event: (nccl("n2", f"mlx5_1:1 {event}") + ALL, ("communication_stall", ["n2"]))
+        for event in (
+            "Got async error event: port error", "async fatal event: local catastrophic error"
+        )
+    },
+    "fault of one queue": (nccl("n2", "mlx5_1:1 async fatal event on QP (0x1): x") + ALL, NOBODY),
     # A rank's own failure
     "raised": (
         traceback(BAD, 2) + gloo(0, 1, error=CLOSED) + torchrun({0: 1, 1: 1, 2: -15}),
@@ -122,6 +129,23 @@ CASES = {
         + labelled("1: ", watchdog(1)),
         ("lagging_rank", [2]),
     ),
+    "caught just before a hang": (
+        labelled("1: ", traceback(BAD) + watchdog(1)) + labelled("0: ", watchdog(0)) + "2: x\n",
+        ("lagging_rank", [2]),
+    ),
+    "printed, then alone in a barrier": (
+        labelled("1: ", traceback(BAD) + watchdog(1, size=1)) + labelled("0: ", watchdog(0)),
+        ("rank_exited", [1]),
+    ),
+    "caught before other metrics": (traceback(BAD) + "global_step=5 train_loss=0.3\n", None),
+    "raised, and wandb sums up": (
+        labelled("1: ", traceback(BAD) + "wandb: train/loss 0.3\n"),
+        ("rank_exited", [1]),
+    ),
+    "aborted by a cuda error": (
+        "  what():  CUDA error: misaligned address\n" + torchrun({1: -6, 0: -15}),
+        ("rank_exited", [1]),
+    ),
     "caught before other work": (traceback(BAD) + "shard written\n" * 600, None),
     "caught timeout": (traceback(TIMED_OUT, outermost="probe") + TRAINING, None),
     "peers of a dead rank stand in different calls": (
@@ -143,6 +167,15 @@ CASES = {
     "killed by its launcher": (
         ALL + "Sending process 4001 closing signal SIGTERM\n" + torchrun({0: -6, 1: -9}),
         NOBODY,
+    ),
+    "crashed, with the same pids on each node": (
+        torchrun({3: -11, 2: -15}, "n2", first=2, pids=3998)
+        + gloo(0, error=CLOSED) + torchrun({0: 1, 1: -15}),
+        ("rank_exited", [3]),
+    ),
+    "out of memory, and the script says done": (
+        START + "srun: error: n2: task 1: Out Of Memory\nTraining finished\n",
+        ("rank_exited", ["n2"]),
     ),
     "only the launcher's lines": (torchrun({0: -6, 1: -15}), ("rank_exited", [])),
     "status 1 without its error": (torchrun({0: 1, 1: -15}), ("rank_exited", [])),
@@ -188,11 +221,20 @@ CASES = {
     "other call on gloo": (gloo(0, 2) + gloo(1, call="barrier"), ("collective_mismatch", [1])),
     # Behind or silent
     "behind": (watchdog(0, 1) + dump_signal(2, 99, 99), ("lagging_rank", [2])),
+    "behind on 2.13": (
+        watchdog(0, 1).replace("102, ", "102, last started work: 100 (ALLREDUCE), ")
+        + "world_size=8\n" + dump_signal(2, 99, 99),
+        ("lagging_rank", [2]),
+    ),
     "about to time out": (watchdog(0, 1) + dump_signal(2, 100, 99), NOBODY),
     "one rank is ahead": (watchdog(0) + dump_signal(1, 99, 99) + dump_signal(2, 99, 99), NOBODY),
     "stuck in the call before": (watchdog(0, 1, 3) + watchdog(2, seq=99), ("lagging_rank", [2])),
     "finished one call more": (watchdog(0, 1, 3) + watchdog(2, seq=101), NOBODY),
     "desync report": ("world_size=8\n" + watchdog(0) + DESYNC, ("lagging_rank", [2])),
+    "desync report of a call that some have finished": (
+        "world_size=8\n" + watchdog(0) + "- [0] joined but didn't finish collective #99\n" + DESYNC,
+        NOBODY,
+    ),
     "desync report of a subgroup": (
         watchdog(4, 5, group="2", members=[4, 5, 6]) + DESYNC,
         ("lagging_rank", [6]),
@@ -217,6 +259,15 @@ CASES = {
         watchdog(1, 5, 13, group="3", members=[1, 5, 9, 13]),
         ("lagging_rank", [9]),
     ),
+    "silent in a subgroup on 2.4": (
+        watchdog(1, 5, 13, members=[1, 5, 9, 13], version=4),
+        ("lagging_rank", [9]),
+    ),
+    "ranks here and there are ended before their timeouts": (
+        watchdog(*{*range(16)} - {1, 9, 13}) + torchrun({0: -6, 1: -15, 9: -15, 13: -15}),
+        NOBODY,
+    ),
+    "one timeout, in a job of unknown size": ("0: x\n" + labelled("1: ", watchdog(1)), NOBODY),
     "numbers of a subgroup on 2.0": ("world_size=8\n" + watchdog(0, 1, 3, version=0), NOBODY),
     "numbers of two groups on 2.0": (
         "world_size=4\n" + watchdog(0, 1, version=0) + watchdog(0, seq=7, version=0),

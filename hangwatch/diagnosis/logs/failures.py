@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from hangwatch.diagnosis.context import RuleContext
-from hangwatch.diagnosis.logs.story import Story
+from hangwatch.diagnosis.logs.story import ABORTED, Story
 from hangwatch.diagnosis.reading import place
 from hangwatch.model import Error
 from hangwatch.model.findings import Finding
@@ -47,6 +47,8 @@ def raised_first(context: RuleContext) -> Finding | None:
         if _ended_its_rank(story, clue)
         if clue.rank not in gave_up or not gave_up[clue.rank].quote.precedes(clue.quote)
     ]
+    # What C++ prints as it aborts has no rank and no stack, so any other error tells more.
+    errors = [(clue, e) for clue, e in errors if clue.rank is not None or e.stack] or errors
     firsts: dict[str, tuple[Clue, Error]] = {}
     for clue, error in errors:
         late = story.follows(clue, "timeout", "stop", "outside")
@@ -91,6 +93,8 @@ def _ended_its_rank(story: Story, clue: Clue) -> bool:
     """Return whether the error was left uncaught. Programs also log errors, and go on."""
     if clue.fatal != "maybe":
         return clue.fatal == "yes"
+    if story.rejoined(clue.rank):
+        return False
     if not story.went_on(clue):
         return True
     # Other ranks may have trained on, or flushed their output, but then the launcher has a status.
@@ -111,7 +115,10 @@ def _exits_with(story: Story, same: list[tuple[Clue, Error]]) -> list[Clue]:
     """Return the exits that go with tracebacks without a rank, if no other can go with them."""
     nameless = [c for c, _ in story.own_errors if c.rank is None and c.fatal != "no"]
     count = sum(clue.rank is None for clue, _ in same)
-    exits = {clue.rank: clue for clue in story.bare_exits if clue.rank is not None}
+    unexplained = story.bare_exits
+    if all(clue.fatal == "yes" and not error.stack for clue, error in same):
+        unexplained = [c for c in story.failed_exits if c.status in ABORTED]
+    exits = {c.rank: c for c in unexplained if c.rank is not None and c.rank not in story.waiting}
     if any(wait.rank is None for wait in story.waits) or len(nameless) > count:
         return []
     return list(exits.values()) if len(exits) <= count else []
@@ -155,7 +162,9 @@ def died_first(context: RuleContext) -> Finding | None:
 def _died_unasked(story: Story, clue: Clue, stopped: set[int | None]) -> bool:
     status = clue.status or 0
     number = status - 128 if status > 128 else -status
-    if clue.rank in story.waiting or clue.pid in stopped or number in _NO_CAUSE:
+    # Processes in different containers have the same pids, but a launcher's first was not stopped.
+    was_stopped = clue.pid in stopped and not clue.first
+    if clue.rank in story.waiting or was_stopped or number in _NO_CAUSE:
         return False
     if story.follows(clue, "outside", "timeout"):
         return False

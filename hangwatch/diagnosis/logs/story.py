@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from hangwatch.agent.frameworks import FRAMEWORKS, waiting_paths
 from hangwatch.diagnosis.endings import is_own_failure, is_peer_error
+from hangwatch.diagnosis.reading import place
 from hangwatch.model import Error, Kind, Stack
 from hangwatch.model.findings import Finding
 from hangwatch.model.log_reasons import LogCause, Logged
@@ -39,6 +40,7 @@ _PHASES = [
     if meaning in ("startup", "data", "eval", "checkpoint", "shutdown")
 ]
 _MAX_ASIDES = 3
+ABORTED = (-6, 134)  # SIGABRT, as Python and as a shell give it
 
 
 class Story:
@@ -65,6 +67,9 @@ class Story:
         # The exits with Python's status for an error, for which no line with a rank accounts.
         self.bare_exits = [c for c in self.failed_exits if c.status == 1 and c.rank not in told]
         self._name_waits()
+        raised = {clue.rank for clue, _ in self.own_errors}
+        usual = {_which_call(wait) for wait in self.waits if wait.rank not in raised}
+        self._rejoined = {wait.rank for wait in self.waits if _which_call(wait) in usual} - {None}
 
     def of(self, *kinds: ClueKind) -> list[Clue]:
         return [clue for kind in kinds for clue in self._kinds[kind]]
@@ -77,6 +82,10 @@ class Story:
     def went_on(self, clue: Clue) -> bool:
         """Return whether the job was still training after this line."""
         return self._progress.get(clue.quote.file, 0) > clue.quote.line
+
+    def rejoined(self, rank: int | None) -> bool:
+        """Return whether a rank gave up in the same call as some rank that printed no error."""
+        return rank in self._rejoined
 
     def finding(
         self, kind: Kind, cause: LogCause, suspects: Sequence[Suspect] = (), **facts: Any
@@ -179,6 +188,10 @@ class Story:
             return None
         ranks = {first + (number - low) * step for number in numbers}
         return ranks if min(ranks, default=0) >= 0 else None
+
+
+def _which_call(wait: Clue) -> object:
+    return wait.op, wait.seq, wait.elements, wait.errors and place(wait.errors[0].stack)
 
 
 def _is_torchruns(clue: Clue) -> bool:

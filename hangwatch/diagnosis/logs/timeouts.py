@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable
 
 from hangwatch.diagnosis.context import RuleContext
-from hangwatch.diagnosis.logs.story import Story
+from hangwatch.diagnosis.logs.story import ABORTED, Story
 from hangwatch.diagnosis.reading import place
 from hangwatch.model import Kind
 from hangwatch.model.findings import Finding
@@ -44,13 +44,17 @@ def _by_group(story: Story) -> dict[str, list[Clue]]:
     """Return the timeouts of collectives by their group, as far as the log names it.
 
     Before torch 2.5 it does not. Ranks whose number in the group is their rank are then taken to
-    share one, unless some other rank shows that there are several.
+    share one, unless some other rank shows that there are several. So are three or more that are
+    evenly spaced and wait at the same number.
     """
     groups: dict[str, list[Clue]] = defaultdict(list)
     for wait in story.waits:
         if wait.seq is not None and wait.rank is not None and wait.op not in _MESSAGES:
             groups[wait.group].append(wait)
-    if any(wait.rank != wait.group_rank for wait in groups.get("", ())):
+    unnamed = groups.get("", [])
+    in_step = len(unnamed) > 2 and len({wait.seq for wait in unnamed}) == 1
+    are_one = in_step and story.members("", ()) is not None
+    if not are_one and any(wait.rank != wait.group_rank for wait in unnamed):
         del groups[""]
     return groups
 
@@ -80,11 +84,14 @@ def ranks_awaited(context: RuleContext) -> Finding | None:
     """Blame the ranks that the desync report, a monitored barrier or the store names."""
     story = context.story
     # A rank that is named may wait itself, which a line without a rank would hide.
-    if story.of("unfinished") or not story.waits or len(story.waiting) < len(story.waits):
+    if not story.waits or len(story.waiting) < len(story.waits):
         return None
     groups = {wait.group for wait in story.waits}
     named: dict[int, Clue] = {}
+    unfinished = {clue.seq for clue in story.of("unfinished")}
     for clue in story.of("awaited"):
+        if unfinished and clue.seq in (*unfinished, None):
+            continue  # These have finished a call that others are still in.
         ranks = story.members(clue.group or min(groups), clue.ranks)
         # If nearly all ranks wait or are named, the group is the world.
         heard = story.waiting.union(clue.ranks)
@@ -132,8 +139,14 @@ def ranks_silent(context: RuleContext) -> Finding | None:
         if len(silent - left_early) != nameless:
             return None
         silent &= left_early
-    if not _are_few(story, silent):
+    # Ranks here and there rarely hang at once. More likely they were ended before their timeouts.
+    scattered = len(silent) > 2 and max(silent) - min(silent) >= len(silent)
+    if scattered or not _are_few(story, silent):
         silent = _missing_member(story)
+    # One rank's timeout does not show that the job has only two ranks.
+    counted = story.of("size", "stop") or not silent.isdisjoint(story.exits_by_rank)
+    if len(story.waits) == len(story.log.files) == 1 and not counted:
+        return None
     mentioned = {clue.rank for clue in story.log.clues}
     # A rank's own file may have been left out, but not its lines from among its neighbours'.
     shared = Counter(wait.quote.file for wait in story.waits).most_common(1)[0][1] > 1
@@ -143,7 +156,7 @@ def ranks_silent(context: RuleContext) -> Finding | None:
         if rank not in mentioned and not (shared and flanked):
             return None
     exits = [clue for rank in silent for clue in story.exits_by_rank.get(rank, ())]
-    aborted = any(clue.status in (-6, 134) for clue in exits)  # as by the watchdog
+    aborted = any(clue.status in ABORTED for clue in exits)  # as by the watchdog
     alive = any(clue.status != 0 for clue in exits)
     if not silent or aborted or (alive and not story.of("timeout")):
         return None

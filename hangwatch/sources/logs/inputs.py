@@ -13,7 +13,7 @@ from hangwatch.runtime.errors import HangwatchError
 from hangwatch.runtime.stderr import say
 from hangwatch.sources.dumps import folder as dumps
 from hangwatch.sources.logs import files, identity, times
-from hangwatch.sources.logs.parsing import FileParser
+from hangwatch.sources.logs.parsing import FileParser, parse
 
 MAX_CLUES = 100_000
 _FIRST_LINES = 20_000  # how many are read in full at the files' starts, all files together
@@ -87,11 +87,11 @@ def _read_logs(paths: Sequence[Path], progress: Progress) -> Log:
     for path in paths:
         name = "stdin" if path == files.STDIN else str(path).encode(errors="replace").decode()
         first_lines = min(max(_FIRST_LINES // len(paths), 50), 5000)
-        parser = FileParser(name, files.writer_of(path), room, first_lines)
-        parser.read(files.blocks(path, lambda more: progress(more, total)))
-        parser.jobs += _SLURM_NAME.findall(path.name)
-        room -= len(parser.run.entries)
-        parsers.append(parser)
+        blocks = files.blocks(path, lambda more: progress(more, total))
+        for parser in parse(name, files.writer_of(path), blocks, room, first_lines):
+            parser.jobs += _SLURM_NAME.findall(path.name)
+            room -= len(parser.run.entries)
+            parsers.append(parser)
     _refuse_several_jobs(parsers)
     entries = [
         entry
@@ -103,7 +103,7 @@ def _read_logs(paths: Sequence[Path], progress: Progress) -> Log:
         files=tuple(parser.name for parser in parsers),
         clues=tuple(clue for clue, _ in entries if clue.kind != "seen" or clue.rank is not None),
         size=size,
-        progress=tuple(parser.progress for parser in parsers if parser.progress),
+        progress=tuple(parser.run.progress for parser in parsers if parser.run.progress),
         last_line=parsers[0].last_line if len(parsers) == 1 else None,
         silence=_silence(parsers),
         earlier=next((parser.run.earlier for parser in parsers if parser.run.earlier), None),
@@ -130,7 +130,7 @@ def _silence(parsers: Sequence[FileParser]) -> Silence | None:
     clues = [e.clue for p in parsers for e in p.run.entries.values() if e.clue.kind == "outside"]
     # A launcher's clock is the job's, whereas Slurm may be in another time zone.
     endings = sorted(clues, key=lambda clue: clue.launcher == "slurm")
-    found = [(times.silence(parser.output, endings), parser.progress) for parser in parsers]
+    found = [(times.silence(parser.output, endings), parser.run.progress) for parser in parsers]
     if any(progress and not silence for silence, progress in found):
         return None
     return min((one for one, _ in found if one), key=lambda one: one.duration_s, default=None)

@@ -35,10 +35,11 @@ class Line(NamedTuple):
         return self.tag if _AFTER_TORCHS_TAG.match(self.text) else None
 
 
-_AFTER_TORCHS_TAG = re.compile(r" |\[?[IWEF][0-9 ]")
+_AFTER_TORCHS_TAG = re.compile(r" (?! what\(\))|\[?[IWEF][0-9 ]")
+_POD = re.compile(r"\[pod/(?P<pod>[\w.-]{1,253})/[\w.-]{1,63}\] ")  # kubectl logs --prefix
 _TIME = r"(?:\d{4}-\d\d-\d\dT[\d:.]{8,18}(?:Z|[+-]\d\d:\d\d) (?:std(?:out|err) [FP] )?)?"
 _LABELS = re.compile(
-    r"(?:\[pod/(?P<pod>[\w.-]{1,253})/[\w.-]{1,63}\] )?"  # kubectl logs --prefix
+    f"(?:{_POD.pattern})?"
     + _TIME  # kubectl logs --timestamps, and the container runtime's own files
     + r"(?: {0,6}(?P<task>\d{1,6}):(?: |$)"  # srun -l
     r"|\[[\w.@-]{1,99},(?P<mpi>\d{1,6})\] ?<std(?:out|err)>:"  # mpirun --tag-output
@@ -53,6 +54,12 @@ _LABELS = re.compile(
 _MPI_TAG = re.compile(r"\[[\w.@-]{1,99},\d{1,6}\] ?<std(?:out|err)>:")
 # Where one process has written into the middle of another's line.
 _GLUED = re.compile(r"(?=\[rank\d{1,6}\]:)")
+
+
+def pod(text: str) -> str:
+    """Return the name of the Kubernetes pod in a line's label, or the empty string."""
+    found = _POD.match(text)
+    return found["pod"] if found else ""
 
 
 def split(text: str, file: Writer) -> list[Line]:

@@ -23,11 +23,11 @@ _MARKS = {f"]: {tracebacks.MARK}".encode(), *(r.mark.encode() for r in ROWS if r
 _LINES_AFTER_CLUE, _LINES_AFTER_FRAME = 100, 30
 _QUIET_LINES = 500  # After so many without a clue a job has gone on, whatever it prints.
 _MAX_QUOTE = 300
-_MAX_WRITERS = 20_000
+_MAX_WRITERS, _MAX_PODS = 20_000, 2000
 _MAX_CHAIN = 8
 _ROUTINE = ("seen", "size", "hidden")  # Healthy jobs print these too.
 _TRAINING = re.compile(
-    r"(?i)\b(?:step|iter|iteration|epoch|batch|loss)\b[\s'\":=\[#]{1,20}\d|\dit/s|\ds/it"
+    r"(?i)(?<![a-z])(?:step|iter|iteration|epoch|batch|loss)\b[\s'\":=\[#]{1,20}\d|\dit/s|\ds/it"
     r"|\btraining (?:is )?(?:complete|finished|done)|^(?:done|finished)\b"
 )
 _CHAINED = re.compile(r"During handling of the above exception|The above exception was the direct")
@@ -35,17 +35,45 @@ _CHAINED = re.compile(r"During handling of the above exception|The above excepti
 _NCCL_DETAIL = re.compile(r"Cuda failure .{1,200}|Duplicate GPU detected.{0,200}")
 
 
-class FileParser:
-    """Reads one file. `run` then has its clues."""
+def parse(
+    name: str, writer: Writer, blocks: Iterable[bytes], room: int, first_lines: int
+) -> "list[FileParser]":
+    """Read a file, and return its parser, or one for each of its pods.
 
-    def __init__(self, name: str, writer: Writer, room: int, first_lines: int) -> None:
+    kubectl prints one pod's whole log after another's, so each counts as a file of its own.
+    """
+    scanner = Scanner(_MARKS, _COMMON, first_lines)
+    parser = FileParser(name, writer, room, scanner)
+    by_pod, last_number = {"": parser}, 0
+    for number, text in scanner.lines(blocks):
+        if not text.strip():
+            continue
+        # Only the first part of a line that a progress bar has redrawn has the labels.
+        if number != last_number:
+            pod = labels.pod(text)
+            if pod not in by_pod and len(by_pod) <= _MAX_PODS:
+                part, used = f"{name}, pod {pod}", sum(len(p.run.entries) for p in by_pod.values())
+                by_pod[pod] = FileParser(part, Writer(part, host=pod), room - used, scanner)
+            parser = by_pod.get(pod, by_pod[""])
+        parser.read(number, text, redrawn=number == last_number)
+        last_number = number
+    if scanner.was_flooded:
+        say(f"{name} is full of errors, so some caught ones and warnings were skipped")
+    for parser in by_pod.values():
+        parser.run.finish()
+    return [parser for parser in by_pod.values() if parser.last_line or len(by_pod) == 1]
+
+
+class FileParser:
+    """Takes the lines of one file. `run` then has its clues."""
+
+    def __init__(self, name: str, writer: Writer, room: int, scanner: Scanner) -> None:
         self.run = Run(room)
         self.jobs: list[str] = []  # the Slurm jobs that it tells of
-        self.progress: Quote | None = None
         self.last_line: Quote | None = None
         self.output: deque[Quote] = deque(maxlen=20)  # the job's own last lines before its end
-        self.name, self._writer, self._first_lines = name, writer, first_lines
-        self._scanner = Scanner(_MARKS, _COMMON, first_lines)
+        self.name, self._scanner = name, scanner
+        self._writer = self._last_writer = writer
         self._open: dict[Hashable, tuple[Traceback, Fields]] = {}
         self._raised: dict[Hashable, Clue] = {}  # by writer, its last traceback
         self._chained: set[Hashable] = set()
@@ -55,22 +83,14 @@ class FileParser:
         self._stopped, self._last_clue = False, 0
         self.run.add(Clue("seen", Quote(name, 0, "")), writer)  # A silent rank's file may be empty.
 
-    def read(self, blocks: Iterable[bytes]) -> None:
-        writer = self._writer
-        for number, text in self._scanner.lines(blocks):
-            if not text.strip():
-                continue
-            # Only the first part of a line that a progress bar has redrawn has the labels.
-            redrawn = self.last_line is not None and self.last_line.line == number
-            lines = labels.split(text, writer if redrawn else self._writer)
-            writer = lines[0].writer
-            self.last_line = quote = Quote(self.name, number, text.strip()[:_MAX_QUOTE])
-            for index, line in enumerate(lines):
-                glued = f"[rank{line.tag}]:{line.text}"[:_MAX_QUOTE] if index else ""
-                self._read_line(line, replace(quote, text=glued) if glued else quote)
-        self.run.finish()
-        if self._scanner.was_flooded:
-            say(f"{self.name} is full of errors, so some caught ones and warnings were skipped")
+    def read(self, number: int, text: str, redrawn: bool) -> None:
+        """Take a line, or a later part of one that a progress bar has redrawn."""
+        lines = labels.split(text, self._last_writer if redrawn else self._writer)
+        self._last_writer = lines[0].writer
+        self.last_line = quote = Quote(self.name, number, text.strip()[:_MAX_QUOTE])
+        for index, line in enumerate(lines):
+            glued = f"[rank{line.tag}]:{line.text}"[:_MAX_QUOTE] if index else ""
+            self._read_line(line, replace(quote, text=glued) if glued else quote)
 
     def _want(self, lines: int, common: bool) -> None:
         """Note that the present line is a clue, and ask for the lines after it."""
@@ -98,12 +118,11 @@ class FileParser:
             self.run.add(Clue("seen", quote, line.rank), line.writer)
         if told or not text.strip() or (key in self._raised and self._raised[key].quote is quote):
             return
-        if _TRAINING.search(text):
-            self.progress = quote
-            self.run.note_training(quote.line)
+        if _TRAINING.search(text) and not text.startswith("wandb: "):  # It sums up after a crash.
+            self.run.note_training(quote)
             self._stopped = False
         elif self._last_clue and quote.line > self._last_clue + _QUIET_LINES:
-            self.progress = quote
+            self.run.note_work(quote)
         if not self._stopped:
             self.output.append(quote)
 
@@ -175,7 +194,7 @@ class FileParser:
     def _add_row(self, row: Row, found: re.Match[str], line: Line, quote: Quote) -> None:
         fields: Fields = {**row.fixed, **{k: v for k, v in found.groupdict().items() if v}}
         if row.kind not in _ROUTINE:
-            more = self._first_lines if row.kind == "start" else _LINES_AFTER_CLUE
+            more = self._scanner.first_lines if row.kind == "start" else _LINES_AFTER_CLUE
             self._want(more, common=row.kind in _WARNINGS or row.name == "thread")
         if row.kind == "heading":
             self._headings.setdefault(line.writer, {}).update(fields)

@@ -46,7 +46,10 @@ _SHORTHANDS = {
     # 2.5. Only the GUID is the same on all members, and the rank is always the group's.
     "<PG>": r"\[(?:PG (?:ID )?(?P<number><N>)(?: PG GUID (?P<group>\w{1,64}))?[^\[\]]{0,80}? )?"
     r"Rank (?P<group_rank><RANK>)\] {1,2}",
-    "<NCCL>": r"(?<![\w.-])(?P<host><HOST>):(?P<pid><N>):<N> \[<N>\] .{0,120}?NCCL WARN NET/",
+    "<NCCL>": r"(?<![\w.-])(?P<host><HOST>):(?P<pid><N>):<N> \[<N>\] .{0,120}?"
+    r"NCCL WARN NET/\w{1,9} ?: ",
+    "<EVENT>": r"(?:(?P<detail>\w{1,40}:\d{1,3}) )?(?:Got )?(?:non-fatal )?async (?:error |fatal )?"
+    r"event ?: ",
     "<SRUN>": r"srun: error: (?P<host>[\w.,\[\]-]{1,999}): tasks? (?P<task>[\d,-]{1,999}): ",
     "<HOST>": r"[\w.-]{1,99}",
     "<RANKS>": r"(?P<ranks>\d[\d, ]{0,3000})",
@@ -70,20 +73,22 @@ ROWS = (
          r"(?: NumelIn=(?P<elements><N>),)?", sought=True),
     _row("status", _WATCHDOG, "counts", "last enqueued",
          r"<PG>[^\[\]]{0,80}?work(?: sequence id)?: (?P<seq><N>)(?:,| PG status:) last enqueued "
-         r"(?:NCCL )?work: (?P<enqueued>-?<N>), last completed (?:NCCL )?work: "
-         r"(?P<completed>-?<N>)"),
+         r"(?:NCCL )?work: (?P<enqueued>-?<N>), (?:last started work: [^,]{1,80}, )?"
+         r"last completed (?:NCCL )?work: (?P<completed>-?<N>)"),
     _row("dump signal", _WATCHDOG, "counts", "Last enqueued NCCL work",
          r"<PG>Received a [^\[\]]{0,200}?Last enqueued NCCL work: (?P<enqueued>-?<N>), "
          r"last completed NCCL work: (?P<completed>-?<N>)", sought=True),
     _row("watchdog error", _WATCHDOG, "error", "watchdog thread terminated with exception",
          r"<PG>[^\[\]]{0,20}watchdog thread terminated with exception: "
          r"(?P<error>(?:CUDA|NCCL) .{1,300})", sought=True, fatal="yes"),
+    _row("cuda abort", "torch, c10/cuda/CUDAException.cpp", "error", "what():  CUDA error",
+         r"what\(\):  (?P<error>CUDA error.{1,300})", sought=True, fatal="yes"),
     _row("never joined", _DESYNC, "awaited", "are the lagging ranks",
          r"ranks \[<RANKS>\] are the lagging ranks"),
     _row("did not join", _DESYNC, "awaited", "but didn't join collective",
-         r"\[<RANKS>\] finished collective #<N>, but didn't join"),
+         r"\[<RANKS>\] finished collective #(?P<seq><N>), but didn't join"),
     _row("did not finish", _DESYNC, "unfinished", "joined but didn't finish",
-         r"\[<RANKS>\] joined but didn't finish"),
+         r"\[<RANKS>\] joined but didn't finish collective #(?P<seq><N>)"),
     _row("fingerprint", "torch, ProcessGroupWrapper.cpp", "timeout", "Detected mismatch between",
          r"ranks\. Rank (?P<group_rank><RANK>) is running collective: CollectiveFingerPrint\("
          r"SequenceNumber=(?P<seq><N>),? ?OpType=(?P<op>\w{1,40})", detail="mismatch"),
@@ -97,14 +102,11 @@ ROWS = (
          r"/(?P<size><RANK>) clients joined"),
     _row("gloo abort", "gloo, tcp/pair.cc", "lost", "op.preamble.length <= op.nbytes"),
     # NCCL's warnings, which name a host and no rank
-    _row("port down", _INFINIBAND, "port", "async event",
-         r"<NCCL>\w{1,9} ?: (?:(?P<detail>\w{1,40}:\d{1,3}) )?Got (?:non-fatal )?async event ?: "
-         r"(?:port error|local catastrophic error)", sought=True, status=1),
-    _row("port up", _INFINIBAND, "port", "async event",
-         r"<NCCL>\w{1,9} ?: (?:(?P<detail>\w{1,40}:\d{1,3}) )?Got (?:non-fatal )?async event ?: "
-         r"port active", status=0),
-    _row("completion", _INFINIBAND, "network", "Got completion from peer",
-         r"<NCCL>\w{1,9} ?: Got completion from peer (?P<detail>[\w.:%-]{1,99})<\d{1,5}> with "
+    _row("port down", _INFINIBAND, "port", "NCCL WARN NET/",
+         r"<NCCL><EVENT>(?:port error|local catastrophic error)", sought=True, status=1),
+    _row("port up", _INFINIBAND, "port", "NCCL WARN NET/", r"<NCCL><EVENT>port active", status=0),
+    _row("completion", _INFINIBAND, "network", "NCCL WARN NET/",
+         r"<NCCL>Got completion from peer (?P<detail>[\w.:%-]{1,99})<\d{1,5}> with "
          r"(?:error |status=)(?:\w{1,40}\()?(?P<status>\d{1,3})", sought=True),
     # How many ranks there are
     _row("world size", "DeepSpeed, Megatron-LM and most scripts", "size", "orld",
@@ -185,6 +187,8 @@ ROWS = (
          r"Worker IP address: (?P<host>[\w.:]{1,45}) .{0,40}?Worker PID: (?P<pid><N>)",
          sought=True, launcher="ray"),
     _row("ray memory", "Ray, node_manager.cc", "oom", "due to the node running low on memory"),
+    _row("ray start", "Ray Train, worker_group.py", "start", "Started training worker group",
+         sought=True, launcher="ray"),
     _row("ray rank", "Ray Train, worker_group.py", "seen", "world_rank=",
          r"\((?:node_id=\w{1,64}, )?ip=(?P<host>[\w.:]{1,45}), pid=(?P<pid><N>)\) "
          r"world_rank=(?P<rank><RANK>)", launcher="ray"),

@@ -20,8 +20,8 @@ class Scanner:
     A healthy job can print the `common` marks without end, so they are ignored during a flood.
     """
 
-    def __init__(self, marks: Collection[bytes], common: Collection[bytes], wanted: int) -> None:
-        self.wanted = wanted
+    def __init__(self, marks: Collection[bytes], common: Collection[bytes], first: int) -> None:
+        self.wanted = self.first_lines = first
         self.flooded = self.was_flooded = False
         self._marks, self._common = marks, common
         self._allowance = _FREE_LINES

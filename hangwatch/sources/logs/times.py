@@ -32,6 +32,12 @@ def silence(output: Sequence[Quote], endings: Sequence[Clue]) -> Silence | None:
     return Silence(output[-1], duration_s, pauses, like_a_zone and ending.launcher == "slurm")
 
 
+def between(before: Quote, after: Quote) -> float | None:
+    """Return the seconds from one line to another, or None unless both carry a time."""
+    start, end = _time(before.text), _time(after.text)
+    return _seconds(start, end) if start and end else None
+
+
 def _time(text: str) -> datetime | None:
     found = _STAMP.search(text)
     if found is None:
