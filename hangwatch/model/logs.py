@@ -13,10 +13,12 @@ ClueKind = Literal[
     "start",  # a launcher has begun a run
     "timeout",  # the rank gave up on a call
     "counts",  # how many calls of a group the rank has enqueued and completed
+    "call site",  # the stack of the call that timed out, as that of its one entry in `errors`
     "lost",  # the rank's connection to a peer broke
     "awaited",  # the rank waited for `ranks`, which are numbered within a group
     "unfinished",  # by the desync report, `ranks` are still inside the oldest call
     "error",  # a traceback, or a CUDA error
+    "cut",  # the rank began a traceback, whose end is missing
     "exit",  # a launcher says that a process has ended
     "stop",  # a launcher ends the remaining processes, because one has failed
     "outside",  # a scheduler, a user or a signal ends the job; `detail` is the reason

@@ -14,6 +14,7 @@ SRUN = "srun: error: n[1-2]: tasks 0,2-3: "
 SAMPLES = {
     "watchdog": (watchdog(3), "3 100 ALLREDUCE 64"),
     "status": (watchdog(3, group="5"), "1 5 3 100 102 99"),
+    "call site": ("Stack trace of the failed collective: ", ""),
     "dump signal": (dump_signal(2, 7, -1), "0 0 2 7 -1"),
     "watchdog error": (
         PG + "Process group watchdog thread terminated with exception: CUDA error: x",

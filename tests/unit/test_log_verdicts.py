@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import re
 
 import msgspec
 import pytest
@@ -10,6 +11,7 @@ from logs import (
     CLOSED,
     START,
     TIMED_OUT,
+    TORCH,
     TRAINING,
     cancelled,
     dump_signal,
@@ -179,6 +181,14 @@ CASES = {
     ),
     "only the launcher's lines": (torchrun({0: -6, 1: -15}), ("rank_exited", [])),
     "status 1 without its error": (torchrun({0: 1, 1: -15}), ("rank_exited", [])),
+    "status 1 beside the errors of its peers": (
+        TRAINING + gloo(0, error=CLOSED) + torchrun({1: 1, 0: 1}),
+        ("rank_exited", [1]),
+    ),
+    "status 1 in a log without its beginning": (
+        gloo(0, error=CLOSED) + torchrun({1: 1, 0: 1}),
+        NOBODY,
+    ),
     "task crashes": (
         "srun: error: n2: task 3: Segmentation fault (core dumped)\nsrun: Terminating StepId=7.0\n"
         + cancelled("") + "srun: error: n1: tasks 0-1: Killed\n",
@@ -275,6 +285,7 @@ CASES = {
     ),
     "one node's log": ("world_size=8\n" + watchdog(*range(6)), NOBODY),
     "one rank's log": ("world_size=2\n" + watchdog(0), NOBODY),
+    "silent, but its error is cut off": (gloo(0, 1) + torchrun({2: 1, 0: 1, 1: 1}), NOBODY),
     "silent, but aborted": (watchdog(0, 1) + torchrun({0: -6, 1: -6, 2: -6}), NOBODY),
     "ended before it could print": (gloo(0, error=CLOSED) + torchrun({0: 1, 1: -15}), NOBODY),
     "hidden by ray": (watchdog(0, 1, 3) + "[repeated 2x across cluster]\n", NOBODY),
@@ -343,6 +354,20 @@ def test_what_the_report_says(tmp_path, name, phrases):
     assert [phrase for phrase in phrases if phrase not in text] == []
 
 
+def test_the_watchdogs_stack_gives_the_line_and_the_phase(tmp_path):
+    def timeout(rank, op, line):
+        return watchdog(rank, op=op) + (
+            f"[rank{rank}]:[E301 10:30:00.2 x.cpp:8] Stack trace of the failed collective: \n"
+            f"#0 save from {TORCH}/distributed/checkpoint/state_dict_saver.py:30\n"
+            f"#1 main from /app/train.py:{line}\n#2 <module> from /app/train.py:90\n\n"
+        )
+
+    log = timeout(0, "GATHER", 71) + timeout(1, "ALLREDUCE", 55) + timeout(2, "ALLREDUCE", 55)
+    text = report(write(tmp_path, log))
+    assert "HANG in checkpoint" in text and "rank 0 was at train.py:71 in main" in text
+    assert "Ranks 1-2 timed out in ALLREDUCE #100 at train.py:55" in text
+
+
 def test_only_faults_of_hardware_make_a_bad_node(tmp_path):
     def bad_nodes(text):
         return diagnose(snapshot(write(tmp_path, text))).bad_nodes
@@ -359,6 +384,19 @@ def test_a_log_that_is_cut_anywhere_or_lacks_a_line_names_no_innocent_rank(tmp_p
     for kept in cuts + [lines[:at] + lines[at + 1 :] for at in range(len(lines))]:
         found = verdict(write(tmp_path, "".join(kept)))
         assert found is None or found[1] in ([], [2])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [ALL + torchrun({0: -6, 2: -15}), TRAINING + gloo(0, 1, 2, 3) + torchrun({0: 1, 2: 1})],
+    ids=["nccl", "gloo"],
+)
+def test_a_line_that_is_cut_short_does_not_single_out_its_rank(tmp_path, text):
+    lines = text.splitlines()
+    [at] = (n for n, line in enumerate(lines) if re.match(r".rank2.*(Watchdog|Timed out)", line))
+    for end in range(8, len(lines[at]), 3):
+        cut = "\n".join([*lines[:at], lines[at][:end], *lines[at + 1 :]])
+        assert verdict(write(tmp_path, cut)) == NOBODY, lines[at][:end]
 
 
 def test_scrambled_logs_never_crash(tmp_path):

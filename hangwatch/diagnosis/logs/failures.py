@@ -176,6 +176,7 @@ def _died_unasked(story: Story, clue: Clue, stopped: set[int | None]) -> bool:
         return not story.of("timeout") or clue.rank is not None
     # Python's status for any error. It shows a cause only beside the errors of the other ranks.
     told = bool(story.waits) and all(w.kind == "lost" and w.rank is not None for w in story.waits)
+    told = told and story.has_beginning and clue.rank not in story.cut
     return status > 0 and clue.rank is not None and (told or (status > 1 and not story.waits))
 
 

@@ -1,5 +1,6 @@
 """Sorts a log's clues into failures of a rank's own, and what merely followed from another's."""
 
+import bisect
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -31,6 +32,7 @@ _FROM_A_PEER = re.compile(
     r"|^[\w.]{0,99}\.Dist(Backend|Network|Store)?Error"
     r"(?!.{0,999}(Cuda failure|Duplicate GPU|in use))"
     r"|socket has timed out|retrieving ncclUniqueId|Stop_waiting response|Broken pipe"
+    r"|nccl(Remote|System|Internal)Error"
 )
 _TIMED_OUT = re.compile(r"(?i)timed out|timeout|failed to pass")
 _PHASES = [
@@ -52,6 +54,8 @@ class Story:
         self._first_lines: dict[tuple[str, str], int] = {}
         self._progress = {quote.file: quote.line for quote in log.progress}
         self.own_errors: list[tuple[Clue, Error]] = []
+        errors = (error for clue in log.clues for error in clue.errors)
+        self._peers_texts = sorted({error.text for error in errors if _is_from_a_peer(error)})
         for clue in log.clues:
             clue = self._sorted(clue)
             self._kinds[clue.kind].append(clue)
@@ -59,11 +63,15 @@ class Story:
         waits = self._first_waits()
         self.waits = waits if any(map(self._came_before_the_end, waits)) else []
         self.waiting = {clue.rank for clue in self.waits if clue.rank is not None}
+        # Without it, a rank's error may have been cut off, as by `tail`.
+        self.has_beginning = bool(log.progress or self.of("start"))
         self.failed_exits = [clue for clue in self.of("exit") if clue.status != 0]
         self.exits_by_rank: dict[int | None, list[Clue]] = defaultdict(list)
         for clue in self.of("exit"):
             self.exits_by_rank[clue.rank].append(clue)
-        told = self.waiting | {c.rank for c in self.of("error") if c.fatal != "no"} - {None}
+        self.cut = {clue.rank for clue in self.of("cut")} - {None}
+        raising = {c.rank for c in self.of("error") if c.fatal != "no"} - {None}
+        told = self.waiting | self.cut | raising
         # The exits with Python's status for an error, for which no line with a rank accounts.
         self.bare_exits = [c for c in self.failed_exits if c.status == 1 and c.rank not in told]
         self._name_waits()
@@ -132,6 +140,8 @@ class Story:
             error = next(filter(_is_from_a_peer, clue.errors))
             kind: ClueKind = "timeout" if _TIMED_OUT.search(error.text) else "lost"
             return replace(clue, kind=kind, op=_call(error.stack), errors=(error,))
+        if self._is_cut_short(last):
+            return replace(clue, kind="cut")
         if _is_own(last):
             self.own_errors.append((clue, last))
         elif last.type_name == "KeyboardInterrupt":
@@ -140,17 +150,24 @@ class Story:
             return replace(clue, kind="seen")
         return clue
 
+    def _is_cut_short(self, error: Error) -> bool:
+        """Return whether an error is the mere beginning of one that others got from a peer."""
+        at = bisect.bisect(self._peers_texts, error.text)
+        return any(text.startswith(error.text) for text in self._peers_texts[at : at + 1])
+
     def _first_waits(self) -> list[Clue]:
         """Return each rank's first timeout, with its group and counts, or else its lost peer."""
         counts: dict[object, Clue] = {
             (c.rank, c.group_rank, c.seq): c for c in self.of("counts") if c.seq is not None
         }
+        sites = {clue.rank: clue.errors for clue in reversed(self.of("call site"))} | {None: ()}
         found: dict[object, Clue] = {}
         timeouts = sorted(self.of("timeout"), key=lambda clue: clue.seq is None)
         # The line about the timeout may be lost, while the one after it is not.
         for clue in (*timeouts, *self.of("lost"), *(counts.values() if timeouts else ())):
             if status := counts.get((clue.rank, clue.group_rank, clue.seq)):
                 clue = replace(clue, group=status.group, enqueued=status.enqueued)
+                clue.errors = sites.get(clue.rank, ())
             nameless = (clue.group_rank, clue.seq) if clue.seq is not None else clue.quote
             found.setdefault(nameless if clue.rank is None else clue.rank, clue)
         # Once one node has failed, torchrun on the others loses its store. Those are not ranks.

@@ -27,6 +27,8 @@ def calls_differ(context: RuleContext) -> Finding | None:
     for waits in _by_group(story).values():
         seq = min(wait.seq or 0 for wait in waits)
         at_first = [wait for wait in waits if wait.seq == seq and wait.op]
+        if any(wait.elements is not None for wait in at_first):  # A cut line lacks the size.
+            at_first = [wait for wait in at_first if wait.elements is not None]
         sides = _sides(at_first)
         if len(sides) > 1:
             size = max(wait.group_rank or 0 for wait in waits) + 1
@@ -158,6 +160,9 @@ def ranks_silent(context: RuleContext) -> Finding | None:
     exits = [clue for rank in silent for clue in story.exits_by_rank.get(rank, ())]
     aborted = any(clue.status in ABORTED for clue in exits)  # as by the watchdog
     alive = any(clue.status != 0 for clue in exits)
+    raised = any(clue.status == 1 for clue in exits)  # perhaps for a timeout, whose lines are lost
+    if raised and (len(silent) > 1 or not story.has_beginning):
+        return None
     if not silent or aborted or (alive and not story.of("timeout")):
         return None
     left = [clue for clue in exits if clue.status == 0]
@@ -173,10 +178,10 @@ def _are_few(story: Story, ranks: Collection[int]) -> bool:
 
 
 def _silent(story: Story) -> set[int]:
-    """Return the ranks that have neither given up, nor told of a call that is still open."""
+    """Return the ranks that have not given up, begun a traceback or told of an open call."""
     counts = story.of("counts")
     in_a_call = {clue.rank for clue in counts if (clue.enqueued or 0) > max(clue.completed or 0, 0)}
-    return set(range(story.log.size)) - story.waiting - in_a_call
+    return set(range(story.log.size)) - story.waiting - story.cut - in_a_call
 
 
 def _missing_member(story: Story) -> set[int]:

@@ -28,7 +28,7 @@ def resolve(entries: Sequence[Entry]) -> int:
     clues = [clue for clue, _ in entries]
     _by_repetition(clues)
     size = max(
-        len({(who.node, clue.pid) for clue, who in entries if _is_torchruns(clue)}),
+        _torchruns_processes(entries),
         len({who for _, who in entries if who.local is not None and who.pid is None}),
         *(clue.size or 0 for clue in clues),
         *(clue.rank + 1 for clue in clues if clue.rank is not None),
@@ -47,8 +47,10 @@ def resolve(entries: Sequence[Entry]) -> int:
     return size
 
 
-def _is_torchruns(clue: Clue) -> bool:
-    return clue.launcher == "torchrun" and clue.pid is not None
+def _torchruns_processes(entries: Sequence[Entry]) -> int:
+    """Count the pids that torchrun mentions. A line that has lost its label is of no new node."""
+    pids = {(who.node, c.pid) for c, who in entries if c.launcher == "torchrun" and c.pid}
+    return len({(node, pid) for node, pid in pids if node.host or node.task is not None} or pids)
 
 
 def _only(values: set[T]) -> T | None:
@@ -109,6 +111,8 @@ def _by_repetition(clues: Sequence[Clue]) -> None:
     """As the watchdog aborts its rank, C++ prints its message once more, without the rank's tag."""
     said = [(c, (c.kind, c.group_rank, c.seq, c.op)) for c in clues if c.group_rank is not None]
     ranks = {what: clue.rank for clue, what in said if clue.rank is not None}
+    # A line that was cut short has no call.
+    ranks |= {(kind, number, None, ""): rank for (kind, number, *_), rank in ranks.items()}
     for clue, what in said:
         if clue.rank is None:
             clue.rank = ranks.get(what)

@@ -60,7 +60,7 @@ def parse(
     if scanner.was_flooded:
         say(f"{name} is full of errors, so some caught ones and warnings were skipped")
     for parser in by_pod.values():
-        parser.run.finish()
+        parser.finish()
     return [parser for parser in by_pod.values() if parser.last_line or len(by_pod) == 1]
 
 
@@ -76,6 +76,7 @@ class FileParser:
         self._writer = self._last_writer = writer
         self._open: dict[Hashable, tuple[Traceback, Fields]] = {}
         self._raised: dict[Hashable, Clue] = {}  # by writer, its last traceback
+        self._call_sites: dict[Writer, Clue] = {}  # those whose frames are still coming
         self._chained: set[Hashable] = set()
         self._headings: dict[Writer, Fields] = {}
         self._summarised: dict[Writer, Fields] = {}
@@ -92,6 +93,13 @@ class FileParser:
             glued = f"[rank{line.tag}]:{line.text}"[:_MAX_QUOTE] if index else ""
             self._read_line(line, replace(quote, text=glued) if glued else quote)
 
+    def finish(self) -> None:
+        """Note the end of the file."""
+        for _, fields in self._open.values():
+            if "rank" in fields and fields["fatal"] == "yes" and self.last_line:
+                self.run.add(Clue("cut", self.last_line, fields["rank"]), self._writer)
+        self.run.finish()
+
     def _want(self, lines: int, common: bool) -> None:
         """Note that the present line is a clue, and ask for the lines after it."""
         self._last_clue = self.last_line.line if self.last_line else 0
@@ -99,9 +107,14 @@ class FileParser:
             self._scanner.wanted = max(self._scanner.wanted, lines)
 
     def _read_line(self, line: Line, quote: Quote) -> None:
-        for kept in (self._open, self._raised, self._headings, self._seen):
+        for kept in (self._open, self._raised, self._call_sites, self._headings, self._seen):
             if len(kept) > _MAX_WRITERS:
                 kept.clear()
+        call_site = self._call_sites.pop(line.writer, None)
+        if call_site and tracebacks.add_recorded_frame(call_site, line.text):
+            self._call_sites[line.writer] = call_site
+            self._want(_LINES_AFTER_FRAME, common=False)
+            return
         key = line.writer if line.tag is None else (line.tag, line.writer.pid)
         if self._continues_traceback(key, line, quote):
             self._want(_LINES_AFTER_FRAME, common=line.rank is None)
@@ -211,5 +224,9 @@ class FileParser:
             self.jobs[:] = [job]
         if row.kind == "start":
             self._seen.clear()
+            self._open.clear()
         for one in converted(fields):
-            self.run.add(*clue_of(row.kind, quote, line.writer, one))
+            clue, who = clue_of(row.kind, quote, line.writer, one)
+            self.run.add(clue, who)
+            if row.kind == "call site":
+                self._call_sites[line.writer] = clue

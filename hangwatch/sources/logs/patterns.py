@@ -68,13 +68,14 @@ _INFINIBAND = "NCCL, transport/net_ib"
 ROWS = (
     # torch's collectives and store
     _row("watchdog", _WATCHDOG, "timeout", "Watchdog caught collective operation timeout",
-         r"\[Rank (?P<group_rank><RANK>)\] Watchdog caught collective operation timeout: "
-         r"WorkNCCL\((?:SeqNum=(?P<seq><N>), )?OpType=(?P<op>\w{1,40}),"
-         r"(?: NumelIn=(?P<elements><N>),)?", sought=True),
+         r"\[Rank (?P<group_rank><RANK>)\] Watchdog caught collective operation timeout"
+         r"(?:: WorkNCCL\((?:SeqNum=(?P<seq><N>), )?OpType=(?P<op>[A-Z_]{1,40}),"
+         r"(?: NumelIn=(?P<elements><N>),)?)?", sought=True),
     _row("status", _WATCHDOG, "counts", "last enqueued",
          r"<PG>[^\[\]]{0,80}?work(?: sequence id)?: (?P<seq><N>)(?:,| PG status:) last enqueued "
          r"(?:NCCL )?work: (?P<enqueued>-?<N>), (?:last started work: [^,]{1,80}, )?"
          r"last completed (?:NCCL )?work: (?P<completed>-?<N>)"),
+    _row("call site", _WATCHDOG, "call site", "Stack trace of the failed collective:"),
     _row("dump signal", _WATCHDOG, "counts", "Last enqueued NCCL work",
          r"<PG>Received a [^\[\]]{0,200}?Last enqueued NCCL work: (?P<enqueued>-?<N>), "
          r"last completed NCCL work: (?P<completed>-?<N>)", sought=True),

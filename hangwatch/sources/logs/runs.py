@@ -157,5 +157,6 @@ def _key(clue: Clue, who: Writer, number: int) -> Hashable:
         nameless = clue.fatal == "maybe" and who == who.node
         which = number % _MAX_NAMELESS if nameless else clue.errors[0].type_name
         return clue.kind, who, clue.rank, clue.fatal, which
-    call = (clue.seq, clue.op) if clue.rank is None else None
+    # A line that was cut short must not keep out the whole one.
+    call = (clue.seq, clue.op) if clue.rank is None else bool(clue.op)
     return clue.kind, who, clue.launcher, clue.host, clue.pid, about, call

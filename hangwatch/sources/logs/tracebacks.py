@@ -6,12 +6,14 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from hangwatch.model import Error, Frame, Stack
+from hangwatch.model.logs import Clue
 from hangwatch.sources.dumps.entries import is_users
 
 MARK = "Traceback (most recent call last)"
 MAX_FRAMES = 64  # the innermost are kept
 _RAY_HEADER = re.compile(r"ray::\S{1,200} \(pid=(\d{1,9}), ip=([\w.:]{1,45})")
 _FRAME = re.compile(r' {1,9}File "(.{1,999}?)", line (\d{1,9})(?:, in (\S{1,200}))?')
+_RECORDED_FRAME = re.compile(r"#(\d{1,3}) (\S{1,200}) from (.{1,999}):(\d{1,9})$")
 _NAME = re.compile(r"(?:[\w<>]{1,60}\.){0,12}(\w{1,80})(?:\([\w.]{1,80}\))?(?=:|$)")
 _USUAL_ENDINGS = ("Error", "error", "Exception", "Interrupt", "Exit", "Iteration", "imeout")
 _DIGITS = str.maketrans("123456789", "000000000")
@@ -81,6 +83,16 @@ def header(text: str) -> tuple[str, dict[str, object]] | None:
     if "ray::" in text and (found := _RAY_HEADER.search(text)):
         return "", {"pid": int(found[1]), "host": found[2], "launcher": "ray", "fatal": "maybe"}
     return None
+
+
+def add_recorded_frame(call_site: Clue, text: str) -> bool:
+    """Take the next frame of a stack that the watchdog prints, from the innermost outwards."""
+    found = _RECORDED_FRAME.match(text)
+    stack = call_site.errors[0].stack if call_site.errors else ()
+    if found is None or int(found[1]) != len(stack) or len(stack) == MAX_FRAMES:
+        return False
+    call_site.errors = (Error("", (_frame(found[3], int(found[4]), found[2], None), *stack)),)
+    return True
 
 
 @functools.lru_cache(4096)
