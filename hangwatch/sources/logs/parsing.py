@@ -96,8 +96,8 @@ class FileParser:
     def finish(self) -> None:
         """Note the end of the file."""
         for _, fields in self._open.values():
-            if "rank" in fields and fields["fatal"] == "yes" and self.last_line:
-                self.run.add(Clue("cut", self.last_line, fields["rank"]), self._writer)
+            if "rank" in fields and fields.get("fatal") == "yes" and self.last_line:
+                self.run.add(Clue("cut", self.last_line, int(fields["rank"])), self._writer)
         self.run.finish()
 
     def _want(self, lines: int, common: bool) -> None:
