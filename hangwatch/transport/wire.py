@@ -93,12 +93,12 @@ class Heartbeat(_Message, tag="Heartbeat"):
     serial: int = 0  # counts the node's heartbeats, so that a keepalive can refer to one
     quiet: bool = False  # Some rank has made no progress for the policy's `quiet_s`.
     setup: dict[str, str] = {}  # rank 0's library versions and NCCL settings
-    terminated: bool = False  # It was `interrupted` by SIGTERM, and not from its terminal.
-    # The remaining fields go only to the coordinator on the relay's own node.
+    # The next four fields go only to the coordinator on the relay's own node.
     listen_at: Meeting | None = None  # This is the head node, and the others will connect here.
     isolation: Isolation | None = None
     reports_to_head: bool = False  # The head node's coordinator watches this node's ranks.
     head: Meeting | None = None  # where that coordinator is found
+    terminated: bool = False  # It was `interrupted` by SIGTERM, and not from its terminal.
 
 
 class Keepalive(_Message, tag="Pulse"):

@@ -36,9 +36,10 @@ def test_the_launch_script_with_a_hang_on_the_second_node(job, slurm):
     job.env["NPROC_PER_NODE"] = "1"
     stuck = "os.environ['SLURMD_NODENAME'] == 'n2'"
     job.write(WORLD, f"train()\nif {stuck}:\n    time.sleep(999)  # here\ntrain()\n")
+    scripts = set(LAUNCHER.iterdir())
     assert slurm.submit(LAUNCHER / "slurm.sbatch", "train.py", options=KILL).wait() == 124
     assert_n2_is_blamed(job, rank=job.incidents()[0]["suspects"][0]["rank"])
-    assert slurm.field("JobName") == "slurm.sbatch" and len(list(LAUNCHER.iterdir())) == 3
+    assert slurm.field("JobName") == "slurm.sbatch" and set(LAUNCHER.iterdir()) == scripts
 
 
 @pytest.mark.parametrize(

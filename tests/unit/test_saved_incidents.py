@@ -59,7 +59,7 @@ def test_an_incident_of_revision_0_gives_the_same_text_and_page():
 
 
 def test_every_verb_of_revision_0_gets_its_meaning():
-    newer = ("slow gpu", "running")
+    newer = ("slow gpu", "running", "awaited", "timed out", "cut off")
     verbs = {meaning: verb for meaning, verb in _VERBS.items() if meaning not in newer}
     suspects = [ReportedSuspect(rank=0, verb=verb) for verb in verbs.values()]
     old = read_incident(without_typed_fields(incident_of(mismatch(), suspects=suspects)))
