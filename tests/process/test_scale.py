@@ -52,7 +52,7 @@ def test_a_real_relay_sends_keepalives_and_merges_ranks_in_the_same_state(job, t
     command, watched = injection.prepare(["sh", "-c", ranks, sys.executable], run_dir, plan)
     relay_command = helper_command("hangwatch.node.relay", str(run_dir.path))
     with subprocess.Popen(relay_command, stdin=subprocess.PIPE, env=job.env) as relay:
-        job.env = watched | job.env
+        job.env = watched | job.env | {"PYTHONPATH": watched["PYTHONPATH"]}
         job.launch(command)
         heard = {}
 
