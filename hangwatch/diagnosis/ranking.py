@@ -41,7 +41,8 @@ def weigh_hardware(
     """Return the faults that explain the symptom, and the rest, which are only evidence.
 
     A fault explains it if the job uses the part, the fault came at about the same time, and no
-    suspect is left whose own code may be at fault.
+    suspect is left whose own code may be at fault. The victims of a fault show troubles too, so
+    once one leads, a fault of another kind is a cause only if it explains a further suspect.
     """
     if not faults:
         return (), ()
@@ -52,7 +53,8 @@ def weigh_hardware(
     involved = blamed | symptom.waiting | context.stalled | context.snapshot.lost_ranks
     by_themselves = _stuck_by_themselves(context, symptom)
     unexplained = set(by_themselves)
-    causes, asides = [], []
+    causes: list[Finding] = []
+    asides: list[Finding] = []
     for finding in faults:
         fault = finding.reason
         assert isinstance(fault, HardwareFault)
@@ -62,7 +64,9 @@ def weigh_hardware(
         needed = _CUT_BY.get(symptom.kind)
         cuts = needed and needed <= set(fault.effects) and not (by_themselves or symptom.cause)
         users = hit or (involved.intersection(fault.ranks) if cuts else set())
-        if "delays" in fault.effects and _is_delayed_by(symptom, fault):
+        if causes and type(fault) is not type(causes[0].reason) and not hit & unexplained:
+            asides.append(finding)
+        elif "delays" in fault.effects and _is_delayed_by(symptom, fault):
             causes.append(_leading(symptom, finding))
             unexplained.clear()
         elif users and _is_close_in_time(context, symptom, fault, users):

@@ -14,6 +14,7 @@ from hangwatch.diagnosis import explain_trend
 from hangwatch.doctor import network
 from hangwatch.model import Ending, Error, Lost, Unavailable, evidence
 from hangwatch.model.connections import Connections, Offer, Pace, TroubledPath
+from hangwatch.model.ports import PortReading
 from hangwatch.probes import interfaces, tcp
 from hangwatch.probes.base import ProbeTarget
 from hangwatch.probes.connections import ConnectionProbe
@@ -227,6 +228,13 @@ def test_a_failure_that_does_not_explain_the_waits_is_only_evidence():
     ):
         assert incident.bad_nodes == [] and incident.headline.startswith("rank")
         assert any(line.startswith("Not shown to be the cause") for line in incident.evidence)
+
+
+@pytest.mark.parametrize(("down", "bad"), [([2], ["n2"]), ([2, 3], [])])
+def test_the_peer_of_a_failed_port_is_not_blamed_for_its_own_unanswered_bytes(down, bad):
+    ports = [PortReading(host=f"n{n}", port="mlx5_0:1", trouble="down", ranks=(n,)) for n in down]
+    found = snapshot(*ranks(), overdue=True, evidence=(*readings([path(1, 2)]), *ports))
+    assert reported(found).bad_nodes == bad
 
 
 def test_a_closed_window_points_to_the_last_reader_and_makes_no_bad_node():

@@ -103,6 +103,8 @@ def test_a_mount_that_stalls_on_one_node_makes_it_a_bad_node():
 def test_a_mount_blames_no_node_if_it_may_be_the_server():
     other = replace(WAIT, host="n1", rank=1, pid=101)
     assert roles(job(WAIT, other, behind=(1, 2))) == ([True, True], [])
+    assert roles(job(WAIT, replace(other, mount="/home"), behind=(1, 2))) == ([True, True], [])
+    assert roles(job(WAIT, replace(other, main=False))) == ([True], [])
     assert roles(job(replace(WAIT, host="n0", rank=0, pid=100), behind=(0,))) == ([True], [])
 
 
@@ -111,8 +113,16 @@ def test_a_mount_is_no_cause_while_a_suspect_is_stuck_in_its_own_code():
     assert roles(job(replace(WAIT, main=False))) == ([False], [])
 
 
-def test_pressure_explains_only_a_rank_that_sleeps_in_the_kernel():
-    found = job(Pressure(host="n2", resource="memory", share=0.9))
+def test_a_sleep_in_the_kernel_makes_a_bad_node_only_beside_a_driver_that_hangs():
+    for unanswered_s, bad in ((None, []), (9.0, ["n2"])):
+        found = job(GpuReading(2, Gpu("GPU-2", 0, unanswered_s=unanswered_s)))
+        found.ranks[2].process.state = "disk"
+        assert reported(found).bad_nodes == bad
+
+
+@pytest.mark.parametrize("resource", ["memory", "io"])
+def test_pressure_explains_only_a_rank_that_sleeps_in_the_kernel(resource):
+    found = job(Pressure(host="n2", resource=resource, share=0.9))
     assert roles(found) == ([False], [])
     found.ranks[2].process.state = "disk"
     assert roles(found) == ([True], [])

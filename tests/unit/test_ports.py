@@ -239,11 +239,19 @@ def test_a_job_on_one_node_needs_no_port():
     assert reported(found).bad_nodes == []
 
 
-def test_ports_of_several_nodes_that_fail_together_blame_the_switch():
-    incident = reported(job(port(0), port(1, age_s=31.0), port(2, age_s=7200.0)))
+@pytest.mark.parametrize("second", ["down", "flapped"])
+def test_ports_of_several_nodes_that_fail_together_blame_the_switch(second):
+    incident = reported(job(port(0), port(1, second, 31.0), port(2, age_s=7200.0)))
     assert incident.headline.startswith("RDMA ports of nodes n0, n1 went down")
     assert (incident.bad_nodes, incident.suspects) == ([], [])
     assert "switch" in incident.advice[0]
+
+
+def test_nvlinks_that_fail_on_several_nodes_blame_none_of_them():
+    first, second = (GpuReading(rank, Gpu(f"GPU-{rank}", 0, xids=[74])) for rank in (0, 1))
+    assert reported(job(first)).bad_nodes == ["n0"]
+    incident = reported(job(first, second))
+    assert incident.bad_nodes == [] and "switches" in incident.advice[0]
 
 
 def test_a_port_does_not_take_the_blame_for_a_node_that_was_lost_behind_another():

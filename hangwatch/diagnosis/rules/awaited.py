@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from hangwatch.diagnosis import processes, suspects
+from hangwatch.diagnosis import gpus, processes, suspects
 from hangwatch.diagnosis.divergence import with_divergence
 from hangwatch.diagnosis.reading import is_blocked, is_destroying, may_be_blocked, place
 from hangwatch.diagnosis.rules import communication, cycles, stuck_gpus
@@ -84,7 +84,7 @@ def explain_lagging(
         Lagging(processes.summarise(states), waits, unheard, by_stacks, on_gpus, launches),
         suspects.of_ranks(snapshot, ranks),
         waiting=waits.ranks.union(by_stacks),
-        bad_nodes=_node_stuck_in_kernel(snapshot, states),
+        bad_nodes=_node_stuck_in_driver(snapshot, states),
     )
 
 
@@ -141,9 +141,13 @@ def _launch_counts(stuck: list[RankState], others: list[RankState]) -> tuple[Lau
     return tuple(count for count in counts if count.suspects < count.others)
 
 
-def _node_stuck_in_kernel(snapshot: Snapshot, states: list[RankState]) -> tuple[str, ...]:
-    """Return the one node, of several, on which all these ranks hang in a driver or on a mount."""
+def _node_stuck_in_driver(snapshot: Snapshot, states: list[RankState]) -> tuple[str, ...]:
+    """Return the one node on which all these ranks sleep in the kernel, if its GPU driver hangs.
+
+    Such a sleep shows nothing by itself, since any rank that writes a large file is often in one.
+    """
     hosts = {state.beat.host for state in states}
     if len(hosts) != 1 or not all(state.process.state == "disk" for state in states):
         return ()
-    return tuple(hosts) if any(s.beat.host not in hosts for s in snapshot.ranks.values()) else ()
+    hanging = (rank for rank, gpu in gpus.by_rank(snapshot).items() if gpu.unanswered_s)
+    return tuple(hosts.intersection(snapshot.ranks[rank].beat.host for rank in hanging))

@@ -38,13 +38,16 @@ def gpu_fault(context: RuleContext) -> Iterator[Finding]:
     states, readings = context.snapshot.ranks, gpus.by_rank(context.snapshot)
     faulty = sorted(rank for rank, gpu in readings.items() if gpu.faulty)
     # When a GPU fails, those at the other ends of its links report errors too.
-    faulty = [rank for rank in faulty if not _only_a_link_fails(readings[rank])] or faulty
+    graver = [rank for rank in faulty if not _only_a_link_fails(readings[rank])]
+    # Links that fail on several nodes lead to a common switch, or from one node to the other.
+    placed = bool(graver) or len({states[rank].beat.host for rank in faulty}) == 1
+    faulty = graver or faulty
     for rank in sorted(faulty, key=lambda rank: readings[rank].guessed):
         fault = GpuFault(
             hosts=(states[rank].beat.host,),
             ranks=(rank,),
             effects=_gpu_effects(context, states[rank]),
-            blames_node=True,
+            blames_node=placed,
             # The job cannot have run on without a GPU, however long ago that was lost.
             age_s=None if readings[rank].lost else readings[rank].fault_age_s,
             first=GpuReading(rank, readings[rank]),

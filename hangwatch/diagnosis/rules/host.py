@@ -125,7 +125,7 @@ def stalled_mount(context: RuleContext) -> Iterator[Finding]:
             hosts=hosts,
             ranks=ranks,
             effects=("stops",) if holds else (),
-            blames_node=_is_only_there(context, hosts, ranks),
+            blames_node=_is_only_there(context, ranks),
             first=first,
         )
         yield accusing(context, fault)
@@ -141,13 +141,15 @@ def _holds_up(state: RankState, wait: MountWait) -> bool:
     return wait.pid in awaited or processes.waits_for_workers(process)
 
 
-def _is_only_there(context: RuleContext, hosts: tuple[str, ...], ranks: tuple[int, ...]) -> bool:
-    """Return whether storage fails on one node while the job's other nodes get on with theirs.
+def _is_only_there(context: RuleContext, ranks: tuple[int, ...]) -> bool:
+    """Return whether the job has several nodes, and threads wait for a mount on only one of them.
 
-    Rank 0 often has files to itself, so its wait alone may as well be the server's fault.
+    A wait for any mount counts, since one server may be behind several. Rank 0 often has files to
+    itself, so its wait alone may as well be the server's fault.
     """
-    others = len(context.on_host(hosts[0])) < len(context.snapshot.ranks)
-    return len(hosts) == 1 and others and ranks != (0,)
+    host, *others = {wait.host for wait in context.snapshot.evidence_of(MountWait)}
+    has_peers = len(context.on_host(host)) < len(context.snapshot.ranks)
+    return has_peers and not others and ranks != (0,)
 
 
 def under_pressure(context: RuleContext) -> Iterator[Finding]:
@@ -167,12 +169,11 @@ def under_pressure(context: RuleContext) -> Iterator[Finding]:
             ]
         ranks = tuple(state.beat.rank for state in felt if enough)
         if ranks or reading.share >= _HIGH_PRESSURE:
-            hosts, stuck_disk = (reading.host,), trend is None and reading.resource == "io"
             fault = UnderPressure(
-                hosts=hosts,
+                hosts=(reading.host,),
                 ranks=ranks,
                 effects=("stops", "slows"),
-                blames_node=stuck_disk and _is_only_there(context, hosts, ranks),
+                blames_node=False,  # The job's own reading and writing raise it too.
                 reading=reading,
             )
             yield accusing(context, fault)

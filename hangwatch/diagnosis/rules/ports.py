@@ -8,7 +8,8 @@ from hangwatch.model.findings import Effect, Finding
 from hangwatch.model.ports import PortReading, PortTrouble
 from hangwatch.model.reasons import PortFault
 
-_GRAVEST_FIRST: tuple[PortTrouble, ...] = ("down", "flapped", "errors", "slower")
+# When a switch restarts, some of its ports are back while others are still down.
+_GRAVEST_FIRST: tuple[set[PortTrouble], ...] = ({"down", "flapped"}, {"errors"}, {"slower"})
 _TOGETHER_S = 30.0  # Ports of several nodes that fail within this time have a common cause.
 _ONGOING_S = 60.0
 
@@ -16,8 +17,8 @@ _ONGOING_S = 60.0
 def port_fault(context: RuleContext) -> Iterator[Finding]:
     """Find the ports that have failed during the job, and sum up what the others have seen."""
     readings = context.snapshot.evidence_of(PortReading)
-    for trouble in _GRAVEST_FIRST:
-        for together in _by_cause([one for one in readings if one.trouble == trouble]):
+    for alike in _GRAVEST_FIRST:
+        for together in _by_cause([one for one in readings if one.trouble in alike]):
             yield accusing(context, _fault(context, together))
     # Retries also rise on the victims of a fault, and bytes stop wherever ranks wait.
     retries = [one for one in readings if one.trouble == "retries"]
@@ -38,7 +39,7 @@ def _by_cause(readings: Sequence[PortReading]) -> list[list[PortReading]]:
             groups[-1].append(one)
         else:
             groups.append([one])
-    return [sorted(group, key=lambda one: (one.host, one.port)) for group in groups]
+    return [sorted(g, key=lambda one: (one.trouble != "down", one.host, one.port)) for g in groups]
 
 
 def _began_s(reading: PortReading) -> float:

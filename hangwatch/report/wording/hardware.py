@@ -80,13 +80,13 @@ def odd_readings(verdict: Verdict, snapshot: Snapshot) -> list[OddReading]:
 def _gpu_fault(reason: GpuFault, finding: Finding, snapshot: Snapshot) -> Passage:
     gpu, host = reason.first.gpu, snapshot.ranks[reason.first.rank].beat.host
     troubles = gpu_faults(gpu) or [gpu_change(one.counter, one.by) for one in gpu.slowing]
-    return Passage(
-        f"GPU {gpu.index} of {host} {troubles[0]}",
-        advice=[
+    advice = "NVLinks of several nodes have failed, so have the switches between them checked."
+    if finding.bad_nodes:
+        advice = (
             "This is the hardware or its driver, not the code. Run elsewhere, and have "
             f"{words.nodes(finding.bad_nodes)} checked: dmesg, nvidia-bug-report.sh."
-        ],
-    )
+        )
+    return Passage(f"GPU {gpu.index} of {host} {troubles[0]}", advice=[advice])
 
 
 def gpu_faults(gpu: Gpu) -> list[str]:
