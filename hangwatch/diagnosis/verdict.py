@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from msgspec.structs import replace
+
 from hangwatch.diagnosis import acting, counts, gpus, proofs, races, stacks
 from hangwatch.diagnosis.activity import SampledJob
 from hangwatch.diagnosis.actors.verdict import diagnose_actors
@@ -9,7 +11,7 @@ from hangwatch.diagnosis.causes import with_cause
 from hangwatch.diagnosis.context import RuleContext
 from hangwatch.diagnosis.ranking import main_finding, weigh_hardware
 from hangwatch.diagnosis.reading import enqueues
-from hangwatch.diagnosis.rules import HARDWARE_RULES, RULES, early, mismatch, slowness
+from hangwatch.diagnosis.rules import HARDWARE_RULES, RULES, early, host, mismatch, ports, slowness
 from hangwatch.diagnosis.waits import Graph
 from hangwatch.model import RankState, Snapshot, Unavailable, gaps
 from hangwatch.model.findings import Finding, MergedStack, Verdict
@@ -25,7 +27,7 @@ def diagnose(snapshot: Snapshot, graph: Graph | None = None) -> Verdict | None:
     if the wait-for graph of the snapshot's heartbeats is at hand already.
     """
     if snapshot.actors:
-        return diagnose_actors(snapshot)
+        return _about_actors(snapshot)
     if corrected := counts.caught_up(snapshot):
         snapshot, graph = corrected, None
     context = RuleContext(acting.by_main_threads(snapshot), graph)
@@ -45,6 +47,13 @@ def diagnose(snapshot: Snapshot, graph: Graph | None = None) -> Verdict | None:
     crashed = snapshot.over or context.stage == "ended"
     crashed |= snapshot.coverage.log and symptom.kind in ("rank_exited", "node_lost")
     return _verdict(snapshot, context, symptom, crashed)
+
+
+def _about_actors(snapshot: Snapshot) -> Verdict | None:
+    """Return the verdict on Ray's processes. Without ranks, a node's fault is only evidence."""
+    context, verdict = RuleContext(snapshot), diagnose_actors(snapshot)
+    asides = (*host.out_of_memory(context), *ports.failed_ports(context))
+    return verdict and replace(verdict, asides=asides)
 
 
 def _about_ranks(context: RuleContext) -> Finding | None:

@@ -19,6 +19,13 @@ class OomKill(NodeReading, frozen=True, kw_only=True, tag="oom"):
     resident: tuple[tuple[int, int], ...] = ()  # each rank and its own memory, before the last kill
 
 
+class NearLimit(NodeReading, frozen=True, kw_only=True, tag="memory limit"):
+    """The job has nearly used up its memory, so a kill may soon end the relay along with it."""
+
+    limit: int
+    used: int  # without cached files, which the kernel can drop
+
+
 class Throttling(NodeReading, frozen=True, kw_only=True, tag="throttling"):
     """A cgroup's CPU quota holds up these ranks."""
 
@@ -74,4 +81,4 @@ class MountWait(NodeReading, frozen=True, kw_only=True, tag="mount"):
     function: str = ""  # where it sleeps in the kernel
 
 
-HostEvidence = OomKill | Throttling | CoreWaits | Pressure | LowSpace | MountWait
+HostEvidence = OomKill | NearLimit | Throttling | CoreWaits | Pressure | LowSpace | MountWait

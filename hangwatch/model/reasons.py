@@ -12,6 +12,7 @@ from msgspec import Struct
 from hangwatch.model.calls import Call, Channel, Frame
 from hangwatch.model.evidence import GpuReading
 from hangwatch.model.findings import CallComparison, HardwareFault, Reason
+from hangwatch.model.host import NearLimit, OomKill
 from hangwatch.model.ports import PortReading
 from hangwatch.model.ranks import Ending, Shortfall
 from hangwatch.model.snapshot import Absence, Lost
@@ -223,6 +224,7 @@ class NodeLost(Reason, frozen=True):
     survivors_failed: bool
     last_calls: tuple[Side, ...]  # of the waiting ranks
     outlived: tuple[str, ...] = ()  # the nodes that kept up with the job after they fell silent
+    out_of_memory: tuple[NearLimit | OomKill, ...] = ()  # of the nodes on which memory ran out
 
 
 class NodesAbsent(Reason, frozen=True):

@@ -85,8 +85,8 @@ class Relay:
             for reply in self._responder.take(wait_s=0.02):
                 self._uplink.send(reply)
             self._send_heartbeat(now, paused)
-            if self._uplink.reports_to_head and self._last_summary is not None:
-                self._responder.send_addresses()  # The head node must know this node first.
+            if self._last_summary is not None:  # The coordinator must know this node first.
+                self._responder.send_ahead(self._uplink.route)
             self._wait(now)
         self._uplink.close(
             wire.Heartbeat(self._node, self._plan.node, [], last=True, reports_to_head=True)

@@ -17,7 +17,6 @@ from hangwatch.node.abridging import abridge
 from hangwatch.node.registry import RankRegistry
 from hangwatch.node.tracker import RankTracker
 from hangwatch.probes.base import ProbeTarget
-from hangwatch.probes.connections import ConnectionProbe
 from hangwatch.probes.frames import FrameBuilder
 from hangwatch.probes.runner import ProbeRunner
 from hangwatch.transport import wire
@@ -43,7 +42,8 @@ class StateResponder:
         self._taking_stacks = threading.Lock()
         # A rank is reported when its script ends, and again when its process dies.
         self._reported_endings: set[tuple[str, bool]] = set()
-        self._sent_addresses: Evidence | None = None
+        self._sent_ahead: object = None  # when the evidence last sent had changed, and the route
+        self._final_evidence_holds = False
         self.pending = 0  # replies that have been begun and not taken yet
 
     def answer(
@@ -77,26 +77,33 @@ class StateResponder:
         ended = {(t.id, t.dead): t for t in self._registry.ranks() if t.dead or t.ending}
         new = [tracker for key, tracker in ended.items() if key not in self._reported_endings]
         self._reported_endings = set(ended)
+        self._final_evidence_holds &= bool(ended)
         if new:
             log.info("sending the final states of %d ranks", len(new))
             calls = max(1, min(_FINAL_CALLS, _FINAL_CALLS_PER_WORLD // new[0].identity.size))
             readings = [states.read(tracker, now, calls) for tracker in new]
             self._begin(None, readings, {})
-            if any(reading.beat.failed for reading in readings):
+            if any(reading.beat.failed or reading.beat.short for reading in readings):
                 self._begin_final_evidence(now)
 
-    def send_addresses(self) -> None:
-        """Tell of any new address that the ranks use, in case the node later stops answering."""
-        addresses = self._probes.get(ConnectionProbe).addresses
-        if addresses is not self._sent_addresses and addresses and not self._reported_endings:
-            self._sent_addresses = addresses
+    def send_ahead(self, route: object) -> None:
+        """Send the probes' news, for the verdicts that cannot wait for this node's answer.
+
+        The coordinator keeps only the last evidence that came unasked. A new `route` leads to one
+        that has none.
+        """
+        changed_at = self._probes.ahead_changed_at
+        is_new = changed_at and (changed_at, route) != self._sent_ahead
+        if is_new and not self._final_evidence_holds:
+            self._sent_ahead = (changed_at, route)
             self.pending += 1
-            found = evidence.pack([addresses])
+            found = evidence.pack(self._probes.ahead())
             self._ready.put(wire.StateReply(self._node, None, [], evidence=found))
 
     def _begin_final_evidence(self, now: float) -> None:
-        """Follow a failure up with evidence. It travels apart, so that the states need not wait."""
+        """Follow a bad end up with evidence. It travels apart, so that the states need not wait."""
         targets = [target(one, one.quiet_s(now)) for one in self._registry.ranks()]
+        self._final_evidence_holds, self._sent_ahead = True, None
 
         def build_reply() -> None:
             self._probes.prepare()

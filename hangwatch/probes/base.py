@@ -4,6 +4,7 @@ To add a probe, subclass `Probe` and add the class to `runner.PROBES`. The relay
 both run it, and its evidence reaches the snapshot. `gpus.py` is an example.
 """
 
+import time
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
@@ -32,6 +33,11 @@ class Probe:
 
     def __init__(self, host: str) -> None:
         self.host = host
+        self.ahead: tuple[float, Sequence[Evidence]] = (0.0, ())  # Any thread may read it.
+
+    def send_ahead(self, found: Sequence[Evidence]) -> None:
+        """Have this sent unasked, in place of the last, for when the node cannot be asked."""
+        self.ahead = (time.monotonic(), found)
 
     def start(self) -> None:
         """Take a baseline, if the probe needs one. This runs once, when watching begins."""

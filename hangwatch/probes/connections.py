@@ -36,8 +36,6 @@ class ConnectionProbe(Probe):
         self._strangers: set[int] = set()  # the sockets of unknown owners at the last reading
         self._listings, self._listing_due_at = CoreShare(_LISTING_SHARE, _LONGEST_PAUSE_S), 0.0
         self._network = 0
-        # The addresses in use. It is replaced when they change, and any thread may read it.
-        self.addresses: Connections | None = None
 
     def start(self) -> None:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
@@ -109,7 +107,7 @@ class ConnectionProbe(Probe):
         names = (name for name, one in interfaces.read().items() if address in one.addresses)
         self._interfaces[address] = next(names, "lo" if address.startswith("127.") else "")
         known = dict(self._interfaces)
-        self.addresses = Connections(host=self.host, network=self._network, interfaces=known)
+        self.send_ahead([Connections(host=self.host, network=self._network, interfaces=known)])
 
 
 def _namespace(pid: int) -> str | None:

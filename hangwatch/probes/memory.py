@@ -10,12 +10,13 @@ from typing import Literal, NamedTuple
 from msgspec.structs import replace
 
 from hangwatch.model import Evidence, Unavailable
-from hangwatch.model.host import OomKill, Pressure
+from hangwatch.model.host import NearLimit, OomKill, Pressure
 from hangwatch.probes import cgroups, procfs
 from hangwatch.probes.base import Probe, ProbeTarget
 
 _NO_LIMIT = 2**60  # Version 1 shows a number near 2**63.
 _LIMITS = {"memory.max": "memory.current", "memory.limit_in_bytes": "memory.usage_in_bytes"}
+_NEAR_LIMIT = 0.9
 _LEAST_PRESSURE = 0.2
 _RESOURCES: tuple[Literal["memory", "io"], ...] = ("memory", "io")
 
@@ -30,7 +31,8 @@ class _Cgroup(NamedTuple):
 class MemoryProbe(Probe):
     """Returns an `OomKill` if a count of kills has risen.
 
-    It remembers the ranks' memory and cgroups, since neither can be read once a rank is dead.
+    It remembers the ranks' memory and cgroups, since neither can be read once a rank is dead. A
+    kill may end the relay too, so it tells ahead when the job comes near its limit.
     """
 
     name = "oom"
@@ -46,6 +48,7 @@ class MemoryProbe(Probe):
         self._limits: dict[Path, int] = {}
         self._kill: OomKill | None = None
         self._killed_at = self._first_at = 0.0
+        self._told = (0, False)  # the kills, and whether the limit was near, as last sent ahead
 
     def poll(self, targets: Sequence[ProbeTarget]) -> None:
         for target in targets:
@@ -61,19 +64,36 @@ class MemoryProbe(Probe):
             if (limit := cgroups.number(path)) and limit < _NO_LIMIT:
                 self._limits[path] = limit
                 self._used[path] = cgroups.number(path.with_name(_LIMITS[path.name])) or 0
+        near = next(filter(None, map(self._near_limit, self._limits)), None)
+        if (facts := (self._kill.kills if self._kill else 0, near is not None)) != self._told:
+            self._told = facts
+            self.send_ahead([*self._kills(), *([near] if near else [])])
 
     def collect(
         self, targets: Sequence[ProbeTarget], timeout_s: float
     ) -> list[Evidence] | Unavailable:
         self.poll(targets)
-        if self._kill is not None:
-            now = time.monotonic()
-            return [
-                replace(self._kill, age_s=now - self._killed_at, first_age_s=now - self._first_at)
-            ]
         if targets and not self._counts:
             return Unavailable(self.name, self.host, "the kernel's count cannot be read")
-        return []
+        return self._kills()
+
+    def _kills(self) -> list[Evidence]:
+        if self._kill is None:
+            return []
+        now = time.monotonic()
+        return [replace(self._kill, age_s=now - self._killed_at, first_age_s=now - self._first_at)]
+
+    def _near_limit(self, path: Path) -> NearLimit | None:
+        """Return how full the cgroup of this limit is, if it is nearly full without its cache."""
+        limit, used = self._limits[path], self._used[path]
+        if used < _NEAR_LIMIT * limit:
+            return None
+        stat = cgroups.counters(path.with_name("memory.stat"))
+        # Version 1 counts the folders below only in the lines that begin with "total".
+        cached = (stat.get(f"total_{n}", stat.get(n, 0)) for n in ("active_file", "inactive_file"))
+        used -= sum(cached)
+        near = stat and used >= _NEAR_LIMIT * limit
+        return NearLimit(host=self.host, limit=limit, used=used) if near else None
 
     def _note_kills(self, groups: set[_Cgroup]) -> None:
         """Go by the nearest count that still exists. Those above it include other jobs' kills."""

@@ -34,6 +34,7 @@ _MEANINGS: dict[str, tuple[PortTrouble, Tolerance]] = {
 _A_RETRY: tuple[PortTrouble, Tolerance] = ("retries", Tolerance(5, 60))  # any other counter
 _TRAFFIC_BYTES = 2**16  # between two readings. The fabric's own management moves less.
 _THOROUGH_EVERY = 4  # polls
+_NOT_FAULTS = ("retries", "idle")  # A fault anywhere else causes these too.
 _IDLE_S = 15.0
 _RECENT_S = 60.0  # Retries that ended this long before the ranks stopped are not worth a line.
 
@@ -118,6 +119,7 @@ class PortProbe(Probe):
         # They are kept, since a rank that a failed port has killed no longer has any.
         self._opened: dict[int, set[str]] = {}
         self._polls = 0
+        self._faults: list[object] = []  # as they were last sent ahead
 
     def start(self) -> None:
         self.histories = [PortHistory(port) for port in rdma_files.find_ports()]
@@ -130,6 +132,15 @@ class PortProbe(Probe):
         unknown = [target for target in targets if not self._opened.get(target.pid)]
         if unknown and any(history.moved_at for history in self.histories):
             self._look_at(unknown[self._polls % len(unknown)].pid)
+        failed = [
+            replace(one, ranks=self._users(targets, history))
+            for history in self.histories
+            for one in history.troubles(self.host)
+            if one.trouble not in _NOT_FAULTS
+        ]
+        if (faults := [(one.port, one.trouble, one.rises) for one in failed]) != self._faults:
+            self._faults = list(faults)
+            self.send_ahead(failed)
 
     def collect(self, targets: Sequence[ProbeTarget], timeout_s: float) -> list[Evidence]:
         for history in self.histories:
@@ -142,13 +153,11 @@ class PortProbe(Probe):
         evidence: list[Evidence] = []
         unread: set[str] = set()
         for history, troubles in found:
-            users = (
-                tuple(one.rank for one in targets if self._uses(one, history)) if troubles else ()
-            )
+            users = self._users(targets, history) if troubles else ()
             evidence += (
                 replace(one, ranks=users)
                 for one in troubles
-                if users or one.trouble not in ("retries", "idle")
+                if users or one.trouble not in _NOT_FAULTS
             )
             if history.unread:
                 unread.add(history.unread)
@@ -161,6 +170,9 @@ class PortProbe(Probe):
         if not self._opened.get(pid) and (files := procfs.open_files(pid)):
             names = map(os.path.basename, files.values())
             self._opened[pid] = {name for name in names if name.startswith("uverbs")}
+
+    def _users(self, targets: Sequence[ProbeTarget], history: PortHistory) -> tuple[int, ...]:
+        return tuple(target.rank for target in targets if self._uses(target, history))
 
     def _uses(self, target: ProbeTarget, history: PortHistory) -> bool:
         """Return whether the port has carried traffic, and the rank has opened its adapter.

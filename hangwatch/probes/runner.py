@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from hangwatch.agent.core_share import CoreShare
 from hangwatch.model import Evidence, Unavailable
-from hangwatch.model.evidence import pack
+from hangwatch.model.evidence import aged, pack
 from hangwatch.probes.base import Probe, ProbeTarget
 from hangwatch.probes.connections import ConnectionProbe
 from hangwatch.probes.cores import CoreProbe
@@ -70,6 +70,16 @@ class ProbeRunner:
         for worker in self._workers:
             worker.targets = targets
         self.start()
+
+    @property
+    def ahead_changed_at(self) -> float:
+        """When a probe last called `send_ahead`, or 0 if none has."""
+        return max(worker.probe.ahead[0] for worker in self._workers)
+
+    def ahead(self) -> list[Evidence]:
+        """Return what the probes want to have sent ahead, with its present ages."""
+        now, told = time.monotonic(), [worker.probe.ahead for worker in self._workers]
+        return [aged(item, now - at) for at, found in told for item in found]
 
     def prepare(self) -> None:
         """Tell the probes that `collect` will follow soon, without waiting for them."""

@@ -17,6 +17,7 @@ class SnapshotBuilder:
     def __init__(self) -> None:
         self.states: dict[int, RankState] = {}
         self.evidence: list[Evidence] = []
+        self.probed: set[str] = set()  # the nodes whose answers had evidence
         # Each distinct shared state, with its last call by channel and number. Thousands of ranks
         # refer to these same objects, which saves both time and memory.
         self._shared: dict[bytes, tuple[wire.SharedState | None, dict[object, list[Call]]]] = {}
@@ -31,7 +32,9 @@ class SnapshotBuilder:
         """
         fresh = [state.beat for state in reply.states]
         self.states.update((state.beat.rank, state) for state in reply.states)
-        self.evidence += evidence.unpack(reply.evidence)
+        if reply.evidence:
+            self.evidence += evidence.unpack(reply.evidence)
+            self.probed.add(reply.node)
         for similar in reply.similar:
             raw = bytes(similar.shared)
             if raw not in self._shared:
@@ -60,10 +63,6 @@ class SnapshotBuilder:
                     abridged=True,
                 )
         return fresh
-
-    def add_final_evidence(self, packed: bytes, age_s: float) -> None:
-        """Add the evidence that a relay sent `age_s` ago, since it can no longer be asked."""
-        self.evidence += (evidence.aged(item, age_s) for item in evidence.unpack(packed))
 
     def add_unasked(self, beat: RankHeartbeat) -> None:
         """Add a rank of a large world that was left out of the request."""

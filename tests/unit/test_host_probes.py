@@ -106,6 +106,21 @@ def test_a_kill_is_still_seen_when_the_tasks_cgroup_has_gone(host, version):
     assert (kill.kills, kill.in_job, kill.limit) == (1, False, 4 * GIB)
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_limit_that_is_near_is_told_ahead_unless_cached_files_fill_it(host, version):
+    probe = with_memory(host, version)
+    folder, used, total = (
+        (f"cgroup/{JOB}", "memory.current", "")
+        if version == 2
+        else (f"cgroup/memory/{JOB}", "memory.usage_in_bytes", "active_file 0\ntotal_")
+    )
+    host.write(f"{folder}/{used}", 4 * GIB)
+    for cached, expected in ((GIB, []), (8, [4 * GIB - 8]), (GIB, [])):
+        host.write(f"{folder}/memory.stat", f"{total}active_file {cached}\n")
+        assert probe.collect(TARGETS, 1) == []
+        assert [near.used for near in probe.ahead[1]] == expected
+
+
 def test_a_container_sees_its_cgroup_as_the_root(host):
     host.own["cgroup"] = "4:memory:/docker/0123abcd\n"
     count_kills(host, 1, ".", 0)

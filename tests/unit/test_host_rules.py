@@ -16,10 +16,12 @@ from hangwatch.model.host import (
     CoreWaits,
     LowSpace,
     MountWait,
+    NearLimit,
     OomKill,
     Pressure,
     Throttling,
 )
+from hangwatch.model.ports import PortReading
 from hangwatch.report import loading, page, render
 from hangwatch.transport import wire
 
@@ -170,16 +172,18 @@ def test_the_page_marks_the_node_and_keeps_its_text_as_text():
 
 
 class ProbedJob(FakeJob):
-    """Each answer of n2 carries `found`. With `asked` False, only those that nobody asked for."""
+    """Each answer of n2 carries `found`, and it sends `ahead` once, unasked."""
 
-    found, asked = (), True
+    found = ahead = ()
 
     def _speak(self, node):
         for message in super()._speak(node):
             if isinstance(message, wire.StateReply) and node.name == "n2":
-                wanted = self.asked or message.request_id is None
-                message.evidence = evidence.pack(list(self.found) if wanted else [])
+                message.evidence = evidence.pack(list(self.found))
             yield message
+        if self.ahead and node.name == "n2":
+            found, self.ahead = evidence.pack(list(self.ahead)), ()
+            yield wire.StateReply(node.name, None, [], evidence=found)
 
 
 def test_the_order_to_requeue_names_the_bad_node():
@@ -192,8 +196,27 @@ def test_the_order_to_requeue_names_the_bad_node():
 
 def test_evidence_sent_with_a_death_outlives_its_relay():
     fake = ProbedJob(size=2, nodes=2)
-    fake.found, fake.asked = [DISK], False
     fake.run(3).crash(1, text="OSError: [Errno 28] No space left on device")
+    fake.ahead = [DISK]
     fake.run(0.3).cut("n2")
     [incident] = fake.run(20).incidents
     assert incident.headline.startswith("on n2, the disk at /scratch was full")
+
+
+@pytest.mark.parametrize(
+    ("reading", "said", "bad"),
+    [
+        (NearLimit(host="n2", limit=2**36, used=2**36 - 2**30), "63 GiB of its limit of 64", []),
+        (KILL, "killer had just struck", []),
+        (replace(KILL, age_s=600.0), "killer ended 1 process 10 min", ["n2"]),
+        (PortReading(host="n2", port="mlx5_0:1", trouble="down"), "mlx5_0:1 of n2 went", ["n2"]),
+    ],
+)
+def test_a_lost_node_is_judged_with_what_it_had_sent_ahead(reading, said, bad):
+    fake = ProbedJob(size=2, nodes=2, timeout=10)
+    fake.run(3).ahead = [reading]
+    fake.run(1).cut("n2")
+    [incident] = fake.run(30).incidents
+    assert (incident.kind, incident.bad_nodes) == ("node_lost", bad)
+    assert said in " ".join(incident.evidence)
+    assert ("more memory" in incident.advice[0]) == (not bad)

@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from fake_ray import FakeRay, call, task
 from msgspec.structs import replace
 from rdma_tree import DOWN, UP, RdmaTree
 from states import channel, dead, reported, snapshot, state
@@ -69,7 +70,7 @@ def test_old_errors_uncabled_ports_and_ordinary_noise_are_no_evidence(node):
     node.run(name="mlx5_1", port_xmit_data=GIB, local_ack_timeout_err=900)  # a neighbour's
     node.set("mlx5_2", link_downed=0, port_rcv_errors=0)  # Somebody has reset the counters.
     node.set("mlx5_8", **UP)  # and plugged in a cable
-    assert node.collect() == []
+    assert node.collect() == [] and not node.probe.ahead[1]
 
 
 def test_a_node_without_ports_has_no_evidence(node):
@@ -85,6 +86,9 @@ def test_a_port_that_goes_down_is_dated_though_its_counter_is_at_the_ceiling(nod
     node.set("mlx5_0", **DOWN)
     node.run()
     node.run(30)
+    assert [(one.trouble, one.ranks, one.age_s) for one in node.probe.ahead[1]] == [
+        ("down", (4,), 0.0)
+    ]
     common = {"host": "n1", "port": "mlx5_0:1", "ranks": (4,), "idle_s": 33.0}
     ages = {"age_s": 30.0, "first_age_s": 30.0}
     assert node.collect() == [PortReading(trouble="down", state="DOWN", **common, **ages)]
@@ -266,6 +270,13 @@ def test_a_job_that_died_of_network_errors_names_the_port():
     for one in found.ranks.values():
         dead(one, Ending("exception", 2.0, "train", 1, None, (), error))
     assert reported(found).bad_nodes == ["n1"]
+
+
+def test_a_port_that_has_failed_is_in_the_evidence_of_a_stuck_actor():
+    fake = FakeRay().driver(call("Rollout")).add("Rollout", task()).run(1)
+    fake.core.job.nodes.all["n1"].unasked_evidence = (evidence.pack([port(age_s=0.0)]), fake.now)
+    [incident] = fake.run(15).incidents
+    assert incident.bad_nodes == [] and "mlx5_2:1 of n1 went down" in incident.evidence[-2]
 
 
 def slow(case, first_age_s, kind):

@@ -75,7 +75,8 @@ class DeathWatch:
         told = (s for one in job.incidents.all if not one.resolved for s in one.verdict.suspects)
         if not any((one.host, one.pid) == (state.beat.host, state.beat.pid) for one in told):
             beat = replace(state.beat, dead=True, phase=self._phase, step=job.worlds.furthest_step)
-            snapshot = Snapshot(self._number, 0, {}, over=True, actors=[replace(state, beat=beat)])
+            actors, known = [replace(state, beat=beat)], job.nodes.known_evidence(now)
+            snapshot = Snapshot(self._number, 0, {}, over=True, evidence=known, actors=actors)
             if verdict := diagnose(snapshot):
                 job.incidents.report(None, verdict, snapshot, now)
 

@@ -156,7 +156,8 @@ class ActorMonitor:
         world = next(filter(None, map(self._world_of, judgement.hold.suspects)), None)
         number = self._deaths.world_number(world)
         stall = judgement.stall or Stall((), judgement.still_s, judgement.still_s)
-        snapshot = Snapshot(number, 0, {}, stall, actors=actors, stalled=start)
+        known = job.nodes.known_evidence(now)
+        snapshot = Snapshot(number, 0, {}, stall, evidence=known, actors=actors, stalled=start)
         if verdict := diagnose(snapshot):
             self.incident = job.incidents.report(self.incident, verdict, snapshot, now)
             self._fault, self._stalled_at, self._retry = _fault_of(judgement), now, Backoff(now + 1)

@@ -147,8 +147,8 @@ class Coordinator:
             self._take_heartbeat(peer, message, read_at, now)
         elif message.request_id is None:
             job.worlds.keep_final_states(message.states, now)
-            if message.evidence and message.node in job.nodes.all:
-                job.nodes.all[message.node].final_evidence = (message.evidence, now)
+            if not message.states and message.node in job.nodes.all:
+                job.nodes.all[message.node].unasked_evidence = (message.evidence, now)
         elif message.request_id < 0:
             job.actors.take_reply(message)
         else:

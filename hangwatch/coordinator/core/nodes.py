@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from hangwatch.coordinator.core.events import Peer
-from hangwatch.model import Lost
+from hangwatch.model import Evidence, Lost, evidence
 from hangwatch.transport import wire
 
 _STALE_S = 3.0
@@ -28,9 +28,9 @@ class Node:
     acked_at: float = -math.inf
     acked_heartbeat_s: float = 1.0  # the interval that it was last told to use
     lost: bool = False
-    # What its probes last sent unasked, still packed, and when that arrived: the ranks' addresses,
-    # and all evidence once a rank there has failed.
-    final_evidence: tuple[bytes, float] = (b"", 0.0)
+    # What its probes last sent unasked, still packed, and when that arrived: the ranks' addresses
+    # and some faults, or all evidence once a rank there has failed.
+    unasked_evidence: tuple[bytes, float] = (b"", 0.0)
     released: bool = False  # Its command has ended, and nothing more is asked of it.
     # The offset from the node's clock to this one's, plus each message's time under way. The
     # smallest of them is nearly the offset alone.
@@ -39,6 +39,11 @@ class Node:
     @property
     def name(self) -> str:
         return self.heartbeat.name
+
+    def known_evidence(self, now: float) -> list[Evidence]:
+        """Return what its probes have sent unasked, with the ages at `now`."""
+        packed, arrived_at = self.unasked_evidence
+        return [evidence.aged(item, now - arrived_at) for item in evidence.unpack(packed)]
 
     def hear(self, peer: Peer, now: float) -> None:
         """Note that a message has come."""
@@ -88,6 +93,10 @@ class Nodes:
     def stale_s(self) -> float:
         """The silence after which the ages in a node's last heartbeat can no longer be trusted."""
         return _STALE_S + self.policy.extra_timeout_s / 2
+
+    def known_evidence(self, now: float) -> tuple[Evidence, ...]:
+        """Return what the probes of all nodes have sent unasked."""
+        return tuple(item for node in self.all.values() for item in node.known_evidence(now))
 
     def present(self) -> list[Node]:
         """Return the nodes that have not been released."""

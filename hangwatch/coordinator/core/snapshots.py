@@ -20,11 +20,9 @@ def complete(
     """
     ranks, unanswered = builder.states, {}
     members = world.ranks().items()
-    failed = {member.node for _, member in members if member.beat.failed}
-    failed.update(member.node for member in world.lost_members())
-    for node in sorted(failed and failed - {m.node for rank, m in members if rank in ranks}):
-        packed, arrived_at = job.nodes.all[node].final_evidence
-        builder.add_final_evidence(packed, now - arrived_at)
+    nodes = {member.node for member in (*(one for _, one in members), *world.lost_members())}
+    for node in sorted(nodes - builder.probed):
+        builder.evidence += job.nodes.all[node].known_evidence(now)
     for rank, member in members:
         state = ranks.get(rank)
         if state is not None:

@@ -1,6 +1,7 @@
 """Rules for whole nodes: one has stopped answering, or has never arrived."""
 
 from collections.abc import Hashable, Iterable
+from math import inf
 
 from msgspec.structs import replace
 
@@ -9,12 +10,14 @@ from hangwatch.diagnosis.reading import place
 from hangwatch.model import Call, Lost, Snapshot, gaps
 from hangwatch.model.findings import Finding
 from hangwatch.model.gaps import Gap
+from hangwatch.model.host import NearLimit, OomKill
 from hangwatch.model.reasons import NodeLost, NodesAbsent, Side
 from hangwatch.model.suspects import Suspect
 
 _MAX_LAST_CALLS = 4
 # A host runs ahead of its GPU, and a heartbeat is a little old, so less than this shows nothing.
 _STEPS_AHEAD, _OUTLIVED_S = 3, 10.0
+_AFTER_KILL_S = 30.0  # A node that falls silent this soon after a kill was probably ended for it.
 
 
 def node_lost(context: RuleContext) -> Finding | None:
@@ -30,15 +33,16 @@ def node_lost(context: RuleContext) -> Finding | None:
     beats = (snapshot.ranks[rank].beat for rank in context.held_up)
     failed = all(beat.dead or beat.failed for beat in beats)
     outlived = tuple(node.name for node in snapshot.lost if _went_on_without(snapshot, node))
+    starved = _out_of_memory(snapshot)
+    calls = _last_calls(snapshot, context.held_up)
+    names = dict.fromkeys(node.name for node in snapshot.lost)
     return Finding(
         "node_lost",
-        NodeLost(tuple(snapshot.lost), failed, _last_calls(snapshot, context.held_up), outlived),
+        NodeLost(tuple(snapshot.lost), failed, calls, outlived, tuple(starved.values())),
         tuple(suspect for node in snapshot.lost for suspect in _suspects(node)),
         waiting=frozenset(context.held_up),
         gaps=(gaps.WhyNodeLost(),),
-        bad_nodes=tuple(
-            dict.fromkeys(node.name for node in snapshot.lost if node.name not in outlived)
-        ),
+        bad_nodes=tuple(name for name in names if name not in outlived and name not in starved),
     )
 
 
@@ -71,6 +75,18 @@ def _went_on_without(snapshot: Snapshot, node: Lost) -> bool:
         and state.beat.progress_age_s < node.silent_s - _OUTLIVED_S
         for state in snapshot.ranks.values()
     )
+
+
+def _out_of_memory(snapshot: Snapshot) -> dict[str, NearLimit | OomKill]:
+    """Find the lost nodes on which the job ran out of memory, which can end a whole container."""
+    silent_s = {node.name: node.silent_s for node in snapshot.lost}
+    found: dict[str, NearLimit | OomKill] = {
+        near.host: near for near in snapshot.evidence_of(NearLimit) if near.host in silent_s
+    }
+    for kill in snapshot.evidence_of(OomKill):
+        if kill.in_job and (kill.age_s or 0.0) <= silent_s.get(kill.host, -inf) + _AFTER_KILL_S:
+            found[kill.host] = kill
+    return found
 
 
 def _suspects(node: Lost) -> list[Suspect]:

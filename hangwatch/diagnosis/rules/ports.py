@@ -14,13 +14,17 @@ _TOGETHER_S = 30.0  # Ports of several nodes that fail within this time have a c
 _ONGOING_S = 60.0
 
 
-def port_fault(context: RuleContext) -> Iterator[Finding]:
-    """Find the ports that have failed during the job, and sum up what the others have seen."""
+def failed_ports(context: RuleContext) -> Iterator[Finding]:
+    """Find the ports that have failed during the job."""
     readings = context.snapshot.evidence_of(PortReading)
     for alike in _GRAVEST_FIRST:
         for together in _by_cause([one for one in readings if one.trouble in alike]):
             yield accusing(context, _fault(context, together))
-    # Retries also rise on the victims of a fault, and bytes stop wherever ranks wait.
+
+
+def affected_ports(context: RuleContext) -> Iterator[Finding]:
+    """Sum up retries and idle ports. Both accuse nobody, since a fault's victims show them too."""
+    readings = context.snapshot.evidence_of(PortReading)
     retries = [one for one in readings if one.trouble == "retries"]
     idle = [one for one in readings if one.trouble == "idle"]
     unexplained = len(idle) == len(readings) and context.live <= context.held_up

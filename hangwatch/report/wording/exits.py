@@ -11,7 +11,7 @@ from hangwatch.model.reasons import (
     NodesAbsent,
     RankEnded,
 )
-from hangwatch.report.wording import advice
+from hangwatch.report.wording import advice, host
 from hangwatch.report.wording.passage import Passage, describe
 from hangwatch.report.wording.phrases import at, ended, signature, wait_lines, where, who_waits
 from hangwatch.runtime import words
@@ -70,13 +70,17 @@ def _node_lost(reason: NodeLost, finding: Finding, snapshot: Snapshot) -> Passag
             f"The job made steps after {words.nodes(reason.outlived)} fell silent, so at first "
             "only hangwatch's own connection had failed."
         )
+    evidence += map(host.lost_for_memory, reason.out_of_memory[:_MAX_NODES])
+    advice = [host.MEMORY_ADVICE] if reason.out_of_memory else []
+    if len(reason.out_of_memory) < len(reason.nodes):
+        advice.append("Check that node: its state in the scheduler, its network, and its dmesg.")
     for side in reason.last_calls:
         called = f"last called {signature(side.call)} #{side.call.seq}{at(place(side.call.site))}"
         evidence.append(words.sentence(words.ranks(side.ranks, called)))
     return Passage(
         f"{lost} stopped answering; {words.ranks(finding.waiting, *others)}",
         evidence,
-        ["Check that node: its state in the scheduler, its network, and its dmesg."],
+        advice,
     )
 
 

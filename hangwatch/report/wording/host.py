@@ -2,7 +2,7 @@
 
 from hangwatch.model import Snapshot
 from hangwatch.model.findings import Finding
-from hangwatch.model.host import SHARED_MEMORY
+from hangwatch.model.host import SHARED_MEMORY, NearLimit, OomKill
 from hangwatch.model.host_reasons import (
     CrowdedCores,
     MountStalled,
@@ -14,6 +14,10 @@ from hangwatch.model.host_reasons import (
 from hangwatch.report.wording.passage import Passage, describe
 from hangwatch.runtime import words
 
+MEMORY_ADVICE = (
+    "Ask for more memory (Slurm's --mem, or the container's limit), or use less: fewer loader "
+    "workers, less prefetching, and no cache that grows with each step."
+)
 _MAX_RANKS = 8
 _FILE_SYSTEMS = {"nfs": "NFS", "nfs4": "NFS", "lustre": "Lustre", "gpfs": "GPFS", "fuse": "FUSE"}
 
@@ -38,13 +42,17 @@ def _out_of_memory(reason: OutOfMemory, finding: Finding, snapshot: Snapshot) ->
         evidence.append("No memory limit is in sight, so the whole node may have run out.")
     if not kill.in_job:
         evidence.append("The count of kills that was read is not the job's alone.")
-    advice = (
-        "Ask for more memory (Slurm's --mem, or the container's limit), or use less: fewer loader "
-        "workers, less prefetching, and no cache that grows with each step."
-    )
     return Passage(
-        f"on {kill.host}, the out-of-memory killer ended {victim}{limit}", evidence, [advice]
+        f"on {kill.host}, the out-of-memory killer ended {victim}{limit}", evidence, [MEMORY_ADVICE]
     )
+
+
+def lost_for_memory(reading: NearLimit | OomKill) -> str:
+    """Return a sentence on why a node that has stopped answering may be sound."""
+    seen = "the out-of-memory killer had just struck"
+    if isinstance(reading, NearLimit):
+        seen = f"the job had used {_size(reading.used)} of its limit of {_size(reading.limit)}"
+    return f"On {reading.host} {seen}, so its container or step was probably ended for memory."
 
 
 @describe.register
