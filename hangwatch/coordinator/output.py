@@ -40,11 +40,15 @@ class OutputThread:
         log.info("printed: %s", line)
         self.write(f"hangwatch: {words.plain(line)}\n")
 
-    def flush(self, timeout_s: float) -> None:
-        """Wait until the tasks so far have run."""
+    def marker(self) -> threading.Event:
+        """Return an event that is set once the tasks so far have run."""
         done = threading.Event()
         self.submit(done.set)
-        done.wait(timeout_s)
+        return done
+
+    def flush(self, timeout_s: float) -> bool:
+        """Wait until the tasks so far have run, and return whether they have."""
+        return self.marker().wait(timeout_s)
 
 
 def write_now(lines: str) -> None:

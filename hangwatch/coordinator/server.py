@@ -72,6 +72,9 @@ class Server:
             self._stop_recording()
         self.sockets.close()
         self._keeper.close()
+        if not self._store.writer.flush(_HURRIED_S):
+            # A thread that hangs on a mount may outlast the process, and keep its stderr open.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
     def _loop(self) -> None:
         job, sockets, orphaned = self.core.job, self.sockets, False
@@ -163,7 +166,8 @@ class Server:
                 self._exit(effect)
 
     def _confirm_when_written(self, saved: IncidentSaved) -> None:
-        self.output.submit(lambda: self._later.append(saved))
+        """Tell the core once the incident is both shown and written."""
+        self.output.submit(lambda: self._store.writer.submit(lambda: self._later.append(saved)))
 
     def _listen(self, effect: effects.Listen) -> None:
         try:
@@ -205,13 +209,18 @@ class Server:
             self._store.save_record(replace(self._store.record(), ended=timestamp()))
             if not self._plan.settings.quiet:
                 self.output.write(notices.summary_text(effect.summary))
-        self.output.flush(REPORT_WAIT_S)
+        self._flush(REPORT_WAIT_S)
         self._keeper.wait_briefly()
         self._store.notifier.wait_briefly()
         self.output.flush(0.1)  # for the complaint of a notification that has failed
         self._release_remote(effect)
         if effect.home is not None:
             self.sockets.send(effect.home, wire.Release())
+
+    def _flush(self, timeout_s: float) -> None:
+        until, written = time.monotonic() + timeout_s, self._store.writer.marker()
+        self.output.flush(timeout_s)
+        written.wait(until - time.monotonic())
 
     def _release_remote(self, effect: effects.Exit) -> None:
         """Tell the remote relays that the job has ended.

@@ -1,9 +1,9 @@
 """Turns the core's verdicts into incidents: their files, their text on stderr, notifications."""
 
-import contextlib
 import logging
 import os
 import tempfile
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,22 +26,26 @@ from hangwatch.schedulers import kubernetes
 log = logging.getLogger(__name__)
 
 _WHOLE_PAGE_RANKS = 2**14  # Drawing more ranks than this would take seconds.
+_FOLDER_WAIT_S = 3.0  # A folder that takes longer may lie on the mount that hangs the job.
 _NO_REASON_TO_END = ("slowdown", "straggler")
 
 
 @dataclass
 class StoredIncident:
-    """The latest form of an incident, and where it is once the output thread has written it."""
+    """The latest form of an incident, and where it is once it has been written."""
 
     incident: Incident
     number: int | None = None
     folder: Path | None = None
     snapshot: Snapshot | None = None  # kept for redrawing the page
+    copy: "StoredIncident | None" = None  # in a temporary folder, if its own was slow to answer
 
     @property
     def path(self) -> str | None:
         """The absolute path of its text file."""
-        return str(self.folder / f"incident-{self.number:04}.txt") if self.folder else None
+        if self.folder is None:
+            return self.copy and self.copy.path
+        return str(self.folder / f"incident-{self.number:04}.txt")
 
     @property
     def short_path(self) -> str | None:
@@ -49,7 +53,10 @@ class StoredIncident:
 
 
 class IncidentStore:
-    """Keeps the job's folder up to date. All writing is done by the output thread."""
+    """Keeps the job's folder up to date.
+
+    The folder has a thread of its own, `writer`, so that the verdict is shown even if it hangs.
+    """
 
     def __init__(
         self,
@@ -66,6 +73,7 @@ class IncidentStore:
         self.stored: dict[int, StoredIncident] = {}  # by the core's id
         self._plan, self._output, self._echo, self._record = plan, output, echo, record
         self._folder = Path(plan.out)
+        self.writer = OutputThread()
         self.started = timestamp()
         self._access = GroupAccess(plan.settings.report_group, output.say)
         self._tell_pods = tell_pods
@@ -103,15 +111,34 @@ class IncidentStore:
         submit = self._output.submit
         stored.incident = incident
         self._update_termination_message()
-        submit(lambda: self._write_files(stored, incident, snapshot))
+        self.writer.submit(lambda: self._write_files(stored, incident, snapshot))
+        written = self.writer.marker()
+        submit(lambda: self._copy_unless(written, stored, incident, snapshot))
         if announce:
             submit(lambda: self.notifier.send(incident, stored.short_path))
             submit(lambda: _show(incident, stored.short_path))
             folder = words.near(str(self._folder))
             self._echo(notices.headline_for_other_nodes(incident, self._plan.node, folder))
         record = self.record()
-        submit(lambda: _write_page(stored, incident, snapshot, record, self._access))
+        self.writer.submit(lambda: _write_page(stored, incident, snapshot, record, self._access))
         self.save_record(record)
+
+    def _copy_unless(
+        self,
+        written: threading.Event,
+        stored: StoredIncident,
+        incident: Incident,
+        snapshot: Snapshot | None,
+    ) -> None:
+        """Wait for the incident's files. If they are late, keep a copy in a temporary folder."""
+        if stored.copy is None and written.wait(_FOLDER_WAIT_S):
+            return
+        copy = stored.copy = stored.copy or StoredIncident(incident)
+        if copy.folder is None:
+            copy.folder = Path(tempfile.mkdtemp(prefix="hangwatch-logs-"))
+            late = words.plain(f"{self._folder} does not answer, so a copy goes to {copy.folder}")
+            write_now(f"hangwatch: {late}\n")
+        copy.number = files.save(copy.folder, copy.number, incident, snapshot, self._access)
 
     def _update_termination_message(self) -> None:
         """Say why a pod would end now: the latest fault that stands, and where the ranks stood.
@@ -159,21 +186,25 @@ class IncidentStore:
             )
 
         if self._plan.settings.out is not None or self.stored:
-            self._output.submit(save)
+            self.writer.submit(save)
 
     def save_positions(self, snapshot: Snapshot) -> None:
         by_slurm = self._plan.scheduler.stops_by_signal and self._plan.termination_log is None
         self._standing = positions.render(snapshot, by_slurm=by_slurm)
         self._update_termination_message()
 
+        saved: list[Path] = []
+
         def save() -> None:
-            path = None
-            with contextlib.suppress(OSError):
-                saved = files.save_positions(self._folder, snapshot, self._access, by_slurm)
-                path = words.near(str(saved))
+            saved.append(files.save_positions(self._folder, snapshot, self._access, by_slurm))
+
+        def show() -> None:
+            self.writer.flush(_FOLDER_WAIT_S)
+            path = words.near(str(saved[0])) if saved else None
             write_now("\n" + positions.render(snapshot, path, by_slurm=by_slurm))
 
-        self._output.submit(save)
+        self.writer.submit(save)
+        self._output.submit(show)
 
 
 def incident_of(effect: SaveIncident) -> Incident:

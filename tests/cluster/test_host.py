@@ -1,5 +1,6 @@
 """Faults of a host, each in a mount namespace of the job's own. The cgroups are stand-ins."""
 
+import json
 import os
 import signal
 import sys
@@ -15,7 +16,7 @@ with open("link/stall.bin", "rb") as file:
 """
 
 
-def test_a_stalled_mount_is_named_and_never_touched_though_the_script_lies_on_it(job):
+def test_a_stalled_mount_is_named_though_the_script_and_the_reports_lie_on_it(job):
     if not os.path.exists("/dev/fuse"):
         skip_or_fail("/dev/fuse")
     job.write(READS).write(READS, name="files/train.py").write("data", name="files/stall.bin")
@@ -25,13 +26,17 @@ def test_a_stalled_mount_is_named_and_never_touched_though_the_script_lies_on_it
     give_mounts(
         job, f'{sys.executable} {ROOT}/tests/support/stalling_fuse.py files "{mount}" asked'
     )
+    job.env["TMPDIR"] = str(job.folder)
     # Not even SIGKILL ends the rank, which must not keep the wrapper from exiting or requeueing.
-    assert job.start(["python", "link/train.py"], KILL).wait() == 124
-    [incident] = job.incidents()
+    assert job.start(["python", "link/train.py"], [*KILL, "--out=link/out"]).wait() == 124
+    [copy] = job.folder.glob("hangwatch-logs-*/incident-0001.json")
+    incident = json.loads(copy.read_text())
+    assert "link/out does not answer, so a copy" in job.stderr and "HANG in train" in job.stderr
     assert f"the FUSE (mirror) mount {mount} does not answer rank 0; " in incident["headline"]
     assert summary(incident) == ("all_stalled", "train", [(0, job.line())])
     assert incident["bad_nodes"] == []
-    assert set((job.folder / "asked").read_text().split()) == {job.stdout.strip()}
+    # Only the rank and the coordinator have touched the mount.
+    assert len({*(job.folder / "asked").read_text().split(), job.stdout.strip()}) == 2
 
 
 KILLED = """\

@@ -90,7 +90,7 @@ def test_no_message_with_absurd_content_ends_the_coordinator(seed, tmp_path_fact
                     server.dispatch(Received([(peer, taken)], float(turn)), float(turn))
             for event in (Received([], float(turn)), Tick(), TickMeasured(0.0)):
                 server.dispatch(event, float(turn))
-        server.output.flush(60)
+        server._flush(60)
         server.sockets.close()
         incidents += len(server.core.job.incidents.all)
     assert incidents and "could not be made" not in capfd.readouterr().err

@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import subprocess
+import threading
 from collections.abc import Mapping
 
 from hangwatch.agent import identity
@@ -20,6 +21,7 @@ from hangwatch.schedulers.base import QueuedJob, Scheduler
 _SQUEUE_TIMEOUT_S = 20.0
 _HURRIED_TIMEOUT_S = 0.7
 _SCONTROL_TIMEOUT_S = 10.0
+_SAVE_WAIT_S = 5.0
 # A step that runs beside the job's own, and takes none of its GPUs.
 _SMALL_STEP = ("--overlap", "--nodes=1", "--ntasks=1", "--cpus-per-task=1", "--gres=none")
 _PLAIN_STEP = ("--quiet", "--job-name=hangwatch", "--mpi=none", "--export=ALL", "--chdir=/")
@@ -84,7 +86,10 @@ class SlurmScheduler(Scheduler):
     def requeue(self, out: str, reruns: Reruns, bad_nodes: list[str]) -> None:
         from hangwatch.schedulers.slurm import requeue
 
-        requeue.save_reruns(out, reruns)
+        # The folder may lie on the very mount that hangs the job.
+        saving = threading.Thread(target=requeue.save_reruns, args=(out, reruns), daemon=True)
+        saving.start()
+        saving.join(_SAVE_WAIT_S)
         requeue.requeue(bad_nodes)
 
     def queued(self, job_id: str | None = None, hurried: bool = False) -> list[QueuedJob]:
