@@ -12,7 +12,6 @@ from hangwatch.model import Gpu
 from hangwatch.model.evidence import GpuCounter
 from hangwatch.probes import nvml, rdma_files
 from hangwatch.probes.ports import PortHistory
-from hangwatch.report.wording.hardware import gpu_change, gpu_faults
 from hangwatch.runtime import words
 
 _LINK_DOWNED_CEILING = 255
@@ -50,8 +49,7 @@ def gpus(poller: nvml.GpuPoller, asked_at: float, wait_s: float) -> Iterator[Che
 
 
 def _gpu(gpu: Gpu, counts: _Counts, most_links: int, fresh: bool) -> Iterator[CheckResult]:
-    faults = gpu_faults(gpu)
-    faults += [gpu_change("remap_failed", 1)] if counts.get("remap_failed") else []
+    faults = _errors(gpu, counts) if gpu.faulty or counts.get("remap_failed") else []
     faults += ["leaves a call to the driver hanging"] if gpu.unanswered_s else []
     faults += [f"runs at half speed for {' and '.join(gpu.throttled)}"] if gpu.braked else []
     if faults:
@@ -60,7 +58,7 @@ def _gpu(gpu: Gpu, counts: _Counts, most_links: int, fresh: bool) -> Iterator[Ch
     if fresh and gpu.utilisation is None and gpu.memory_total is None:
         yield CheckResult("unknown", "cannot be read; try nvidia-smi")
     if counts.get("remap_pending"):
-        yield CheckResult("limited", f"{gpu_change('remap_pending', 1)}, but works until then")
+        yield CheckResult("limited", "awaits a reset to remap a row, but works until then")
     if lanes := counts.get("pcie_lanes_lost"):
         yield CheckResult("limited", f"lacks {lanes} PCIe lanes; see if it regains them under load")
     # A card without a bridge rightly has none.
@@ -69,6 +67,13 @@ def _gpu(gpu: Gpu, counts: _Counts, most_links: int, fresh: bool) -> Iterator[Ch
         yield CheckResult("limited", text)
     if gpu.throttled:
         yield CheckResult("limited", f"is slowed by {' and '.join(gpu.throttled)}")
+
+
+def _errors(gpu: Gpu, counts: _Counts) -> list[str]:
+    from hangwatch.report.wording import hardware  # It would take a third of the command's start.
+
+    unmapped = [hardware.gpu_change("remap_failed", 1)] if counts.get("remap_failed") else []
+    return [*hardware.gpu_faults(gpu), *unmapped]
 
 
 def ports(histories: Sequence[PortHistory]) -> Iterator[CheckResult]:
