@@ -160,6 +160,8 @@ class _PaceWatch:
                 self._slow_since, self._busy_s = interval.began_at, 0.0
             self._slow.append(interval)
             self._busy_s += interval.busy_s
+        elif self._slow and interval.pace.rate >= _WORSE * self._slow_rate():
+            self._slow.clear()  # It works again, though too little is sent to reach its usual rate.
         elif self._slow:  # The path is hardly used, so what is known of it grows stale.
             self._slow.popleft()
 
@@ -167,9 +169,8 @@ class _PaceWatch:
         slow = self._slow
         if not slow or (len(slow) == 1 and self._busy_s < _LEAST_SLOW_S):
             return None
-        later = list(slow)[1:] or slow  # The first may have begun at full speed.
-        rate = sum(one.pace.rate * one.busy_s for one in later) / sum(one.busy_s for one in later)
-        pace, before = Pace(rate, median(one.pace.rtt_s for one in slow)), self._before()
+        pace = Pace(self._slow_rate(), median(one.pace.rtt_s for one in slow))
+        before = self._before()
         longer_s = pace.rtt_s - _WORSE * before.rtt_s
         backlogs = sum(one.health.backlog for one in slow)
         # A full link has a queue, which lengthens the round trip. One that loses packets may not.
@@ -186,6 +187,10 @@ class _PaceWatch:
             before=before,
             now=pace,
         )
+
+    def _slow_rate(self) -> float:
+        later = list(self._slow)[1:] or self._slow  # The first may have begun at full speed.
+        return sum(one.pace.rate * one.busy_s for one in later) / sum(one.busy_s for one in later)
 
     def _before(self) -> Pace:
         """Return a good one of the usual paces, since small messages never reach the full rate."""

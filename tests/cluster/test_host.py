@@ -10,6 +10,7 @@ from jobs import KILL, ROOT, WORLD, blamed, forked, give_mounts, skip_or_fail, s
 READS = """\
 import os, hangwatch
 print(os.getpid(), flush=True)
+os.system("mount --bind link out")  # Any earlier, hangwatch would refuse it for being read-only.
 hangwatch.step()
 with open("link/stall.bin", "rb") as file:
     file.read()  # here
@@ -22,16 +23,17 @@ def test_a_stalled_mount_is_named_though_the_script_and_the_reports_lie_on_it(jo
     job.write(READS).write(READS, name="files/train.py").write("data", name="files/stall.bin")
     mount = job.folder / "the data"
     mount.mkdir()
+    (job.folder / "out").mkdir()
     (job.folder / "link").symlink_to(mount)
     give_mounts(
         job, f'{sys.executable} {ROOT}/tests/support/stalling_fuse.py files "{mount}" asked'
     )
     job.env["TMPDIR"] = str(job.folder)
     # Not even SIGKILL ends the rank, which must not keep the wrapper from exiting or requeueing.
-    assert job.start(["python", "link/train.py"], [*KILL, "--out=link/out"]).wait() == 124
+    assert job.start(["python", "link/train.py"], KILL).wait() == 124
     [copy] = job.folder.glob("hangwatch-logs-*/incident-0001.json")
     incident = json.loads(copy.read_text())
-    assert "link/out does not answer, so a copy" in job.stderr and "HANG in train" in job.stderr
+    assert "/out does not answer, so a copy" in job.stderr and "HANG in train" in job.stderr
     assert f"the FUSE (mirror) mount {mount} does not answer rank 0; " in incident["headline"]
     assert summary(incident) == ("all_stalled", "train", [(0, job.line())])
     assert incident["bad_nodes"] == []

@@ -81,6 +81,7 @@ def test_a_path_is_slow_only_against_its_own_past():
         [quick] * 5 + [small] * 9,
         [quick] * 5 + [slow],
         [quick] * 5 + [slow] * 5 + [quick] * 3,
+        [quick] * 5 + [slow] * 5 + [(10**5, 0.002)],
     ):
         assert watched(*flowing(*seconds, backlog=True)) == ()
 
