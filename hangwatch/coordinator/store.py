@@ -44,7 +44,7 @@ class StoredIncident:
     def path(self) -> str | None:
         """The absolute path of its text file."""
         if self.folder is None:
-            return self.copy and self.copy.path
+            return self.copy.path if self.copy else None
         return str(self.folder / f"incident-{self.number:04}.txt")
 
     @property
