@@ -280,6 +280,9 @@ def slow_path(source, target, now=SLOW, **fields):
         ([slow_path(1, 2), slow_path(0, 1, congested=False)], ["n1"]),
         ([slow_path(1, 2), slow_path(0, 1, Pace(1e6, 0.002), congested=False)], ["n1", "n2"]),
         ([slow_path(1, 2, congested=False), slow_path(0, 1, congested=False)], []),
+        ([path(1, 2), slow_path(0, 1)], ["n1"]),
+        ([path(1, 2), slow_path(1, 2), slow_path(0, 1, congested=False)], ["n1"]),
+        ([path(1, 2), slow_path(0, 1, congested=False)], ["n1", "n2"]),
         ([slow_path(1, 2, busy=0.1), slow_path(0, 1, busy=0.1)], []),
     ],
 )

@@ -96,9 +96,10 @@ def _place(
     if len(common) != 1 and all(pair & lost for pair in pairs):
         return "node", tuple(ends[name] for name in sorted(lost & ends.keys()))
     if len(common) == 2:
-        # A slow link delays the acknowledgements for all other nodes about as much.
-        least_s = max(map(_rtt_s, routes)) / 4
-        alike = (_pair(route) for route in slow if _rtt_s(route) >= least_s > 0)
+        # A slow link may starve one connection, and only hold back the rest. It also delays the
+        # acknowledgements for all other nodes about as much.
+        least_s = max((_rtt_s(route) for route in slow if _pair(route) == common), default=0.0) / 4
+        alike = (_pair(r) for r in slow if r.path.congested or _rtt_s(r) >= least_s > 0)
         common = common.intersection(*alike) or common
     scopes: tuple[Scope, ...] = ("fabric", "node", "pair")
     return scopes[len(common)], tuple(ends[name] for name in sorted(common))
