@@ -133,6 +133,7 @@ FRAMEWORKS = (
             ("/torch/distributed/checkpoint/", (), "checkpoint"),
             ("/torch/serialization.py", ("load",), TRANSFERRING),
             ("/torch/utils/data/dataloader.py", ("__next__",), FETCHING),
+            ("/torch/utils/data/_utils/worker.py", ("_worker_loop",), FETCHING),
             ("/torch/_dynamo/convert_frame.py", ("_compile",), COMPILING),
             ("/torch/_inductor/compile_fx.py", ("compile_fx", "compile_fx_inner"), COMPILING),
             ("/_inductor/runtime/triton_heuristics.py", ("benchmark_all_configs",), COMPILING),

@@ -18,7 +18,7 @@ _QUIET_SPEEDUP = 8
 def stable_part(beat: RankHeartbeat) -> RankHeartbeat:
     """Return the heartbeat without the fields that keep changing while its rank is stuck."""
     ageless = replace(beat, progress_age_s=0.0, call_age_s=None, active_age_s=None)
-    return replace(ageless, place=None, bar=None, gpu=None)
+    return replace(ageless, worked_age_s=None, place=None, bar=None, gpu=None)
 
 
 class HeartbeatPacer:

@@ -171,6 +171,7 @@ class RankTracker:
             self._phase_changes.clear()
             self.meter.reset()
             self._traffic.restart(now)
+            self._unseen.restart()
         elif not (self.dead or self.ray.is_idle) and now - self._progress_at >= _IDLE_S:
             self._measure(now, other_ranks)
         # A change of phase counts as progress, but going back and forth between two does not.
@@ -205,7 +206,9 @@ class RankTracker:
         if activity.busy or released:
             self._active_at = now
         self._held_in = activity.held_in
-        self._unseen.follow(now, activity.busy, self.sample, self.ending is not None, other_ranks)
+        left, trains = self.ending is not None, self.counters.step or self.counters.passes
+        preparing_s = 0.0 if trains else now - self._progress_at
+        self._unseen.follow(now, activity.busy, self.sample, left, other_ranks, preparing_s)
         self._follow_gpu(now)
 
     def _follow_gpu(self, now: float) -> None:

@@ -4,11 +4,16 @@ Such a rank may use almost no CPU, as when it hands each step to an accelerator 
 threads keep waking up, and those of a process that is stuck do not.
 """
 
+from collections.abc import Collection
 from pathlib import Path
 
+from hangwatch.agent import phases
 from hangwatch.probes import families, procfs, records
 
 _INTERVAL_S = 5.0
+# A script that has imported torch may be preparing to train with it. If it is still busy after this
+# long, it works with something else. That must be known before its stretched deadline passes.
+LONGEST_PREPARATION_S = 1200.0
 
 
 class UnseenWork:
@@ -25,11 +30,17 @@ class UnseenWork:
         self._ran_s: dict[int, float] = {}  # by thread
         self._woke_at: float | None = None
         self._worked_at: float | None = None
+        self._only_imports = False  # It has imported a hooked framework, but does not use it.
+
+    def restart(self) -> None:
+        """Note progress, after which a hooked framework is trusted again."""
+        self._only_imports = False
 
     def is_unseen(self, sample: records.SampleRecord) -> bool:
         """Return whether the rank and its children may make steps that no hook counts."""
         sources = {sample.steps, *self._children.values()}
-        return sample.steps != "hooks" and ("bars" in sources or "hooks" not in sources)
+        hooked = sample.steps == "hooks" or ("hooks" in sources and "bars" not in sources)
+        return self._only_imports or not hooked
 
     def age_s(self, now: float) -> float | None:
         """Return the time since the rank was last found working unseen, if it ever was."""
@@ -42,20 +53,23 @@ class UnseenWork:
         sample: records.SampleRecord,
         left: bool,
         others: frozenset[int],
+        preparing_s: float = 0.0,
     ) -> None:
         """Look for work in a rank that makes no progress. `others` are the pids of all ranks.
 
-        Waking up is no work once the rank has `left` its script, or in a phase that its stack
-        names: a hung `datasets.map` polls too.
+        Waking up is no work once the rank has `left` its script. `preparing_s` is its time without
+        progress if it has never trained, and otherwise 0.
         """
-        if sample.steps == "hooks":
+        may_loop = _may_loop(sample.phase, sample.flags) and not left
+        self._only_imports |= busy and may_loop and preparing_s >= LONGEST_PREPARATION_S
+        if sample.steps == "hooks" and not self._only_imports:
             return
         woke = now - self._read_at >= _INTERVAL_S and self._has_woken(now, sample, others)
         if not self.is_unseen(sample):
             return
         if busy:
             self._worked_at = now
-        elif woke and sample.phase is None and not left:
+        elif woke and may_loop:
             # A signal or a stack dump wakes a thread too, so it takes another wake-up to count.
             if self._woke_at is not None:
                 self._worked_at = max(self._worked_at or 0.0, self._woke_at)
@@ -67,6 +81,15 @@ class UnseenWork:
         cards = {pid: records.read_endpoint(self._run_dir, pid) for pid in pids}
         self._children = {pid: card.steps for pid, card in cards.items() if card}
         before, self._read_at = self._ran_s, now
-        threads = (sample.main_thread or self._pid, *sample.loop_threads, *self._children)
+        looping = (pid for pid, c in cards.items() if c and _may_loop(*phases.read(c.place)))
+        threads = (sample.main_thread or self._pid, *sample.loop_threads, *looping)
         self._ran_s = {thread: procfs.runnable_s(thread) for thread in threads}
         return any(ran_s > before.get(thread, 0.0) for thread, ran_s in self._ran_s.items())
+
+
+def _may_loop(phase: str | None, flags: Collection[str]) -> bool:
+    """Return whether a stack could be that of an unseen loop.
+
+    Libraries poll while they hang: `datasets.map` does, and so do a data loader and its workers.
+    """
+    return phase is None and phases.FETCHING not in flags

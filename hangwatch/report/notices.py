@@ -81,7 +81,7 @@ def warning_line(warning: JobWarning) -> str:
         case CannotJudge(worked_s):
             return (
                 f"cannot judge this job: it has kept working for {words.duration(worked_s)}, but "
-                "its steps cannot be seen, so it will not be ended unless you set a --timeout. "
+                "its steps cannot be seen. While that lasts, only a --timeout can end it. "
                 f"To have it watched, {advice.SHOW_STEPS}."
             )
         case GroupTimeoutAhead():

@@ -8,13 +8,16 @@ import subprocess
 import pytest
 from fake_job import FakeJob, training
 from jobs import until
+from msgspec.structs import replace
 
-from hangwatch.coordinator.core import effects
-from hangwatch.node.unseen_work import UnseenWork
+from hangwatch.coordinator.core import deadlines, effects, pace
+from hangwatch.node.pacing import stable_part
+from hangwatch.node.unseen_work import LONGEST_PREPARATION_S, UnseenWork
 from hangwatch.probes import procfs
 from hangwatch.probes.records import SampleRecord
 from hangwatch.report.notices import summary_text
 
+NO_THREAD = 2**22 + 1  # above the largest id
 ALONE = {"key": None, "rank": 0, "size": 1, "asked": None, "epoch": 0, "counts": []}
 
 
@@ -144,6 +147,7 @@ def sleeper(tmp_path):
         ([True, False], {}, False),
         ([True, True], {"steps": "hooks"}, False),
         ([True, True], {"phase": "data"}, False),
+        ([True, True], {"steps": "bars", "flags": ["fetching"]}, False),
         ([True, True], {"left": True}, False),
     ],
 )
@@ -151,10 +155,42 @@ def test_waking_up_again_and_again_is_work(sleeper, wakes, state, works):
     assert sleeper.worked(wakes, **state) == works
 
 
-@pytest.mark.parametrize(("own", "unseen"), [(None, False), ("bars", True)])
-def test_a_script_whose_child_uses_torch_is_a_torch_job(sleeper, own, unseen):
+LOADER = [["/lib/torch/utils/data/_utils/worker.py", 300, "_worker_loop"]]
+
+
+@pytest.mark.parametrize(
+    ("own", "place", "works"),
+    [(None, [], False), ("bars", [], True), ("bars", LOADER, False)],
+    ids=["torch job", "JAX job", "idle loader"],
+)
+def test_whether_a_child_that_has_imported_torch_works_by_waking_up(sleeper, own, place, works):
     card = {"thread_id": None, "main_thread": 1, "agent_thread": None, "dump_fd": 3, "progress": 0}
-    card |= {"place": [], "steps": "hooks"}
+    card |= {"place": place, "steps": "hooks"}
     (sleeper.folder / f"{sleeper.pid}.card").write_text(json.dumps(card))
     sleeper.meter = UnseenWork(sleeper.folder, os.getpid())
-    assert sleeper.worked([True, True], steps=own) == unseen
+    assert sleeper.worked([True, True], steps=own, main_thread=NO_THREAD) == works
+
+
+@pytest.mark.parametrize(
+    ("busy", "preparing_s", "phase", "unseen"),
+    [
+        (True, LONGEST_PREPARATION_S, None, True),
+        (True, 600, None, False),
+        (False, LONGEST_PREPARATION_S, None, False),
+        (True, LONGEST_PREPARATION_S, "checkpoint", False),
+    ],
+)
+def test_a_script_that_stays_busy_without_using_torch_works_unseen(
+    tmp_path, busy, preparing_s, phase, unseen
+):
+    meter, sample = UnseenWork(tmp_path, os.getpid()), SampleRecord(steps="hooks", phase=phase)
+    meter.follow(5000, busy, sample, False, frozenset(), preparing_s)
+    assert (meter.is_unseen(sample), meter.age_s(5000)) == (unseen, 0 if unseen else None)
+    meter.restart()
+    assert not meter.is_unseen(sample)
+    assert LONGEST_PREPARATION_S + pace.UNTIMED_S <= deadlines.MAX_STRETCH * pace.UNTIMED_S
+
+
+def test_the_age_of_unseen_work_does_not_make_a_large_job_send_more_heartbeats():
+    beat = work(stepless(), 3).core.job.worlds.all[0].beats(0)[0]
+    assert stable_part(beat) == stable_part(replace(beat, worked_age_s=9.0))
