@@ -3,6 +3,7 @@
 import os
 
 import click
+from msgspec.structs import replace
 
 from hangwatch.cli.options import chosen_settings, given_flags
 from hangwatch.model.settings import Settings
@@ -72,6 +73,17 @@ def doctor(
     return int(any(check.level == "broken" for _, check in results))
 
 
+def _demo_settings(context: click.Context) -> Settings:
+    """Load the settings, without the timeouts and notifications that are meant for real jobs."""
+    own = settings.load(given_flags(context, {}), os.environ, default_files=False)
+    return replace(
+        chosen_settings(context, {}),
+        timeout=own.timeout,
+        notify_command=own.notify_command,
+        notify_url=own.notify_url,
+    )
+
+
 def _complete_demo(context: click.Context, _: click.Parameter, begun: str) -> list[str]:
     from hangwatch.demo import KINDS
 
@@ -97,4 +109,4 @@ def demo(context: click.Context, kind: str, list_kinds: bool) -> None:
         for name, description in demos.KINDS.items():
             click.echo(f"{name:10}{description}")
     else:
-        demos.run(kind, chosen_settings(context, {}))
+        demos.run(kind, _demo_settings(context))

@@ -17,7 +17,7 @@ def variables(flags: Mapping[str, object]) -> dict[str, str]:
 
     They describe only this installation, so any number of users and jobs can share them.
     """
-    settings.load(flags, {}, site=False)  # This refuses a bad flag.
+    settings.load(flags, {}, default_files=False)  # This refuses a bad flag.
     found = {layout.INTERPRETER_VARIABLE: sys.executable}
     own = leftovers.without_ours(os.environ)
     for name in discovery.INTERPRETER_VARIABLES:
@@ -41,7 +41,7 @@ def _settings(flags: Mapping[str, object]) -> dict[str, str]:
             flag = f"--{key.replace('_', '-')}"
             say(f"{flag} may hold a secret, so it is not printed; set {name} yourself")
         elif key == "timeout":
-            limits = settings.load({key: value}, {}, site=False).timeout
+            limits = settings.load({key: value}, {}, default_files=False).timeout
             found[name] = ",".join(f"{phase}={limit}" for phase, limit in limits.items())
         elif key in _PATHS:
             found[name] = os.path.abspath(os.path.expanduser(str(value)))

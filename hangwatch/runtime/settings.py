@@ -221,24 +221,26 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
 def load(
     flags: Mapping[str, object],
     environ: Mapping[str, str],
-    site: bool = True,
+    default_files: bool = True,
     warn: Callable[[str], None] = say,
 ) -> Settings:
     """Return the checked settings, or raise an error that names the source of the bad value.
 
     `flags` maps the names of settings, and `config`, to their values. None or () means that the
-    flag was not given. A user cannot mend the site's file, so a fault in it only goes to `warn`.
+    flag was not given. The `default_files` are the site's and the user's. A user cannot mend the
+    site's, so a fault in it only goes to `warn`.
     """
     variables = _variables(environ)
     given = {key: value for key, value in flags.items() if value is not None and value != ()}
     path = given.pop("config", variables.pop("config", None))
     entries: list[_Entry] = []
-    try:
-        entries += _site_file(environ.get(SITE_FILE_VARIABLE) or SITE_FILE) if site else []
-    except HangwatchError as error:
-        warn(f"the site's settings are ignored: {error}")
-    for file in (_user_file(environ), path):
-        entries += [] if file is None else _file(str(file))
+    if default_files:
+        try:
+            entries += _site_file(environ.get(SITE_FILE_VARIABLE) or SITE_FILE)
+        except HangwatchError as error:
+            warn(f"the site's settings are ignored: {error}")
+        entries += _user_file(environ)
+    entries += [] if path is None else _file(str(path))
     entries += [(_PREFIX + key.upper(), key, value) for key, value in variables.items()]
     entries += [("--" + key.replace("_", "-"), key, value) for key, value in given.items()]
     return _parse(entries)
@@ -246,7 +248,7 @@ def load(
 
 def _site_file(path: str) -> list[_Entry]:
     """Return the entries of the site's file, once it is clear that no job can fail over them."""
-    if path == os.devnull or (path == SITE_FILE and not os.path.lexists(path)):
+    if path == os.devnull or (path == SITE_FILE and _is_absent(path)):
         return []
     if os.path.exists(path) and not os.path.isfile(path):  # Reading a pipe could block.
         raise HangwatchError(f"{path} is not a regular file")
@@ -259,11 +261,20 @@ def _site_file(path: str) -> list[_Entry]:
     return entries
 
 
-def _user_file(environ: Mapping[str, str]) -> str | None:
+def _is_absent(path: str) -> bool:
+    """Return whether there is no such file, as opposed to one in a folder that is closed to us."""
+    try:
+        os.lstat(path)
+    except OSError as error:
+        return not isinstance(error, PermissionError)
+    return False
+
+
+def _user_file(environ: Mapping[str, str]) -> Iterable[_Entry]:
     home = environ.get("HOME")
     folder = environ.get("XDG_CONFIG_HOME") or (home and f"{home}/.config")
     path = f"{folder}/hangwatch/config.toml"
-    return path if folder and os.path.exists(path) else None
+    return _file(path) if folder and os.path.exists(path) else ()
 
 
 def _parse(entries: list[_Entry]) -> Settings:
