@@ -55,7 +55,8 @@ def main() -> None:
         _serve(run_dir, plan, set(killing.lineage(starter, description)), _StderrForwarder(plan))
     else:
         own_plan = _detach(run_dir, starter, int(sys.argv[3]), bool(sys.argv[4]))
-        if own_plan is not None and (kill := _serve(run_dir, own_plan, {starter}, None)):
+        kill = None if own_plan is None else _serve(run_dir, own_plan, {starter}, None)
+        if own_plan and kill and (own_plan.own_log or kill.acts_for_job):
             say(f"ended the hung job: {kill.reason}")
 
 

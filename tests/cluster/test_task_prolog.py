@@ -10,10 +10,8 @@ SCRIPT = """\
 #!/bin/bash
 #SBATCH --nodes=2 --ntasks-per-node=1 --output=stdout --error=stderr
 export PYTHONPATH="it's here"
-srun sh -c 'echo "${PYTHONPATH#*:}"'
-HANG=1 srun python train.py
-mv hangwatch moved
-srun echo ran
+srun --export=ALL,PYTHONHOME=/gone,PATH=/gone /bin/sh -c 'echo "${PYTHONPATH##*/agent/}"'
+! HANG=1 srun python train.py
 """
 FROM_SRUN = """\
 import os, torch
@@ -47,5 +45,10 @@ def test_a_plain_batch_job_is_watched_and_survives_the_loss_of_hangwatch(job, si
     incident = json.loads(path.read_text())
     assert summary(incident) == ("lagging_rank", "train", [(1, job.line())])
     assert hosts(incident) == ["n2"] and "hangwatch: HANG in train" in job.stderr
+    assert job.stdout.splitlines() == ["site:it's here"] * 2
+
+    (job.folder / "hangwatch").unlink()
+    assert site.run("srun", "echo", "data").stdout == "data\n"
+    site.run("sbatch", "--wait", "--output=lost", "--wrap=srun echo ran")
     lost = f"hangwatch: this job runs unwatched: {job.folder}/hangwatch env has failed"
-    assert sorted(job.stdout.splitlines()) == [lost, *["it's here"] * 2, "ran", "ran"]
+    assert (job.folder / "lost").read_text().splitlines() == [lost, "ran"]
