@@ -30,7 +30,7 @@ def location(setting: str | None) -> Path:
     try:
         return path.expanduser()
     except RuntimeError:  # as for a container's user, who may have neither HOME nor a name
-        raise HangwatchError(f"{path} is in no known home folder; give --history a path") from None
+        raise HangwatchError(f"no home folder is known for {path}; set --history") from None
 
 
 def file_name(run: Run) -> str:

@@ -13,6 +13,8 @@ from hangwatch.model.saved import DamagedFileError, UnreadableFileError
 from hangwatch.report import loading
 from hangwatch.runtime.errors import HangwatchError
 
+_MAX_RANKS = 2**31
+
 
 def is_incident(name: str) -> bool:
     return loading.INCIDENT_NAME.fullmatch(name) is not None
@@ -74,7 +76,7 @@ def _fault(path: str, incident: Incident) -> Fault:
 
 
 def _last_run(path: str, record: Record, incidents: dict[int, Incident], names: list[str]) -> Run:
-    if not (0 <= record.size < 2**31 and all(0 <= s < 1e9 for s in record.phases_s.values())):
+    if not (0 <= record.size < _MAX_RANKS and all(0 <= s < 1e9 for s in record.phases_s.values())):
         raise DamagedFileError("its size or its times are out of range")
     own = {number: one for number, one in incidents.items() if number in record.incidents}
     faults = [_fault(path, incident) for incident in own.values()]
@@ -136,6 +138,7 @@ def _earlier_run(path: str, incidents: list[Incident], later: Run | None) -> Run
     suspects = [suspect for incident in incidents for suspect in incident.suspects]
     named = [*incidents[-1].waiting, *(one.rank for one in suspects if one.rank is not None)]
     started = min(fault.time for fault in faults)
+    ranks = 1 + max((rank for rank in named if 0 <= rank < _MAX_RANKS), default=-1)
     return Run(
         format=HISTORY_FORMAT,
         id=f"{path} before",
@@ -146,7 +149,7 @@ def _earlier_run(path: str, incidents: list[Incident], later: Run | None) -> Run
         updated=max(fault.time for fault in faults),
         outcome=_outcome(faults, "unknown"),
         ended=True,
-        ranks=0 if later else max(named, default=-1) + 1,
+        ranks=0 if later else ranks,
         hosts=sorted({suspect.host for suspect in suspects if suspect.host}),
         faults=faults,
     )

@@ -105,6 +105,8 @@ def node_verdict(overview: Overview) -> str:
     tally = f"{blaming:,} of {words.count(len(overview.jobs), 'job')} blamed a node"
     if overview.too_few_to_tell:
         return f"{tally}: too few to tell whether any node is bad."
+    if not blaming:
+        return f"{tally}."
     return f"{tally}, and no node is blamed more often than its share of the jobs explains."
 
 

@@ -137,7 +137,7 @@ def test_a_user_without_a_home_gets_no_folder_named_tilde(tmp_path, monkeypatch)
     monkeypatch.delenv("XDG_STATE_HOME")
     monkeypatch.delenv("HOME", raising=False)
     monkeypatch.setattr(os, "getuid", lambda: 1_987_654_321)
-    with pytest.raises(HangwatchError, match="no known home folder"):
+    with pytest.raises(HangwatchError, match="no home folder is known"):
         folder.RecordFile(None).replace(run("1"))
     assert list(tmp_path.iterdir()) == []
 
@@ -323,5 +323,6 @@ def test_a_damaged_file_in_a_jobs_folder_costs_only_itself(capfd):
     released("2", incident={"time": "0001-01-01T00:00:00"})
     released("3").joinpath("incident-0001.json").write_text("{")
     released("4", {"size": 10**400})
-    assert sorted(dict(outcomes("hangwatch-logs"))) == ["1", "2", "3", "4"]
+    released("5", incident={"waiting": [10**400]}).joinpath("job.json").unlink()
+    assert sorted(dict(outcomes("hangwatch-logs"))) == list("12345")
     assert capfd.readouterr().err.count(".json is left out: it is damaged") == 4
