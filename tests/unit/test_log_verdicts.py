@@ -284,6 +284,10 @@ CASES = {
         NOBODY,
     ),
     "one node's log": ("world_size=8\n" + watchdog(*range(6)), NOBODY),
+    "silent on a node whose torchrun gives no summary": (
+        gloo(0) + torchrun({0: 1}) + "Sending process 77 closing signal SIGTERM\n",
+        ("lagging_rank", [1]),
+    ),
     "one rank's log": ("world_size=2\n" + watchdog(0), NOBODY),
     "silent, but its error is cut off": (gloo(0, 1) + torchrun({2: 1, 0: 1, 1: 1}), NOBODY),
     "silent, but aborted": (watchdog(0, 1) + torchrun({0: -6, 1: -6, 2: -6}), NOBODY),
@@ -291,6 +295,10 @@ CASES = {
     "hidden by ray": (watchdog(0, 1, 3) + "[repeated 2x across cluster]\n", NOBODY),
     "numbered output is no rank": (ALL + "4: done\n", NOBODY),
     "never joined": (joining(2) * 2 + torchrun({0: 1, 1: 1}), ("missing_rank", [2])),
+    "never joined, and a victim is ended before it can exit": (
+        joining(2) * 2 + torchrun({1: 1, 0: -15}),
+        ("missing_rank", [2]),
+    ),
     "left before joining": (
         f"{DEEPSPEED_START}{DEEPSPEED}Process 51 exits successfully.\n"
         + joining(0) * 2 + DEEPSPEED_END,

@@ -85,8 +85,10 @@ def _mismatch(story: Story, sides: list[list[Clue]], unheard: int) -> Finding:
 def ranks_awaited(context: RuleContext) -> Finding | None:
     """Blame the ranks that the desync report, a monitored barrier or the store names."""
     story = context.story
-    # A rank that is named may wait itself, which a line without a rank would hide.
-    if not story.waits or len(story.waiting) < len(story.waits):
+    # A rank that is named may wait itself, which a line without a rank would hide. That is not so
+    # for the store, in which each rank writes its key before it waits.
+    by_store = all(clue.op == "init_process_group" for clue in story.of("awaited"))
+    if not story.waits or (len(story.waiting) < len(story.waits) and not by_store):
         return None
     groups = {wait.group for wait in story.waits}
     named: dict[int, Clue] = {}
@@ -103,8 +105,7 @@ def ranks_awaited(context: RuleContext) -> Finding | None:
             named |= dict.fromkeys(ranks - story.waiting - named.keys(), clue)
     if not named:
         return None
-    at_start = all(clue.op == "init_process_group" for clue in named.values())
-    kind: Kind = "missing_rank" if at_start else "lagging_rank"
+    kind: Kind = "missing_rank" if by_store else "lagging_rank"
     return _blame(story, kind, "awaited", named, tuple(named.values())[:1])
 
 
@@ -153,6 +154,9 @@ def ranks_silent(context: RuleContext) -> Finding | None:
     # A rank's own file may have been left out, but not its lines from among its neighbours'.
     shared = Counter(wait.quote.file for wait in story.waits).most_common(1)[0][1] > 1
     shared |= len(story.log.files) == story.log.size == len(story.waits) + 1
+    # Where torchrun tells of every process, their output is here too.
+    pids = {clue.pid for clue in story.of("stop", "exit") if clue.launcher == "torchrun"} - {None}
+    shared |= len(pids) == story.log.size
     for rank in silent:
         flanked = len(silent) == 1 or {rank - 1, rank + 1} <= story.waiting
         if rank not in mentioned and not (shared and flanked):
