@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 from queue import SimpleQueue
 
@@ -9,7 +10,8 @@ from hangwatch.runtime import stderr, words
 
 log = logging.getLogger(__name__)
 
-_STDERR_TIMEOUT_S = 3.0  # The files of an incident may be queued behind a line.
+_STDERR_TIMEOUT_S = 3.0  # A notification may be queued behind a line.
+_LOOK_S = 0.25
 
 
 class OutputThread:
@@ -17,7 +19,8 @@ class OutputThread:
 
     def __init__(self) -> None:
         self._tasks: SimpleQueue[Callable[[], object]] = SimpleQueue()
-        threading.Thread(target=self._work, name="output", daemon=True).start()
+        self._thread = threading.Thread(target=self._work, name="output", daemon=True)
+        self._thread.start()
 
     def _work(self) -> None:
         while True:
@@ -45,6 +48,18 @@ class OutputThread:
         done = threading.Event()
         self.submit(done.set)
         return done
+
+    def reaches(self, marker: threading.Event, hung_s: float) -> bool:
+        """Wait for a marker, unless the thread hangs: it has not run at all for `hung_s`."""
+        clock = time.pthread_getcpuclockid(self._thread.ident or 0)
+        used_ns, ran_at = -1, 0.0
+        while not marker.is_set():
+            if used_ns != (used_ns := time.clock_gettime_ns(clock)):
+                ran_at = time.monotonic()
+            elif time.monotonic() - ran_at >= hung_s:
+                return False
+            marker.wait(_LOOK_S)
+        return True
 
     def flush(self, timeout_s: float) -> bool:
         """Wait until the tasks so far have run, and return whether they have."""

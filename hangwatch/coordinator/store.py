@@ -130,8 +130,8 @@ class IncidentStore:
         incident: Incident,
         snapshot: Snapshot | None,
     ) -> None:
-        """Wait for the incident's files. If they are late, keep a copy in a temporary folder."""
-        if stored.copy is None and written.wait(_FOLDER_WAIT_S):
+        """Wait for the incident's files. If the folder hangs, keep a copy in a temporary folder."""
+        if stored.copy is None and self.writer.reaches(written, _FOLDER_WAIT_S):
             return
         copy = stored.copy = stored.copy or StoredIncident(incident)
         if copy.folder is None:
@@ -199,7 +199,7 @@ class IncidentStore:
             saved.append(files.save_positions(self._folder, snapshot, self._access, by_slurm))
 
         def show() -> None:
-            self.writer.flush(_FOLDER_WAIT_S)
+            self.writer.reaches(self.writer.marker(), _FOLDER_WAIT_S)
             path = words.near(str(saved[0])) if saved else None
             write_now("\n" + positions.render(snapshot, path, by_slurm=by_slurm))
 
