@@ -39,7 +39,7 @@ spec:
                   initContainers:
                     - name: hangwatch
                       image: hangwatch # CHANGE: the image from the Dockerfile beside this file
-                      command: [cp, -R, /opt/hangwatch/., /volume]
+                      command: [sh, -c, "cp -a /opt/hangwatch/* /volume"] # -a keeps the bytecode valid.
                       volumeMounts:
                         - { name: hangwatch, mountPath: /volume }
                   containers:
