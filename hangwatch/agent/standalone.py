@@ -126,11 +126,14 @@ def leave(run_dir: str, launcher: int) -> None:
     """
     if os.getpid() != launcher or not os.path.isdir(run_dir):
         return
-    if os.path.exists(f"{run_dir}/killed"):
+    killed = os.path.exists(f"{run_dir}/killed")
+    not_restarted = os.path.exists(f"{run_dir}/ranks-killed")
+    if not killed:
+        open(f"{run_dir}/left", "w").close()
+        give_up_at = time.monotonic() + _LEAVE_TIMEOUT_S
+        while os.path.isdir(run_dir) and time.monotonic() < give_up_at:
+            time.sleep(0.02)
+    if killed or not_restarted:
         for stream in filter(None, (sys.stdout, sys.stderr)):
             stream.flush()
         os._exit(_EXIT_HUNG)
-    open(f"{run_dir}/left", "w").close()
-    give_up_at = time.monotonic() + _LEAVE_TIMEOUT_S
-    while os.path.isdir(run_dir) and time.monotonic() < give_up_at:
-        time.sleep(0.02)

@@ -28,6 +28,11 @@ def place(stack: Stack) -> Frame | None:
     return next((frame for frame in reversed(stack) if frame.user), None)
 
 
+def phase_of(state: RankState) -> str:
+    """Return the phase of a rank's fault. A failed rank has since moved on to shutting down."""
+    return state.ending.phase if state.ending and state.beat.failed else state.beat.phase
+
+
 def call_at(state: RankState, channel: str, seq: int) -> Call | None:
     """Return a rank's call with this number, if its journal still holds it."""
     return next((c for c in reversed(state.calls) if (c.channel, c.seq) == (channel, seq)), None)

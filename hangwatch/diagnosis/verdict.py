@@ -10,10 +10,10 @@ from hangwatch.diagnosis.actors.verdict import diagnose_actors
 from hangwatch.diagnosis.causes import with_cause
 from hangwatch.diagnosis.context import RuleContext
 from hangwatch.diagnosis.ranking import main_finding, weigh_hardware
-from hangwatch.diagnosis.reading import enqueues
+from hangwatch.diagnosis.reading import enqueues, phase_of
 from hangwatch.diagnosis.rules import HARDWARE_RULES, RULES, early, host, mismatch, ports, slowness
 from hangwatch.diagnosis.waits import Graph
-from hangwatch.model import RankState, Snapshot, Unavailable, gaps
+from hangwatch.model import Snapshot, Unavailable, gaps
 from hangwatch.model.findings import Finding, MergedStack, Verdict
 from hangwatch.model.gaps import Gap
 from hangwatch.model.stacks import stuck_children
@@ -162,7 +162,7 @@ def _verdict(
     states = [snapshot.ranks[rank] for rank in sorted(blamed & known or waiting & known or known)]
 
     phase = next((finding.phase for finding in findings if finding.phase), None)
-    phase = phase or Counter(map(_phase_of, states)).most_common(1)[0][0]
+    phase = phase or Counter(map(phase_of, states)).most_common(1)[0][0]
     if advisory and phase == "shutdown":
         phase = "train"  # It was only noticed at the end.
     step = findings[0].step
@@ -182,11 +182,6 @@ def _verdict(
         gpus=gpus.overview(snapshot, blamed),
         gaps=(*_snapshot_gaps(snapshot, blamed, not advisory), *missing_readings(snapshot)),
     )
-
-
-def _phase_of(state: RankState) -> str:
-    """Return the phase of a rank's fault. A failed rank has since moved on to shutting down."""
-    return state.ending.phase if state.ending and state.beat.failed else state.beat.phase
 
 
 def _snapshot_gaps(snapshot: Snapshot, blamed: set[int], with_stacks: bool) -> list[Gap]:

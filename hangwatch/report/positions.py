@@ -4,7 +4,7 @@ This is not an incident, because a job can reach its time limit with nothing wro
 these lines are the only trace.
 """
 
-from hangwatch.diagnosis.reading import place
+from hangwatch.diagnosis.reading import phase_of, place
 from hangwatch.model import Frame, RankHeartbeat, RankState, Snapshot
 from hangwatch.report.text import columns
 from hangwatch.report.wording.phrases import signature, where
@@ -26,7 +26,7 @@ def render(
         frame = _place(beat, state)
         call = state.calls[-1] if state and state.calls else None
         row = (
-            f"{beat.phase}, step {beat.step}",
+            f"{phase_of(state) if state else beat.phase}, step {beat.step}",
             f"{where(frame)} {frame.function}" if frame else "no known line",
             f"last call {signature(call)} #{call.seq}" if call else "",
         )

@@ -4,16 +4,21 @@ import os
 import stat
 
 import pytest
+import states
 from fake_job import training
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hangwatch.agent import discovery, layout, unprefixed
+from hangwatch import demo
+from hangwatch.agent import discovery, layout, standalone, unprefixed
+from hangwatch.cli import cli
 from hangwatch.coordinator.core import effects
-from hangwatch.report import files
+from hangwatch.model.ranks import Ending
+from hangwatch.report import files, positions
 from hangwatch.report.sharing import GroupAccess
 from hangwatch.runtime import settings
 from hangwatch.runtime.errors import HangwatchError
+from hangwatch.runtime.rundir import RunDir
 from hangwatch.schedulers import kubernetes
 
 
@@ -55,6 +60,32 @@ def test_a_faulty_site_file_costs_one_line_and_none_of_the_users_settings(
     assert chosen == settings.Settings(debug=True) and len(lines) == 1 and cause in lines[0]
 
 
+@pytest.mark.parametrize(("error", "count"), [(FileNotFoundError, 0), (PermissionError, 1)])
+def test_a_site_needs_no_file_but_a_closed_folder_costs_one_line(
+    monkeypatch, tmp_path, error, count
+):
+    def lstat(path):
+        raise error
+
+    lines = []
+    with monkeypatch.context() as patch:  # No folder is closed to root, who may run this test.
+        patch.setattr(settings, "SITE_FILE", str(tmp_path / "site"))
+        patch.setattr(os, "lstat", lstat)
+        chosen = settings.load({}, {}, warn=lines.append)
+    assert (chosen, len(lines)) == (settings.Settings(), count)
+
+
+def test_the_demo_neither_waits_for_a_sites_timeout_nor_alerts_its_staff(
+    monkeypatch, tmp_path, environ
+):
+    (tmp_path / "site").write_text("timeout = '1h'\nnotify_command = 'page'\nlogs = 'there'")
+    chosen = []
+    monkeypatch.setattr(os, "environ", environ)
+    monkeypatch.setattr(demo, "run", lambda kind, given: chosen.append(given))
+    cli.main(["--timeout=data=5", "demo"], standalone_mode=False)
+    assert chosen == [settings.Settings(timeout={"data": 5}, logs="there")]
+
+
 def test_the_variables_of_a_kubernetes_service_are_no_mistaken_settings():
     names = ("HANGWATCH_SERVICE_HOST", "HANGWATCH_METRICS_PORT", "HANGWATCH_PORT_80_TCP_ADDR")
     environ = dict.fromkeys((*names, "KUBERNETES_SERVICE_HOST"), "192.0.2.1")
@@ -92,6 +123,20 @@ def test_the_variables_of_a_job_count_only_while_it_runs(monkeypatch, tmp_path):
     assert not unprefixed.applies()
     tmp_path.rmdir()
     assert unprefixed.applies() and layout.JOB_VARIABLE not in os.environ
+
+
+@pytest.mark.parametrize(
+    ("mark", "exits"), [("killed", [124]), ("ranks_killed", [124]), ("registered", [])]
+)
+def test_a_launcher_without_a_prefix_exits_with_124_if_a_hang_has_ended_it(
+    monkeypatch, tmp_path, mark, exits
+):
+    getattr(RunDir(tmp_path), mark).touch()
+    found = []
+    monkeypatch.setattr(standalone, "_LEAVE_TIMEOUT_S", 0)
+    monkeypatch.setattr(os, "_exit", found.append)
+    standalone.leave(str(tmp_path), os.getpid())
+    assert found == exits
 
 
 def test_a_group_gets_the_reports_and_only_the_folders_made_for_them(tmp_path):
@@ -141,3 +186,9 @@ def test_without_a_scheduler_only_sigterm_to_a_stalled_job_leaves_positions(
     job.run(6).nodes["n1"].fields.update(interrupted=True, terminated=terminated)
     job.run(2).end(143)
     assert len(job.run(5).effects(effects.SavePositions)) == saved and not job.incidents
+
+
+def test_a_rank_that_fails_as_its_peer_is_stopped_stood_in_the_phase_of_its_failure():
+    ending = Ending("exception", 0.0, "eval", status=1)
+    failed = states.dead(states.state(0), ending)
+    assert "  eval, step " in positions.render(states.snapshot(failed))
