@@ -25,8 +25,9 @@ def render(
     for beat, state in sorted(known, key=lambda pair: pair[0].rank):
         frame = _place(beat, state)
         call = state.calls[-1] if state and state.calls else None
+        raised = ", raised an error" if state and state.ending and state.ending.error else ""
         row = (
-            f"{phase_of(state) if state else beat.phase}, step {beat.step}",
+            f"{phase_of(state) if state else beat.phase}, step {beat.step}{raised}",
             f"{where(frame)} {frame.function}" if frame else "no known line",
             f"last call {signature(call)} #{call.seq}" if call else "",
         )
