@@ -39,6 +39,7 @@ class ActorsHeld(Reason, frozen=True):
     hops: tuple[Hop, ...]
     work: tuple[Work, ...] = ()
     idle: tuple[RayName, ...] = ()
+    guessed: bool = False  # No wait is known to lead to some of the suspects.
 
 
 class WorkerDied(Reason, frozen=True):

@@ -55,6 +55,8 @@ class RayTask(Struct, frozen=True, omit_defaults=True):
     call: str = ""  # in which it waits, such as "ray.get"
     awaits: tuple[Work, ...] = ()
     endless: bool = False  # Its wait has no timeout, and its process runs nothing else meanwhile.
+    # It is the first of its name in this process, and has made no step and received no object.
+    untried: bool = False
 
 
 class RayProcess(Struct, frozen=True, omit_defaults=True):

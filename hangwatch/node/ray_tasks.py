@@ -47,7 +47,8 @@ class RayTasks:
         self.is_idle = self.is_worker and not (oldest or record.tasks)
         if unsampled:
             task = f"{oldest:016x}" if oldest or not record.tasks else record.tasks[0].id
-            self._tasks = [RayTask(task, next((t.name for t in record.tasks if t.id == task), ""))]
+            known = next((one for one in record.tasks if one.id == task), RayTask(task))
+            self._tasks = [RayTask(task, known.name, untried=known.untried)]
         before, self._moved = self._moved, {}
         for one in self._tasks:
             seen, at = before.get(one.id, (None, now))

@@ -64,6 +64,7 @@ def test_a_parked_task_depends_on_the_whole_job():
     job.moving = set()
     assert job.run(15).outcome == ("lagging_rank", ["Buffer", "Feeder"])
     assert "whether the job needs each suspect" in job.incidents[0].unknown[0]
+    assert job.incidents[0].headline.endswith("; the driver waits for actor Buffer")
 
 
 def test_a_cycle_blames_its_members_and_not_those_that_wait_for_it():
@@ -115,6 +116,46 @@ def test_a_wait_goes_through_a_process_group_and_on_to_an_actor():
     job.moving = set()
     assert job.run(15).outcome == ("lagging_rank", ["Reward"])
     assert ended(job) == ["Reward"]
+
+
+def test_a_call_to_one_rank_may_be_silent_until_somebody_waits_for_it():
+    job = rollout_job().add("Learner0", task(), rank=0)
+    job.moving = {"Rollout"}
+    assert job.run(100).incidents == []
+    assert job.driver(call("Learner0")).run(15).outcome == ("lagging_rank", ["Learner0"])
+
+
+def test_stuck_engines_are_one_incident_although_each_is_a_world():
+    job = FakeRay().driver(call("Engine0"), call("Engine1"))
+    job.add("Engine0", task(), rank=0, size=1).add("Engine1", task(), rank=0, size=1, world="b")
+    assert job.run(30).outcome == ("lagging_rank", ["Engine0", "Engine1"])
+
+
+def test_a_rank_that_sends_weights_to_a_stuck_engine_is_not_blamed():
+    job = learners([task()]).add("Engine", task()).change("Learner1", communicating=True)
+    job.driver(call("Learner0"), call("Learner1"), call("Engine"))
+    assert job.run(30).outcome == ("lagging_rank", ["Engine"])
+
+
+def after_quick_steps(job):
+    """Let the learners make the steps from which `auto` learns a timeout of 30 s."""
+    job.driver(call("Learner0")).add("Rollout")
+    job.moving = {"Learner0", "Learner1"}
+    for step in range(6, 12):
+        job.change("Learner0", step=step).change("Learner1", step=step).run(0.5)
+    job.moving = set()
+    return job.driver(call("Rollout"))
+
+
+@pytest.mark.parametrize(
+    ("earlier_s", "untried", "timeout_s"), [(0, False, 30), (0, True, 300), (12, False, 120)]
+)
+def test_auto_gives_a_call_ten_times_its_own_longest_pause(earlier_s, untried, timeout_s):
+    job = after_quick_steps(rollout_job(timeout=None))
+    job.add("Rollout", task()).run(earlier_s).add("Rollout").run(1)
+    job.driver(call("Rollout")).add("Rollout", task(untried=untried))
+    assert job.run(timeout_s - 2).incidents == []
+    assert job.run(6).outcome == ("lagging_rank", ["Rollout"])
 
 
 def test_the_caller_is_blamed_for_a_rank_that_it_has_not_called():

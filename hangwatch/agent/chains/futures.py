@@ -32,7 +32,7 @@ def callbacks(future: object) -> list[Any]:
 
 def wait_for(census: Census, futures: list[Any]) -> Wait:
     """Return the wait for those of the futures that are not done."""
-    pending = _sources(futures, _MAX_NESTING)
+    pending = sources(futures)
     native = _native_task()
     tasks = [one for one in pending if type(one) is native or field(one, "_coro") is not None]
     parties = [census.jobs[id(future)] for future in pending if id(future) in census.jobs]
@@ -63,7 +63,7 @@ def _unlike(tasks: list[Any]) -> list[Any]:
     return [task for group in sorted(alike.values(), key=len) for task in group][:MAX_TASKS]
 
 
-def _sources(futures: list[Any], depth: int) -> list[Any]:
+def sources(futures: list[Any], depth: int = _MAX_NESTING) -> list[Any]:
     """Replace each future that stands for others, as that of `gather` does, by the pending ones."""
     found, native = [], _native_task()
     for future in futures:
@@ -80,7 +80,7 @@ def _sources(futures: list[Any], depth: int) -> list[Any]:
         for callback in callbacks(future):
             if variable := _MIRRORS.get(field(callback, "__name__")):
                 inner.append(closure(callback).get(variable))
-        found += _sources(inner, depth - 1) if inner and depth else [future]
+        found += sources(inner, depth - 1) if inner and depth else [future]
     return found
 
 

@@ -7,7 +7,7 @@ from time import monotonic
 
 from .. import places
 from ..safety import module_attribute
-from . import parking, work
+from . import coroutines, parking, work
 from .tasks import Task
 
 TYPE_CHECKING = False
@@ -60,10 +60,10 @@ class TaskSampler:
 
     def stacks(self) -> dict[str, list[places.FrameRow]]:
         """Return the stack of each task that the main thread's does not show, by the task's id."""
-        self._sample()
+        self._sample(in_full=True)
         return self._stacks
 
-    def _sample(self) -> None:
+    def _sample(self, in_full: bool = False) -> None:
         book = self._book
         self._sampled_at = monotonic()
         frames = places.current_frames()
@@ -72,7 +72,7 @@ class TaskSampler:
             self._main_thread = book.rank.endpoint.main_thread
             book.rank.endpoint.publish()
         with self._in_use:
-            sampled = self._describe(frames)
+            sampled = self._describe(frames, in_full)
         # The facts are compared too, since two threads that publish may overtake each other.
         if (state := (sampled, dict(book.facts))) != self._published:
             book.sampled, self._published = sampled, state
@@ -93,14 +93,16 @@ class TaskSampler:
         elif not trains and book.training is not None:
             book.training_ends()
 
-    def _describe(self, frames: dict[int, FrameType]) -> dict[str, object]:
+    def _describe(self, frames: dict[int, FrameType], in_full: bool) -> dict[str, object]:
         book = self._book
         running = [*filter(None, [book.training]), *list(book.running.values())]
         for task in running:
             task.samples += 1
         lasting = [task for task in running if task.samples > 1][:_MAX_TASKS]
-        suspended = parking.coroutines(book.rank.code.is_user) if book.is_async and lasting else {}
+        suspended = {}
         if book.is_async:
+            threads = list(frames.values()) if in_full else []
+            suspended = coroutines.read(book.rank.code.is_user, threads) if lasting else {}
             lasting = self._unless_loop_is_blocked(lasting, frames)
         busy: set[object] = {
             *(task.thread for task in running + lasting),
@@ -110,7 +112,10 @@ class TaskSampler:
         room, self._stacks, records = [_MAX_WORK], {}, []
         for task in lasting:
             if task.thread is None:
-                parked, stack = suspended.get(task.id, (True, []))
+                own = suspended.get(task.id) or coroutines.Suspended()
+                parked, stack = own.parked, own.stack
+                task.countdown = task.countdown or coroutines.Countdown()
+                task.countdown.note(own.count)
             else:
                 parked = self._is_parked(task, frames.get(task.thread))
                 other = task.thread != book.rank.endpoint.main_thread
@@ -143,7 +148,9 @@ class TaskSampler:
             return tasks
         alone = len(self._book.running) == 1
         kept = [task for task in tasks if task.thread is not None]
-        return [*kept, Task(first.id, first.name if alone else "", blocked)]
+        blocking = Task(first.id, first.name if alone else "", blocked)
+        blocking.first_at_step = first.first_at_step
+        return [*kept, blocking]
 
     def _helpers(self, busy: set[object], frames: dict[int, FrameType]) -> list[Waiter]:
         """Return the waiters that are no task, and forget those that have ended."""
@@ -167,7 +174,7 @@ class TaskSampler:
         book = self._book
         own = book.waiters.of(task.id if task.thread is None else task.thread)
         call, refs, more = self._awaited([own], with_futures=parked or task.thread is None)
-        moves = own.moves
+        moves = own.moves + (task.countdown.moves if task.countdown else 0)
         endless = refs and own.refs and own.endless and not any(one.refs for one in helpers)
         # Elsewhere no other call can arrive and help this task on.
         open_ended = (parked and (book.is_concurrent or book.training)) or own.gave_up_at
@@ -189,6 +196,7 @@ class TaskSampler:
             "call": call,
             "awaits": awaits,
             "endless": bool(endless and not (book.is_concurrent or book.training)),
+            "untried": task.first_at_step == book.rank.tracker.steps and not own.moves,
         }
 
     def _core(self) -> Any:

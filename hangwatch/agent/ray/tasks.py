@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from ..rank import RankAgent
+    from .coroutines import Countdown
 
 SCRIPT, TRAINING = b"script", b"training"  # The ids of the work that is no task of Ray's.
 _MAX_DEATHS = 64
@@ -28,12 +29,24 @@ _MAX_DEATHS = 64
 class Task:
     """Something that the process is running. `thread` is None for an asynchronous task."""
 
-    __slots__ = ("id", "name", "native_id", "poll_watch", "samples", "thread")
+    __slots__ = (
+        "countdown",
+        "first_at_step",
+        "id",
+        "name",
+        "native_id",
+        "poll_watch",
+        "samples",
+        "thread",
+    )
 
     def __init__(self, id: bytes, name: str, thread: int | None, native_id: int = 0) -> None:
         self.id, self.name, self.thread, self.native_id = id, name, thread, native_id
         self.samples = 0  # How many have seen it.
+        # The process's step when it began, unless a task of the same name has ended there before.
+        self.first_at_step: int | None = None
         self.poll_watch: parking.PollWatch | None = None
+        self.countdown: Countdown | None = None
 
 
 class TaskBook:
@@ -47,6 +60,7 @@ class TaskBook:
         self.is_concurrent = False  # The actor can run several tasks at once.
         self.is_async = False
         self.turnover = 0  # How many tasks have ended beside others that went on.
+        self._finished: set[str] = set()  # The names of the tasks that have ended.
         self.waiters = Waiters()
         self.submissions = Submissions()
         self.sampled: dict[str, object] = {}  # The rest of its record.
@@ -61,6 +75,8 @@ class TaskBook:
     def task_begins(self, key: bytes, name: str) -> None:
         thread = None if self.is_async else thread_ident()
         task = Task(key, name, thread, _thread.get_native_id())
+        if name not in self._finished:
+            task.first_at_step = self.rank.tracker.steps
         if self.facts.get("raised"):
             self.publish(raised=None)
         self.running[key] = task
@@ -68,6 +84,8 @@ class TaskBook:
 
     def task_ends(self, key: bytes) -> None:
         task = self.running.pop(key, None)
+        if task is not None:
+            self._finished.add(task.name)
         self.waiters.all.pop((task and task.thread) or key, None)
         self.turnover += self.training is None
         if not self.running and self.training is None:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _LASTING_S = 0.3  # A shorter wait is not worth describing.
 _LEAST_GAP_S = 1.5  # A loop that polls is expected back within this time, at first.
 _WINDOW = 64  # How many of a wait's unready objects are followed.
+_REMEMBERED = 4096  # How many finished objects a loop may keep polling.
 _SCANNED = 2048  # How many objects are looked at in one sample.
 
 
@@ -31,6 +32,8 @@ class Waiter:
         "gap_s",
         "gave_up_at",
         "moves",
+        "polled",
+        "received",
         "refs",
         "scan",
         "since",
@@ -44,25 +47,40 @@ class Waiter:
         self.moves = 0
         self.since = 0.0
         self.gave_up_at = 0.0  # When its last call timed out, or 0 if that call succeeded.
-        self.gap_s = 0.0  # The pause between its last two polls.
+        self.gap_s = 0.0  # The longest pause between its polls.
+        self.polled: Sequence[Any] = ()  # While a call runs, the objects of the poll before it.
+        self.received: set[int] = set()  # The hashes of objects that have arrived between polls.
         # The list that was last scanned, how far that has come, and the unready objects so far.
         self.scan: tuple[Sequence[Any], int, list[Any]] = ((), 0, [])
 
     def begin(self, call: str, refs: Sequence[Any], endless: bool) -> None:
         now = monotonic()
         if self.gave_up_at:
-            self.gap_s = now - self.gave_up_at
+            self.gap_s, self.polled = max(self.gap_s, now - self.gave_up_at), self.refs
         else:
             self.since, self.gap_s = now, 0.0
         self.call, self.refs, self.endless, self.gave_up_at = call, refs, endless, 0.0
 
     def end(self, timed_out: bool) -> None:
         """Note the end of a call. One that has timed out is probably polling, and still waits."""
+        polled, self.polled = self.polled, ()
         if timed_out:
             self.gave_up_at = monotonic()
+        elif polled and self._is_repeated():
+            self.refs, self.gave_up_at = polled, monotonic()
         else:
             self.refs, self.scan = (), ((), 0, [])
             self.moves += 1
+
+    def _is_repeated(self) -> bool:
+        """Return whether the call's one object came before, as when each is polled in turn."""
+        if len(self.refs) != 1:
+            return False
+        if len(self.received) >= _REMEMBERED:
+            self.received.clear()
+        known = len(self.received)
+        self.received.add(hash(self.refs[0]))
+        return len(self.received) == known
 
     def expect(self, future: Any, ref: Any) -> None:
         """Wait for an object until its future is done."""

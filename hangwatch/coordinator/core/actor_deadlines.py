@@ -7,6 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from hangwatch.coordinator.core import deadlines
+from hangwatch.coordinator.core.call_pace import CallPace
 from hangwatch.coordinator.core.pace import UNTIMED_S, Pace
 from hangwatch.diagnosis.actors import holds
 from hangwatch.diagnosis.actors.graph import ActorGraph, Runner
@@ -18,6 +19,13 @@ from hangwatch.model.settings import Settings
 _OWN_PHASES = ("data", "checkpoint")  # An actor's stack shows these, whatever its job is doing.
 _MAX_STARTS = 64
 _SETTLED_S = 2.5  # Until then a cycle may be pieced together from samples of different moments.
+
+
+class Paces(NamedTuple):
+    """What the `auto` timeouts are learned from."""
+
+    steps: list[Pace]  # of each world, and of each worker that steps alone. The slowest counts.
+    calls: CallPace
 
 
 class Judgement(NamedTuple):
@@ -35,17 +43,15 @@ class Judgement(NamedTuple):
         return self.stall is not None or (self.hold.is_proven and self.still_s >= _SETTLED_S)
 
 
-def judge_all(graph: ActorGraph, settings: Settings, paces: list[Pace]) -> list[Judgement]:
+def judge_all(graph: ActorGraph, settings: Settings, paces: Paces) -> list[Judgement]:
     """Judge the waits that have been still for longest. Those with a definite end come first."""
     starts = sorted(graph.starts(), key=lambda start: -min(one.moved_age_s for one in start))
     found = [judge(graph, start, settings, paces) for start in starts[:_MAX_STARTS]]
     return sorted(found, key=lambda one: (one.hold.whole_job, one.hold.is_among_ranks))
 
 
-def judge(
-    graph: ActorGraph, start: list[Runner], settings: Settings, paces: list[Pace]
-) -> Judgement:
-    """Judge one wait. `paces` are those of the job's worlds, of which the slowest counts."""
+def judge(graph: ActorGraph, start: list[Runner], settings: Settings, paces: Paces) -> Judgement:
+    """Judge the wait of the runners in `start`."""
     hold = holds.find(graph, start)
     involved = {*start, *hold.path, *hold.suspects}
     if hold.whole_job:
@@ -59,17 +65,22 @@ def judge(
     # A waiter's `hangwatch.phase(..., timeout=...)` also holds for the work that it waits for.
     declared = max((one.beat.timeout_s or 0.0 for one in hold.path), default=0.0) or None
     starting = _is_starting(hold)
+    calls_s = (paces.calls.least_timeout_s(one.beat, one.task) for one in deciding if one.task)
+    least_s = max(calls_s, default=0.0)
 
     def timeout(beat: RankHeartbeat) -> tuple[float, bool]:
         beat = replace(beat, idle=False, timeout_s=declared or beat.timeout_s)
         views = [beat, replace(beat, phase="startup")] if starting else [beat]
-        timed = [pace for pace in paces if pace.has_timed(beat.phase)] or [Pace()]
-        return max(deadlines.timeout_of(view, settings, pace) for view in views for pace in timed)
+        timed = [pace for pace in paces.steps if pace.has_timed(beat.phase)] or [Pace()]
+        timeout_s, explicit = max(
+            deadlines.timeout_of(view, settings, pace) for view in views for pace in timed
+        )
+        return timeout_s if explicit else max(timeout_s, least_s), explicit
 
     stall, left_s = deadlines.judge(beats, set(beats), set(map(id, deciding)), timeout)
     still_s = min(beat.quiet_s for beat in beats.values())
     if stall is not None and not stall.explicit:
-        guess = not any(pace.has_timed(hold.suspects[0].beat.phase) for pace in paces)
+        guess = not any(pace.has_timed(hold.suspects[0].beat.phase) for pace in paces.steps)
         if hold.kind == "unseen" or (working and guess and _works_unseen(hold.suspects)):
             return Judgement(start, hold, None, math.inf, still_s, unjudged=True)
     return Judgement(start, hold, stall, left_s, still_s)

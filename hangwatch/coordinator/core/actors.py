@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from hangwatch.coordinator.core import actor_deadlines
+from hangwatch.coordinator.core.call_pace import CallPace
 from hangwatch.coordinator.core.effects import Effect, Send
 from hangwatch.coordinator.core.nodes import Nodes
 from hangwatch.coordinator.core.pace import Pace
@@ -39,6 +40,7 @@ class Actors:
         self.has_submitted = False
         self.stalls: dict[World, Stall] = {}  # those that a world's own rules are to explain
         self._paces: dict[str, Pace] = {}  # of the workers without a rank that make steps
+        self._calls = CallPace()
         self._heard: set[str] = set()  # the ids of actors
         self._unheard: dict[str, float] = {}  # those that are alive, and since when
         self._paused_at = -float("inf")  # when a person was last at a debugger
@@ -58,6 +60,7 @@ class Actors:
                 self._unheard |= {one: self._unheard.get(one, now) for one in ray.created}
                 self._worlds.dead_actors.update(ray.deaths)
             self._paused_at = now if beat.debugger else self._paused_at
+            self._calls.note(beat)
             if beat.dead or beat.has_rank:
                 self._paces.pop(beat.id, None)
             elif ray.is_worker and beat.step and clock_s is not None:
@@ -80,8 +83,9 @@ class Actors:
             if (ray := beat.ray) is not None
         )
 
-    def paces(self) -> list[Pace]:
-        return [*(world.pace for world in self._worlds.all), *self._paces.values()]
+    def paces(self) -> actor_deadlines.Paces:
+        steps = [*(world.pace for world in self._worlds.all), *self._paces.values()]
+        return actor_deadlines.Paces(steps, self._calls)
 
     def reported(self) -> Iterator[tuple[str, RankHeartbeat]]:
         """Yield each process of the nodes that answer, living or dead, with its node's id."""

@@ -46,8 +46,17 @@ class Runner:
     @property
     def is_builtin(self) -> bool:
         """Whether it runs the code of one of Ray's libraries, and not the user's function."""
-        trains = self.task is not None and self.task.id == TRAINING
-        return self.beat.ray is not None and self.beat.ray.is_builtin and not trains
+        return self.beat.ray is not None and self.beat.ray.is_builtin and not self.is_training
+
+    @property
+    def is_training(self) -> bool:
+        """Whether it is a thread that trains beside its actor's tasks."""
+        return self.task is not None and self.task.id == TRAINING
+
+    @property
+    def communicates(self) -> bool:
+        """Whether it is in a collective, or waits for a GPU that may be in one."""
+        return self.beat.communicating or self.beat.awaits_gpu
 
     @property
     def is_parked(self) -> bool:
@@ -137,8 +146,8 @@ class ActorGraph:
     def starts(self) -> list[list[Runner]]:
         """Return the sets of runners that must not stall: each driver, and each world's ranks.
 
-        Those are the ranks that wait in a collective, or else all that are at work in a world that
-        trains. Other tasks may rest for as long as the job goes on without them.
+        Those are the ranks that wait in a collective, or else those of a world that is training.
+        Other tasks may rest for as long as the job goes on without them.
         """
         found = [[driver] for driver in self.drivers()]
         for ranks in self.worlds.values():
@@ -149,8 +158,14 @@ class ActorGraph:
                 if one.peers or one.misses_peers:
                     waiting.setdefault(hash(tuple(one.peers[:2])), []).append(one)
             trains = any(beat.step or not beat.is_ray_worker for beat in ranks.values())
-            found += waiting.values() or ([busy] if busy and trains else [])
+            # A call to only some of the ranks, as to save a checkpoint, holds up no other.
+            needed = len(busy) == len(mains) or any(map(_runs_a_loop_or_communicates, busy))
+            found += waiting.values() or ([busy] if trains and needed else [])
         return found
+
+
+def _runs_a_loop_or_communicates(rank: Runner) -> bool:
+    return rank.is_training or rank.communicates or not rank.beat.is_ray_worker
 
 
 def follow(start: Iterable[Runner]) -> Path:

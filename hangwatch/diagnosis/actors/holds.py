@@ -42,12 +42,13 @@ class Hold:
             return False
         if not all(one.beat.has_rank and not one.awaited for one in self.suspects):
             return False
+        if len({(one.beat.key, one.beat.size) for one in self.suspects}) > 1:
+            return False
         laggards = _laggards(self.path)
         if any(one.is_idle or one.awaited or one.queued or one.unseen for one in laggards):
             return False  # Those rules would blame a rank that is idle, or waits in Ray.
-        first = self.suspects[0].beat
         alone = len({one.beat.id for one in self.suspects}) == 1
-        return bool(laggards) or not alone or first.communicating or first.awaits_gpu
+        return bool(laggards) or not alone or self.suspects[0].communicates
 
 
 def find(graph: ActorGraph, start: list[Runner]) -> Hold:
@@ -72,9 +73,18 @@ def _definite(path: Path) -> Hold | None:
     if lacking:
         return _of_callers("queued", path, lacking)
     if stuck:
-        return Hold("stuck", stuck, path)
+        return Hold("stuck", _not_communicating(stuck), path)
     members = [one for one in cycle(path) if one.task is not None or one.beat.ray is None]
     return Hold("cycle", members, path) if members else None
+
+
+def _not_communicating(stuck: list[Runner]) -> list[Runner]:
+    """Leave out the worlds in which all of these are in a collective, if that leaves anybody.
+
+    Such a call may span worlds, as when learners send their weights to an engine that is stuck.
+    """
+    free = {(one.beat.key, one.beat.size) for one in stuck if not one.beat.communicating}
+    return [one for one in stuck if (one.beat.key, one.beat.size) in free] or stuck
 
 
 def _open_ended(graph: ActorGraph, path: Path) -> Hold:

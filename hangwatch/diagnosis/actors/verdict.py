@@ -40,6 +40,7 @@ def diagnose_actors(snapshot: Snapshot) -> Verdict | None:
         blamed.setdefault(runner.beat.id, runner)
     views = [_view(states[id], runner) for id, runner in blamed.items()]
     hops = _hops(hold, states)
+    guessed = hold.guessed and (len(blamed) > 1 or not hops)
     reason = ActorsHeld(
         hold.kind,
         tuple(map(_name, blamed.values())),
@@ -47,9 +48,9 @@ def diagnose_actors(snapshot: Snapshot) -> Verdict | None:
         hops,
         tuple(hold.work[:_MAX_WORK]),
         tuple(map(_name, hold.idle)),
+        guessed,
     )
     nobody_waits = hold.kind == "stuck" and not (hops or hold.work)
-    guessed = hold.guessed and (len(blamed) > 1 or not hops)
     found = (one for view in views for one in _suspects(view, hold.kind == "raised"))
     finding = Finding(
         "all_stalled" if nobody_waits else _KINDS[hold.kind],

@@ -71,6 +71,8 @@ def _headline(reason: ActorsHeld) -> str:
     if reason.work:
         waiting = f"; {works(reason.work)} cannot start until resources are free"
     elif waiters:
+        if reason.guessed and (awaited := reason.hops[-1].target):
+            it = ray_name(awaited)
         waiting = f"; {ray_names(waiters)} {'wait' if waiters[1:] else 'waits'} for {it}"
     if reason.how == "raised":
         return f"a task of {who} has raised an exception{waiting}"
