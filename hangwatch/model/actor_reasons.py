@@ -17,6 +17,7 @@ HoldKind = Literal[
     "unseen",  # They wait for work that no watched process runs.
     "uncalled",  # They wait for a collective, and have not called all of its ranks.
     "raised",  # Their last task failed, and other ranks wait for its collective.
+    "returned",  # They have returned from the call in which other ranks wait for them.
     "absent",  # They wait in a rendezvous for ranks that do not exist.
 ]
 

@@ -55,6 +55,7 @@ class RayTask(Struct, frozen=True, omit_defaults=True):
     call: str = ""  # in which it waits, such as "ray.get"
     awaits: tuple[Work, ...] = ()
     endless: bool = False  # Its wait has no timeout, and its process runs nothing else meanwhile.
+    number: int = 0  # which of its process's tasks of that name it is, counting from 1
     # It is the first of its name in this process, and has made no step and received no object.
     untried: bool = False
 
@@ -76,6 +77,7 @@ class RayProcess(Struct, frozen=True, omit_defaults=True):
     has_submitted: bool = False  # It has given Ray work to do.
     created: tuple[str, ...] = ()  # its actors that have lately come alive
     lost_worker: bool = False  # Its script was ended by a worker's death or exception.
+    last_ended: tuple[str, int] = ("", 0)  # the name and the number of that task
 
     @property
     def is_worker(self) -> bool:

@@ -83,4 +83,5 @@ class RayTasks:
             record.has_submitted,
             record.created,
             any(name in text.partition(":")[0] for name in _WORKER_ERRORS for text in texts),
+            record.last_ended,
         )

@@ -200,6 +200,7 @@ class RayRecord(Struct):
     has_submitted: bool = False
     created: tuple[str, ...] = ()
     services: list[int] = []  # the pids of the Ray that this driver has started
+    last_ended: tuple[str, int] = ("", 0)
 
 
 class ChannelRecord(Struct):

@@ -178,6 +178,26 @@ def test_an_idle_rank_is_blamed_if_its_task_has_raised():
     assert job.incidents[0].suspects[0].line == 7
 
 
+@pytest.mark.parametrize(("finished", "blamed"), [(7, "Learner1"), (6, "driver")])
+def test_a_rank_that_has_returned_from_its_peers_call_is_blamed(finished, blamed):
+    job = learners([], last_ended=("go", finished)).add("Learner0", task(number=7), rank=0, calls=6)
+    assert job.run(15).outcome[1] == [blamed]
+
+
+@pytest.mark.parametrize(("calls_others", "blamed"), [(False, []), (True, ["Monitor"])])
+def test_a_task_without_which_the_job_has_trained_on_is_a_bystander(calls_others, blamed):
+    job = FakeRay().driver().add("Monitor", task(), has_submitted=calls_others)
+    job.add("Learner0", rank=0).add("Learner1", rank=1).moving = {"Learner0", "Learner1"}
+    job.run(20).moving = set()
+    assert job.run(15).outcome[1] == [*blamed, "driver"]
+
+
+def test_a_wait_that_ends_in_one_of_rays_queues_is_shown_beside_the_stuck_feeder():
+    job = FakeRay().driver(call("Queue")).add("Queue", task(parked=True), module="ray.util.queue")
+    assert job.add("Feeder", task()).run(15).outcome == ("lagging_rank", ["Feeder"])
+    assert job.incidents[0].headline.endswith("; the driver waits for actor Queue")
+
+
 def test_ray_trains_own_actors_are_never_blamed():
     job = FakeRay().driver(call("Controller"))
     job.add("Controller", task(parked=True), module="ray.train.v2")

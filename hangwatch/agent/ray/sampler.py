@@ -95,7 +95,7 @@ class TaskSampler:
 
     def _describe(self, frames: dict[int, FrameType], in_full: bool) -> dict[str, object]:
         book = self._book
-        running = [*filter(None, [book.training]), *list(book.running.values())]
+        running = [*filter(None, [book.training]), *book.in_order()]
         for task in running:
             task.samples += 1
         lasting = [task for task in running if task.samples > 1][:_MAX_TASKS]
@@ -129,6 +129,7 @@ class TaskSampler:
         return {
             "tasks": records,
             "turnover": book.turnover,
+            "last_ended": book.last_ended,
             "has_submitted": submissions.has_any,
             "created": submissions.lately_alive(core) if core and running else [],
         }
@@ -149,7 +150,7 @@ class TaskSampler:
         alone = len(self._book.running) == 1
         kept = [task for task in tasks if task.thread is not None]
         blocking = Task(first.id, first.name if alone else "", blocked)
-        blocking.first_at_step = first.first_at_step
+        blocking.number, blocking.step = first.number, first.step
         return [*kept, blocking]
 
     def _helpers(self, busy: set[object], frames: dict[int, FrameType]) -> list[Waiter]:
@@ -196,7 +197,8 @@ class TaskSampler:
             "call": call,
             "awaits": awaits,
             "endless": bool(endless and not (book.is_concurrent or book.training)),
-            "untried": task.first_at_step == book.rank.tracker.steps and not own.moves,
+            "number": task.number,
+            "untried": (task.number, task.step, own.moves) == (1, book.rank.tracker.steps, 0),
         }
 
     def _core(self) -> Any:

@@ -29,22 +29,11 @@ _MAX_DEATHS = 64
 class Task:
     """Something that the process is running. `thread` is None for an asynchronous task."""
 
-    __slots__ = (
-        "countdown",
-        "first_at_step",
-        "id",
-        "name",
-        "native_id",
-        "poll_watch",
-        "samples",
-        "thread",
-    )
-
     def __init__(self, id: bytes, name: str, thread: int | None, native_id: int = 0) -> None:
         self.id, self.name, self.thread, self.native_id = id, name, thread, native_id
         self.samples = 0  # How many have seen it.
-        # The process's step when it began, unless a task of the same name has ended there before.
-        self.first_at_step: int | None = None
+        self.number = 0  # Which of the process's tasks of this name it is, counting from 1.
+        self.step = 0  # The process's step when it began.
         self.poll_watch: parking.PollWatch | None = None
         self.countdown: Countdown | None = None
 
@@ -60,7 +49,9 @@ class TaskBook:
         self.is_concurrent = False  # The actor can run several tasks at once.
         self.is_async = False
         self.turnover = 0  # How many tasks have ended beside others that went on.
-        self._finished: set[str] = set()  # The names of the tasks that have ended.
+        self._begun: dict[str, int] = {}  # How many tasks of each name.
+        self._stepping: set[str] = set()  # The names of a threaded actor's tasks that make steps.
+        self.last_ended = ("", 0)  # That task's name and number.
         self.waiters = Waiters()
         self.submissions = Submissions()
         self.sampled: dict[str, object] = {}  # The rest of its record.
@@ -75,8 +66,8 @@ class TaskBook:
     def task_begins(self, key: bytes, name: str) -> None:
         thread = None if self.is_async else thread_ident()
         task = Task(key, name, thread, _thread.get_native_id())
-        if name not in self._finished:
-            task.first_at_step = self.rank.tracker.steps
+        task.number = self._begun[name] = self._begun.get(name, 0) + 1
+        task.step = self.rank.tracker.steps
         if self.facts.get("raised"):
             self.publish(raised=None)
         self.running[key] = task
@@ -85,15 +76,22 @@ class TaskBook:
     def task_ends(self, key: bytes) -> None:
         task = self.running.pop(key, None)
         if task is not None:
-            self._finished.add(task.name)
+            self.last_ended, tracker = (task.name[:80], task.number), self.rank.tracker
+            stepped = task.step != tracker.steps and task.thread == tracker.stepping_thread
+            if stepped and self.is_concurrent:
+                self._stepping.add(task.name)
         self.waiters.all.pop((task and task.thread) or key, None)
         self.turnover += self.training is None
         if not self.running and self.training is None:
             self.rank.tracker.clock.disturbed = True  # The wait for a call is no part of a step.
         self._follow_oldest(turned_over=not self.running)
 
+    def in_order(self) -> list[Task]:
+        """Return the running tasks: those of methods that make steps, and then the oldest."""
+        return sorted(self.running.values(), key=lambda one: one.name not in self._stepping)
+
     def _follow_oldest(self, turned_over: bool) -> None:
-        """Let the oldest task stand for the process, unless a thread of its own is training.
+        """Let the oldest task stand for the process, unless another task or thread trains.
 
         Calls that come and go beside older work are no progress of that work. They may be polls.
         """
@@ -101,7 +99,7 @@ class TaskBook:
             return
         rank = self.rank
         try:
-            oldest = next(iter(self.running.values()), None)
+            oldest = next(iter(self.in_order() if self._stepping else self.running.values()), None)
         except RuntimeError:
             return  # Another thread has begun or ended a task, and comes here next.
         # The agent's thread needs the GIL, which a stuck task may never let go of.

@@ -47,6 +47,7 @@ def judge_all(graph: ActorGraph, settings: Settings, paces: Paces) -> list[Judge
     """Judge the waits that have been still for longest. Those with a definite end come first."""
     starts = sorted(graph.starts(), key=lambda start: -min(one.moved_age_s for one in start))
     found = [judge(graph, start, settings, paces) for start in starts[:_MAX_STARTS]]
+    found.sort(key=lambda one: not one.start[0].is_driver)  # Its wait tells the most.
     return sorted(found, key=lambda one: (one.hold.whole_job, one.hold.is_among_ranks))
 
 

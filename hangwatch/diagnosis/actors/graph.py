@@ -23,6 +23,10 @@ class Runner:
     misses_peers: bool = False  # It is in a rendezvous to which some ranks have not come.
 
     @property
+    def world(self) -> WorldKey:
+        return self.beat.key, self.beat.size
+
+    @property
     def waits(self) -> bool:
         return bool(self.awaited or self.peers or self.queued or self.unseen or self.misses_peers)
 

@@ -4,11 +4,14 @@ If the wait ends at something definite, only its own path counts. If it ends at 
 other could help on, the whole job counts, and the cause is looked for elsewhere in it.
 """
 
+import math
 from dataclasses import dataclass, field, replace
 
 from hangwatch.diagnosis.actors.graph import ActorGraph, Path, Runner, cycle, follow
 from hangwatch.model.actor_reasons import HoldKind
 from hangwatch.model.actors import Work
+
+_WENT_ON_S = 3.0  # Processes whose last progress lies closer than this have stopped together.
 
 
 @dataclass
@@ -42,9 +45,10 @@ class Hold:
             return False
         if not all(one.beat.has_rank and not one.awaited for one in self.suspects):
             return False
-        if len({(one.beat.key, one.beat.size) for one in self.suspects}) > 1:
+        worlds = {one.world for one in self.suspects}
+        if len(worlds) > 1:
             return False
-        laggards = _laggards(self.path)
+        laggards = [one for one in _laggards(self.path) if one.world in worlds]
         if any(one.is_idle or one.awaited or one.queued or one.unseen for one in laggards):
             return False  # Those rules would blame a rank that is idle, or waits in Ray.
         alone = len({one.beat.id for one in self.suspects}) == 1
@@ -83,8 +87,8 @@ def _not_communicating(stuck: list[Runner]) -> list[Runner]:
 
     Such a call may span worlds, as when learners send their weights to an engine that is stuck.
     """
-    free = {(one.beat.key, one.beat.size) for one in stuck if not one.beat.communicating}
-    return [one for one in stuck if (one.beat.key, one.beat.size) in free] or stuck
+    free = {one.world for one in stuck if not one.beat.communicating}
+    return [one for one in stuck if one.world in free] or stuck
 
 
 def _open_ended(graph: ActorGraph, path: Path) -> Hold:
@@ -97,6 +101,8 @@ def _open_ended(graph: ActorGraph, path: Path) -> Hold:
     idle = [peer for peer in _laggards(everything if resting else path) if peer.is_idle]
     if raised := [one for one in idle if one.beat.ray and one.beat.ray.raised]:
         return Hold("raised", raised, _with_waiters(everything, raised))
+    if returned := _returned_early(everything, idle):
+        return Hold("returned", returned, _with_waiters(everything, returned))
     if queued := [(one, work) for one in known for work in one.queued]:
         holders = [one for one in everything if one.is_stuck and one.is_plain_task]
         if holders and all(work.lacks and not work.is_infeasible for _, work in queued):
@@ -109,7 +115,8 @@ def _open_ended(graph: ActorGraph, path: Path) -> Hold:
     if idle and not resting:
         return _uncalled(drivers, known, idle)
     parked = [one for one in path if one.is_parked and not (one.is_builtin or one.is_driver)]
-    if hold := _elsewhere(everything, parked + resting):
+    steppers = [one for one in graph.processes.values() if one.beat.step]
+    if hold := _elsewhere(everything, parked + resting, steppers):
         return hold
     if parked or resting:
         return Hold("stuck", resting + parked, _with_waiters(everything, idle) | path, idle=idle)
@@ -125,7 +132,19 @@ def _open_ended(graph: ActorGraph, path: Path) -> Hold:
     return Hold("stuck", unused or _callers(path, ends), path, guessed=bool(unused))
 
 
-def _elsewhere(everything: Path, ends: list[Runner]) -> Hold | None:
+def _returned_early(path: Path, idle: list[Runner]) -> list[Runner]:
+    """Return the idle ranks that have finished the very call in which their peers wait for them."""
+    waiting = {
+        (one.beat.key, (one.task.name, one.task.number))
+        for one in path
+        if one.peers and one.task and one.task.number
+    }
+    return [
+        one for one in idle if one.beat.ray and (one.beat.key, one.beat.ray.last_ended) in waiting
+    ]
+
+
+def _elsewhere(everything: Path, ends: list[Runner], steppers: list[Runner]) -> Hold | None:
     """Look for a cause off the path. Unless somebody awaits it, the path's `ends` are named too."""
     hold = _definite(everything)
     if hold is None or hold.kind != "stuck":
@@ -134,7 +153,14 @@ def _elsewhere(everything: Path, ends: list[Runner]) -> Hold | None:
     needed = {*_laggards(everything), *(other for one in everything for other in one.awaited)}
     if awaited := [one for one in suspects if one in needed]:
         return replace(hold, suspects=awaited, path=_with_waiters(everything, awaited))
-    return replace(hold, suspects=ends + suspects, guessed=True)
+    # A task that calls nobody, and without which the job has gone on training, is a bystander.
+    moved_s = min((one.beat.progress_age_s for one in steppers), default=math.inf)
+    suspects = [
+        one
+        for one in suspects
+        if one.moved_age_s < moved_s + _WENT_ON_S or (one.beat.ray and one.beat.ray.has_submitted)
+    ]
+    return replace(hold, suspects=ends + suspects, guessed=True) if suspects else None
 
 
 def _laggards(path: Path) -> list[Runner]:

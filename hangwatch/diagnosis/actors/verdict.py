@@ -21,6 +21,7 @@ _KINDS: dict[HoldKind, Kind] = {
     "unseen": "all_stalled",
     "uncalled": "deadlock",
     "raised": "rank_exited",
+    "returned": "rank_exited",
     "absent": "missing_rank",
 }
 
@@ -40,7 +41,7 @@ def diagnose_actors(snapshot: Snapshot) -> Verdict | None:
         blamed.setdefault(runner.beat.id, runner)
     views = [_view(states[id], runner) for id, runner in blamed.items()]
     hops = _hops(hold, states)
-    guessed = hold.guessed and (len(blamed) > 1 or not hops)
+    guessed = hold.guessed and (len(blamed) > 1 or hold.path.get(hold.suspects[0]) is None)
     reason = ActorsHeld(
         hold.kind,
         tuple(map(_name, blamed.values())),
@@ -51,7 +52,7 @@ def diagnose_actors(snapshot: Snapshot) -> Verdict | None:
         guessed,
     )
     nobody_waits = hold.kind == "stuck" and not (hops or hold.work)
-    found = (one for view in views for one in _suspects(view, hold.kind == "raised"))
+    found = (one for view in views for one in _suspects(view, hold.kind))
     finding = Finding(
         "all_stalled" if nobody_waits else _KINDS[hold.kind],
         reason,
@@ -109,8 +110,10 @@ def _view(state: RankState, runner: Runner) -> RankState:
     return replace(state, process=process, task_stacks={})
 
 
-def _suspects(state: RankState, raised: bool) -> list[Suspect]:
-    if raised and (error := state.task_error):
+def _suspects(state: RankState, how: HoldKind) -> list[Suspect]:
+    if how == "returned":  # Its stack now shows only Ray's own loop.
+        return [suspects.at(state, state.calls[-1].site if state.calls else (), "last call")]
+    if how == "raised" and (error := state.task_error):
         return [suspects.at(state, error.stack, "raised", [Raised(error)])]
     return suspects.stuck(state)
 
@@ -122,6 +125,8 @@ def _hops(hold: Hold, states: dict[str, RankState]) -> tuple[Hop, ...]:
         first = next((one for one in hold.path if one.queued or one.unseen), first)
     elif hold.kind == "uncalled" or hold.idle:
         first = next(iter(hold.idle), None) or next(o for o in hold.path if o.misses_peers)
+    elif hold.guessed and hold.path.get(first) is None:  # Show the waits as far as they go.
+        first = next((one for one, waiter in hold.path.items() if waiter and one.is_parked), first)
     runner = first
     while (waiter := hold.path.get(runner)) is not None and len(pairs) <= len(hold.path):
         pairs.insert(0, (waiter, runner))

@@ -25,6 +25,7 @@ _ADVICE = {
     "uncalled": (
         "Call the method on every rank first, and then wait for all of them in one ray.get."
     ),
+    "returned": "Find the branch by which it has returned, and decide it on all ranks together.",
     "raised": "Wait for all ranks in one ray.get, which raises the first error at once.",
     "unseen": (
         "Install hangwatch at the same path on every node, and leave it on the PYTHONPATH of each "
@@ -76,6 +77,9 @@ def _headline(reason: ActorsHeld) -> str:
         waiting = f"; {ray_names(waiters)} {'wait' if waiters[1:] else 'waits'} for {it}"
     if reason.how == "raised":
         return f"a task of {who} has raised an exception{waiting}"
+    if reason.how == "returned":
+        last = reason.hops[-1]
+        return f"{who} returned from {last.waiter.task} without calling {last.call}{waiting}"
     how = doing(reason.stuck.standstill) if reason.stuck.standstill else ""
     return f"{who} {'is' if one else 'are'} stuck{how}{waiting}"
 
