@@ -187,13 +187,14 @@ class TaskSampler:
         awaits = [work.group_record(ref.hex()) for ref in refs if work.is_group(ref)]
         if objects := [ref for ref in refs if not work.is_group(ref)]:
             awaits += book.submissions.describe(self._core(), objects, room) if self._core() else []
-        # Ray Train's controller polls its workers all the time, also when they are stuck.
+        # Ray Train's controller polls its workers all the time, also when they are stuck. It thus
+        # has no progress of its own to be judged by, and must count as parked.
         polls = book.facts.get("module", "").startswith("ray.train.") and task is not book.training
         return {
             "id": task.id[:8].hex(),
             "name": task.name[:80],
             "moves": 0 if polls else moves,
-            "parked": bool(open_ended or more or (refs and room[0] <= 0)),
+            "parked": bool(polls or open_ended or more or (refs and room[0] <= 0)),
             "call": call,
             "awaits": awaits,
             "endless": bool(endless and not (book.is_concurrent or book.training)),
