@@ -151,6 +151,7 @@ class TaskSampler:
         kept = [task for task in tasks if task.thread is not None]
         blocking = Task(first.id, first.name if alone else "", blocked)
         blocking.number, blocking.step = first.number, first.step
+        blocking.countdown = first.countdown
         return [*kept, blocking]
 
     def _helpers(self, busy: set[object], frames: dict[int, FrameType]) -> list[Waiter]:
