@@ -30,7 +30,8 @@ _MAX_CREATED, _CREATED_S = 256, 3.0  # How many new actors a record names, and f
 
 def name_of(descriptor: Any) -> str:
     """Return `function`, or `Class.method`."""
-    return ".".join(filter(None, (descriptor.class_name, descriptor.function_name)))[:80]
+    function = descriptor.function_name.rpartition("<locals>.")[2]
+    return ".".join(filter(None, (descriptor.class_name, function)))[:80]
 
 
 class Submissions:
