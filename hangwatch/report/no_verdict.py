@@ -42,6 +42,8 @@ def remark(snapshot: Snapshot) -> str | None:
 
 
 def _log_headline(log: Log) -> str:
+    if len(log.files) == 1 and log.last_line is None:
+        return "the log is empty"
     ending = logs.end_from_outside(log)
     where = "the log's last run" if log.earlier else "the log"
     return f"no fault in {where}" + (f": the job {ending}" if ending else "")

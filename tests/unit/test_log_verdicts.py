@@ -206,6 +206,11 @@ CASES = {
         "[Rank 1,3 Error Snippet]:\n" + traceback(BAD, outermost="train_fn"),
         ("rank_exited", [1, 3]),
     ),
+    "ray train, whose controller is no rank": (
+        labelled("(Controller pid=9) ", traceback("KeyError: 1") + "[Rank 1 Error Snippet]:\n")
+        + labelled("(Controller pid=9) ", traceback(TIMED_OUT, outermost="train_fn")),
+        ("rank_exited", []),
+    ),
     "ray worker": (
         RAY.format(1) + "[rank1]:[W301 x] y\n"
         "A worker died or was killed. Worker IP address: 10.0.0.1 Worker PID: 71",
@@ -349,11 +354,13 @@ def test_quotes_are_true_and_a_saved_snapshot_gives_the_same_verdict(tmp_path, n
         ("one error everywhere", ["all 3 ranks raised", "singles out rank 0 by chance"]),
         ("node failure", ["merely the first node"]),
         ("all wait alike", ["does not tell who", "Try: put `hangwatch` before"]),
+        ("hidden by ray", ["RAY_DEDUP_LOGS=0"]),
         ("retries accuse nobody", ["n1 could not reach 10.0.0.2"]),
         ("long silence", ["reached its time limit after 3 h without output"]),
         ("time limit", ["no fault", "time limit after 10 s without output"]),
         ("ranks fail as they are ended", ["was preempted", "its last lines carry no time"]),
         ("other time zone", ["after 2 h without output", "a difference of time zones"]),
+        ("empty", ["the log is empty"]),
         ("just stops", ["line 5: step 4", "a hang prints nothing"]),
     ],
 )

@@ -72,6 +72,8 @@ def _logged(reason: Logged, finding: Finding, snapshot: Snapshot) -> Passage:
         evidence += claim(log, what, clue.quote)
     solved = reason.cause in ("node", "port", "raised", "all raised", "memory") and finding.suspects
     advice = [_ADVICE.get(reason.cause), None if solved else NEXT_TIME]
+    if reason.cause == "unexplained" and any(clue.detail == "ray" for clue in log.clues):
+        advice.insert(0, "set RAY_DEDUP_LOGS=0. Ray has merged lines, which hides who was silent.")
     return Passage(headline, evidence, [line for line in advice if line])
 
 

@@ -201,8 +201,10 @@ class FileParser:
                 earlier.errors = clue.errors
                 return
         self._raised[key] = clue
-        for one in [replace(clue, rank=rank) for rank in ranks] or [clue]:
-            self.run.add(one, who)
+        for rank in ranks:  # The line's label is that of Ray's controller.
+            self.run.add(replace(clue, rank=rank), Writer(who.origin))
+        if not ranks:
+            self.run.add(clue, who)
 
     def _add_row(self, row: Row, found: re.Match[str], line: Line, quote: Quote) -> None:
         fields: Fields = {**row.fixed, **{k: v for k, v in found.groupdict().items() if v}}

@@ -195,7 +195,8 @@ ROWS = (
          r"world_rank=(?P<rank><RANK>)", launcher="ray"),
     _row("ray train error", "Ray Train, worker_group/poll.py", "heading", "[Rank ",
          r"^\[Rank <RANKS>(?:Error Snippet)?\]:?$", fatal="yes"),
-    _row("ray repeats", "Ray, ray_logging/__init__.py", "hidden", "x across cluster]"),
+    _row("ray repeats", "Ray, ray_logging/__init__.py", "hidden", "x across cluster]",
+         detail="ray"),
     # Tracebacks that end no process
     _row("thread", "CPython, threading.py and errors.c", "heading", "Exception i",
          r"Exception (?:in thread|ignored)", fatal="no"),
