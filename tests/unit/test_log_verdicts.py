@@ -244,6 +244,7 @@ CASES = {
     "about to time out": (watchdog(0, 1) + dump_signal(2, 100, 99), NOBODY),
     "one rank is ahead": (watchdog(0) + dump_signal(1, 99, 99) + dump_signal(2, 99, 99), NOBODY),
     "stuck in the call before": (watchdog(0, 1, 3) + watchdog(2, seq=99), ("lagging_rank", [2])),
+    "several are stuck in the call before": (watchdog(0, 1, 2) + watchdog(3, 4, seq=99), NOBODY),
     "finished one call more": (watchdog(0, 1, 3) + watchdog(2, seq=101), NOBODY),
     "desync report": ("world_size=8\n" + watchdog(0) + DESYNC, ("lagging_rank", [2])),
     "desync report of a call that some have finished": (

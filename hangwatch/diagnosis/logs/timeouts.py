@@ -121,11 +121,11 @@ def ranks_behind(context: RuleContext) -> Finding | None:
             if clue.group == group and clue.rank is not None and clue.rank not in story.waiting
             if (clue.enqueued or 0) < seq and (clue.enqueued or 0) <= (clue.completed or 0)
         }
-        # These have not finished a call that the others have.
+        # These have not finished a call that the others have. One broken link can hold up several.
         stuck = {wait.rank or 0: wait for wait in waits if (wait.seq or 0) < seq}
         if idle and _are_few(story, idle) and len(idle) <= len(waits):
             return _blame(story, "lagging_rank", "behind", idle, tuple(idle.values()))
-        if stuck and len(stuck) < ahead and not _silent(story) and len(waits) == len(story.waits):
+        if len(stuck) == 1 < ahead and not _silent(story) and len(waits) == len(story.waits):
             return _blame(story, "lagging_rank", "behind", stuck, tuple(stuck.values()))
     return None
 
