@@ -189,6 +189,8 @@ def test_a_file_for_each_rank(tmp_path):
     [
         ({"slurm-1.out": "", "slurm-2.out": ""}, "", "of different jobs"),
         ({"model.pt": bytes(range(256))}, "model.pt", "is no log; give a text file"),
+        ({"snapshot-0001.json": "{}"}, "snapshot-0001.json", "run `hangwatch report "),
+        ({"incident-0001.txt": "HANG", "job.json": "{}"}, "", "run `hangwatch report "),
         ({"job.log": ""}, "jbo.log", "cannot read .*No such file"),
     ],
 )

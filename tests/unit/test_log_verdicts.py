@@ -158,6 +158,17 @@ CASES = {
         ),
         NOBODY,
     ),
+    "a victim's status beside a crash": (
+        TRAINING
+        + gloo(0, 2, error=CLOSED)
+        + "srun: error: n2: task 3: Segmentation fault\n"
+        + "srun: error: n1: tasks 0-2: Exited with exit code 1\n",
+        ("rank_exited", [3]),
+    ),
+    "only the victims' node has a summary": (
+        torchrun({3: -11}, host="n2", first=2, summary=False, pids=7000) + torchrun({0: 1, 1: 1}),
+        ("rank_exited", []),
+    ),
     "cuda error": (CUDA.format("an illegal memory access") + watchdog(0, 1), ("rank_exited", [2])),
     "peer's cuda error": (CUDA.format("Invalid access of peer GPU memory over nvlink"), NOBODY),
     "nccl out of memory": (

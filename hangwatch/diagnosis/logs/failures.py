@@ -154,6 +154,8 @@ def died_first(context: RuleContext) -> Finding | None:
     deaths += [clue for clue in memory if clue.launcher and clue.rank not in story.waiting]
     if not deaths and not (memory and (story.failed_exits or story.of("error", "seen"))):
         return None
+    # Beside a crash, Python's status for any error is that of a victim whose traceback is lost.
+    deaths = [clue for clue in deaths if clue.status != 1] or deaths
     deaths = [clue for clue in deaths if clue.rank is not None] or deaths
     cause: LogCause = "memory" if memory else "died"
     return story.finding("rank_exited", cause, _ended(deaths), clues=(*memory[:1], *deaths))

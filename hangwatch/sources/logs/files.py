@@ -20,7 +20,7 @@ _GZIP = b"\x1f\x8b"
 _LOG_NAME = re.compile(
     r"(?i)(?:log|\.out|\.err|\.txt|stdout|stderr|\.[oe]\d+)(?:[.-]\d+)?(?:\.gz)?$"
 )
-_OWN_FILE = re.compile(r"(?:incident|standing)-\d+\.txt")
+_OWN_FILE = re.compile(r"(?:incident|standing|snapshot)-\d{4,}\.(?:txt|json|html)|job\.json")
 _BINARY = re.compile(rb"[\x00-\x06]")
 # torchrun --log-dir writes RUN/attempt_N/LOCAL_RANK/stderr.log, with a RUN for each node.
 _LOG_DIR = re.compile(r"(?P<run>.*)/attempt_(?P<attempt>\d{1,6})/(?P<local>\d{1,4})/[^/]+")
@@ -42,6 +42,12 @@ def logs_in(folder: Path) -> list[Path]:
     for match in filter(None, attempts.values()):
         last[match["run"]] = max(last.get(match["run"], 0), int(match["attempt"]))
     return sorted(p for p, m in attempts.items() if not m or int(m["attempt"]) == last[m["run"]])
+
+
+def is_report(path: Path) -> bool:
+    """Return whether this is a file that hangwatch saved, or a folder with nothing but those."""
+    names = [one.name for one in path.glob("*")] if path.is_dir() else [path.name]
+    return bool(names) and all(map(_OWN_FILE.fullmatch, names))
 
 
 def is_dump(path: Path) -> bool:

@@ -58,12 +58,19 @@ def _only(values: set[T]) -> T | None:
 
 
 def _by_local_rank(entries: Sequence[Entry]) -> None:
-    """The ranks of a node are consecutive, so one known rank gives all the others."""
+    """The ranks of a node are consecutive, so one known rank gives all the others.
+
+    A pid that torchrun's summary lacks is another node's, in a log whose lines have no labels.
+    """
+    exits = [(clue, who) for clue, who in entries if clue.launcher == "torchrun" and clue.pid]
+    summarised = {who.node for clue, who in exits if clue.host}
     offsets: dict[Hashable, set[int]] = defaultdict(set)
     for clue, who in entries:
         if clue.rank is not None and who.local is not None:
             offsets[who.node].add(clue.rank - who.local)
     for clue, who in entries:
+        if clue.launcher == "torchrun" and clue.pid and who.node in summarised:
+            continue
         offset = _only(offsets[who.node])
         if clue.rank is None and who.local is not None and offset is not None and offset >= 0:
             clue.rank = offset + who.local

@@ -43,6 +43,10 @@ class Run:
         self._late_lines = 0  # how many lines of training have followed the last ending
         self._failed: dict[Hashable, int] = {}  # by process, the line on which it first failed
 
+    @property
+    def is_full(self) -> bool:
+        return "full" in self.entries
+
     def add(self, clue: Clue, who: Writer) -> None:
         """Keep a clue, and drop the earlier ones if it shows that they are of another run."""
         self._added += 1
