@@ -27,8 +27,8 @@ Progress = Callable[[int, int | None], None]
 def read(paths: Sequence[Path], prefix: str | None, progress: Progress) -> Snapshot:
     """Return the snapshot of one job. `prefix` chooses among several sets of dumps."""
     if saved := next(filter(files.is_report, paths), None):
-        folder = shlex.quote(str(saved if saved.is_dir() else saved.parent))
-        raise HangwatchError(f"{saved} is hangwatch's own report; run `hangwatch report {folder}`")
+        where = shlex.quote(str(saved if saved.is_dir() else saved.parent))
+        raise HangwatchError(f"{saved} is hangwatch's own report; run `hangwatch report {where}`")
     folders = [path for path in paths if path != files.STDIN and path.is_dir()]
     named = [path for path in paths if path not in folders]
     given = [path for path in named if files.is_dump(path)]

@@ -228,7 +228,7 @@ class FileParser:
             self._seen.clear()
             self._open.clear()
         if self.run.is_full and "task" in fields:  # One line can be about thousands of tasks.
-            fields["task"] = str(numbers(fields["task"])[0])
+            fields["task"] = re.split("[,-]", fields["task"])[0]
         for one in converted(fields):
             clue, who = clue_of(row.kind, quote, line.writer, one)
             self.run.add(clue, who)
