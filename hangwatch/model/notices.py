@@ -157,7 +157,7 @@ class ClosingSummary(Struct, frozen=True):
     """The figures that are printed when a job ends."""
 
     steps: int
-    size: int
+    size: int  # This is 0 for a Ray job that never made a process group.
     phases_s: dict[str, float]
     incidents: list[Kind]
     step_times: StepTimes | None

@@ -201,13 +201,14 @@ def _out_of_sight(parts: OutOfSight) -> list[str]:
 def summary_text(summary: ClosingSummary) -> str:
     """Return the lines that close a job's log."""
     total = words.duration(sum(summary.phases_s.values()))
-    ranks = f"{summary.size} rank{'s' * (summary.size != 1)}"
+    work = f"{summary.steps} step{'s' * (summary.steps != 1)}"
+    work += f" on {summary.size} rank{'s' * (summary.size != 1)}" if summary.size else ""
     unseen = _out_of_sight(summary.out_of_sight)
     if summary.out_of_sight.training:
         head = f"no training was seen in {total}, so it is unknown whether the job was healthy"
         return "\n".join([f"hangwatch: summary: {head}", *unseen]) + "\n"
     found = ", ".join(summary.incidents) or ("unknown" if unseen else "none")
-    lines = [f"hangwatch: summary: {summary.steps} steps on {ranks} in {total}; incidents: {found}"]
+    lines = [f"hangwatch: summary: {work} in {total}; incidents: {found}"]
     lines += unseen
     if spent := [f"{phase} {words.duration(s)}" for phase, s in summary.phases_s.items()]:
         lines.append(f"  time: {', '.join(spent)}")

@@ -310,6 +310,7 @@ def test_the_summary_says_so_only_if_workers_were_not_reached():
         job = FakeRay().add("driver", kind="driver", has_submitted=True, created=created).add("Gen")
         summary = end(job.run(12), 0)
         assert ("not watched: 1 of the job's actors" in summary) == unwatched
+        assert " rank" not in summary.partition("\n")[0]
         assert ("watch" in summary.partition("\n")[2]) == unwatched
 
 

@@ -22,7 +22,7 @@ class JobHistory:
         self._saved_at: float | None = None
         self._main: World | None = None
         self._steps = self._size = 0
-        self._saw_training = False
+        self._saw_training = self._has_ranks = False
         self._left_running: int | None = None  # counted when the job ends
 
     def tick(self, now: float) -> None:
@@ -37,6 +37,7 @@ class JobHistory:
         world, beat = max(firsts.items(), key=lambda item: (item[1].step, item[0].size))
         if self._main in (None, world) or (beat.step, world.size) >= (self._steps, self._size):
             self._main, self._steps, self._size = world, beat.step, world.size
+            self._has_ranks = beat.has_rank
         if not beat.dead:
             self._phases_ms[beat.phase] += round(1000 * elapsed_s)
         if job.in_charge and (self._saved_at is None or now - self._saved_at >= _SAVE_EVERY_S):
@@ -69,7 +70,7 @@ class JobHistory:
         in_actors = self._job.worlds.furthest_step if self._job.actors.has_workers else 0
         return ClosingSummary(
             max(self._steps, in_actors),
-            self._size,
+            self._size if self._has_ranks else 0,
             self._phases_s(),
             [incident.verdict.kind for incident in self._job.incidents.all],
             trends.step_times(),
