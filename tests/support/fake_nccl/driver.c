@@ -216,7 +216,14 @@ static void throw(struct watchdog *dog, const char *error) {
     abort();
 }
 
+/* A process joins its watchdog as it exits, so a rank whose call was freed cannot get away. */
+static void await_abort(void) {
+    for (;;)
+        pause();
+}
+
 static void time_out(struct watchdog *dog, struct work *work) {
+    atexit(await_abort);
     fprintf(stderr,
             "[rank%ld]: Watchdog caught collective operation timeout: WorkNCCL(SeqNum=%ld, "
             "Timeout(ms)=%ld)\n",
