@@ -11,7 +11,7 @@ from .. import origins, places
 from ..objects import field, is_a, items, local_values, traceback_frames, unwrap
 from ..safety import thread_ident
 from . import loops
-from .parties import Party, is_machinery, local, where
+from .parties import Party, is_machinery, work_item
 from .reach import Reach
 
 TYPE_CHECKING = False
@@ -56,8 +56,7 @@ class Census:
         party.frames.reverse()
         target, arguments = origins.call_of(thread)
         for frame in party.frames[:6]:
-            if where(frame) == ("concurrent.futures.thread", "run"):
-                item = local(frame, "self")
+            if (item := work_item(frame)) is not None:
                 self.jobs[id(field(item, "future"))] = party
                 target, arguments = _call_of_job(item)
                 break

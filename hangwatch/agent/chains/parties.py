@@ -79,6 +79,11 @@ class Wait:
         self.endless = False
 
 
+def work_item(frame: FrameType) -> Any:
+    """Return the job of a thread pool that this frame runs, or None."""
+    return local(frame, "self") if where(frame) == ("concurrent.futures.thread", "run") else None
+
+
 def local(frame: FrameType, name: str) -> Any:
     """Return a local variable of a frame of the standard library that ends with its wait.
 

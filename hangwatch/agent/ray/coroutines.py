@@ -11,7 +11,7 @@ from types import AsyncGeneratorType, CoroutineType
 
 from .. import places
 from ..chains import futures, loops
-from ..chains.parties import local, where
+from ..chains.parties import work_item
 from ..objects import field
 from ..safety import module_attribute
 from .parking import LONGEST_POLL_S
@@ -66,7 +66,7 @@ def read(is_user: Callable[[str], bool], threads: Iterable[FrameType]) -> dict[b
         awaited = field(task, "_fut_waiter")
         sources = futures.sources([awaited]) if jobs else ()
         job = next((jobs[id(one)] for one in sources if id(one) in jobs), [])
-        rows = [(f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in frames + job]
+        rows = [places.row(frame) for frame in frames + job]
         sleeps = _sleeps_long(frames[-1])
         gathers = type(awaited).__name__ == "_GatheringFuture"
         is_leaf = not gathers and rows[-1][2] not in ("_wait", "wait_for")
@@ -84,8 +84,8 @@ def _executor_job(frame: FrameType | None) -> tuple[int, list[FrameType]] | None
     """Return the id of the future that an executor's thread works on, and the work's frames."""
     frames: list[FrameType] = []
     while frame is not None:
-        if where(frame) == ("concurrent.futures.thread", "run"):
-            return id(field(local(frame, "self"), "future")), frames[::-1]
+        if (item := work_item(frame)) is not None:
+            return id(field(item, "future")), frames[::-1]
         frames.append(frame)
         frame = frame.f_back
     return None

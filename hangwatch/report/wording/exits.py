@@ -71,16 +71,16 @@ def _node_lost(reason: NodeLost, finding: Finding, snapshot: Snapshot) -> Passag
             "only hangwatch's own connection had failed."
         )
     evidence += map(host.lost_for_memory, reason.out_of_memory[:_MAX_NODES])
-    advice = [host.MEMORY_ADVICE] if reason.out_of_memory else []
+    tries = [host.MEMORY_ADVICE] if reason.out_of_memory else []
     if len(reason.out_of_memory) < len(reason.nodes):
-        advice.append("Check that node: its state in the scheduler, its network, and its dmesg.")
+        tries.append("Check that node: its state in the scheduler, its network, and its dmesg.")
     for side in reason.last_calls:
         called = f"last called {signature(side.call)} #{side.call.seq}{at(place(side.call.site))}"
         evidence.append(words.sentence(words.ranks(side.ranks, called)))
     return Passage(
         f"{lost} stopped answering; {words.ranks(finding.waiting, *others)}",
         evidence,
-        advice,
+        tries,
     )
 
 

@@ -47,9 +47,14 @@ def resolve(entries: Sequence[Entry]) -> int:
     return size
 
 
+def _is_torchruns(clue: Clue) -> bool:
+    """Return whether this is torchrun's word on one of its processes."""
+    return clue.launcher == "torchrun" and bool(clue.pid)
+
+
 def _torchruns_processes(entries: Sequence[Entry]) -> int:
     """Count the pids that torchrun mentions. A line that has lost its label is of no new node."""
-    pids = {(who.node, c.pid) for c, who in entries if c.launcher == "torchrun" and c.pid}
+    pids = {(who.node, c.pid) for c, who in entries if _is_torchruns(c)}
     return len({(node, pid) for node, pid in pids if node.host or node.task is not None} or pids)
 
 
@@ -62,14 +67,13 @@ def _by_local_rank(entries: Sequence[Entry]) -> None:
 
     A pid that torchrun's summary lacks is another node's, in a log whose lines have no labels.
     """
-    exits = [(clue, who) for clue, who in entries if clue.launcher == "torchrun" and clue.pid]
-    summarised = {who.node for clue, who in exits if clue.host}
+    summarised = {who.node for clue, who in entries if _is_torchruns(clue) and clue.host}
     offsets: dict[Hashable, set[int]] = defaultdict(set)
     for clue, who in entries:
         if clue.rank is not None and who.local is not None:
             offsets[who.node].add(clue.rank - who.local)
     for clue, who in entries:
-        if clue.launcher == "torchrun" and clue.pid and who.node in summarised:
+        if _is_torchruns(clue) and who.node in summarised:
             continue
         offset = _only(offsets[who.node])
         if clue.rank is None and who.local is not None and offset is not None and offset >= 0:
